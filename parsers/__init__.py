@@ -1,0 +1,1 @@
+"""Log text in, events out. No I/O, no clock and no import from `agent`."""

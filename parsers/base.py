@@ -1,0 +1,35 @@
+"""What every parser is."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from parsers.events import Event
+
+Life = Literal["unknown", "loading", "serving", "failed", "stopping"]
+
+
+class BrokenRecordError(ValueError):
+    """The line starts as a record of this format and does not go on as one."""
+
+
+class Parser(msgspec.Struct, omit_defaults=True):
+    """Turns one engine's lines into events.
+
+    The fields are the whole state and are written to the checkpoint, so they hold
+    allow-listed values only, never log text.
+    """
+
+    @staticmethod
+    def recognises(line: str) -> bool:
+        """Whether only this engine would print the line."""
+        raise NotImplementedError
+
+    def feed(self, line: str) -> Iterable[Event]:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        blank = type(self)()
+        for field in self.__struct_fields__:
+            setattr(self, field, getattr(blank, field))

@@ -1,0 +1,92 @@
+"""Takes off what terminals and container runtimes put around an engine's lines."""
+
+import re
+
+import msgspec
+
+from parsers.base import BrokenRecordError
+
+MAX_LINE = 8 * 1024 * 1024
+
+_ANSI = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+# Runtimes write nanoseconds, which tells their timestamps from TGI's own microseconds.
+_PREFIX = re.compile(
+    # tgi-1  | text
+    r"(?:[\w.-]{1,100} +\|(?: |$)"
+    # [pod/chat-0/engine] text
+    r"|\[pod/[\w./-]{1,300}\] )?"
+    # 2024-11-05T06:20:00.000104729Z text
+    r"(?:\d{4}-\d\d-\d\dT[\d:]{8}\.\d{9}Z(?: |$))?"
+    # (ExampleActor pid=2210, ip=192.0.2.5) text; vLLM's own tags have this shape and stay.
+    r"(?:\((?!APIServer|ApiServer|EngineCore|Worker[ _]|VllmWorker|MainProcess)"
+    r"[^()]{1,100} pid=\d+(?:, ip=[\w.:]+)?\) )?"
+)
+# 2026-01-01T00:00:00.000104729Z stdout F text
+_CRI = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-][\d:]{5}) (stdout|stderr) ([FP])(?: |$)")
+# (Worker pid=301) \rLoading:   0%\rLoading: 100%
+_REDRAW = re.compile(r"(?:\([^()]{1,100}\) ){0,4}\r")
+
+
+class OversizedRecordError(ValueError):
+    """The pieces of a split line add up to more than `MAX_LINE`."""
+
+
+class _DockerRecord(msgspec.Struct):
+    log: str
+    stream: str = "stdout"
+
+
+_decode_docker = msgspec.json.Decoder(_DockerRecord).decode
+
+
+class Envelopes:
+    """Rejoins the lines that a runtime split, per stream, and removes decoration."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[str]] = {}
+        self._lengths: dict[str, int] = {}
+
+    @property
+    def mid_line(self) -> bool:
+        return bool(self._pieces)
+
+    def unwrap(self, line: str) -> str | None:
+        """The engine's own line, or None while more pieces of it are due."""
+        if line.startswith("\ufeff"):
+            line = line[1:]
+        if line.startswith('{"log":'):
+            try:
+                record = _decode_docker(line)
+            except msgspec.DecodeError as error:
+                raise BrokenRecordError("a Docker record is not JSON") from error
+            text = record.log.removesuffix("\n")
+            return self._join(record.stream == "stderr", text, last=text != record.log)
+        if line.startswith("{"):
+            return line
+        if cri := _CRI.match(line):
+            return self._join(cri[1] == "stderr", line[cri.end() :], last=cri[2] == "F")
+        return _plain(line)
+
+    def _join(self, is_stderr: bool, piece: str, *, last: bool) -> str | None:
+        stream = "stderr" if is_stderr else "stdout"
+        pieces = self._pieces.setdefault(stream, [])
+        length = self._lengths[stream] = self._lengths.get(stream, 0) + len(piece)
+        if length <= MAX_LINE:
+            pieces.append(piece)
+        if not last:
+            return None
+        del self._pieces[stream], self._lengths[stream]
+        if length > MAX_LINE:
+            raise OversizedRecordError
+        return _plain("".join(pieces))
+
+
+def _plain(line: str) -> str:
+    if "\x1b" in line:
+        line = _ANSI.sub("", line)
+    line = line.rstrip("\r")
+    if prefix := _PREFIX.match(line):
+        line = line[prefix.end() :]
+    if "\r" in line and _REDRAW.match(line):
+        line = line.rpartition("\r")[2]
+    return line

@@ -1,0 +1,145 @@
+"""Everything that a parser can say about an engine.
+
+`time` is in seconds on the log's own clock, so only differences mean anything.
+"""
+
+from enum import IntEnum
+from typing import Literal
+
+import msgspec
+
+ErrorKind = Literal[
+    "oom",
+    "cuda",
+    "nccl",
+    "model_load",
+    "config",
+    "crash",
+    "timeout",
+    "server_error",
+    "overloaded",
+    "invalid_request",
+    "cancelled",
+]
+Setting = str | int | float | bool
+
+
+class Certainty(IntEnum):
+    """How much a line says about the cause. The first line of the highest rank wins."""
+
+    SYMPTOM = 0  # something failed
+    DETAIL = 1  # an exception or a signal that we cannot classify
+    CAUSE = 2
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
+    """A fault in words that may leave the machine."""
+
+    kind: ErrorKind
+    message: str
+    hint: str
+    certainty: Certainty
+
+
+class _Event(msgspec.Struct, tag=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Starting(_Event):
+    """A new life of the server begins."""
+
+    time: float | None = None
+
+
+class Described(_Event):
+    """Facts about this life. A field left out keeps its value."""
+
+    model: str | None = None
+    version: str | None = None
+    port: int | None = None
+    # Allow-listed flags that change performance.
+    settings: dict[str, Setting] | None = None
+    # Request totals that this log shows, so that having seen none means 0 and not unknown.
+    counts: tuple[str, ...] = ()
+
+
+class Stage(_Event):
+    """The start-up stage that is open. Repeating a name updates that stage."""
+
+    name: str
+    time: float | None = None
+    waiting_on: tuple[int, ...] = ()
+    progress: float | None = None
+
+
+class Capacity(_Event):
+    """The engine's limits, as far as they are known. Replaces the earlier ones."""
+
+    kv_tokens: int | None = None
+    context_tokens: int | None = None
+    prefill_tokens: int | None = None
+    concurrency: int | None = None
+
+
+class Ready(_Event):
+    """The engine serves. `implied` means that we infer it, without having seen the ready line."""
+
+    time: float | None = None
+    implied: bool = False
+
+
+class Load(_Event):
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    output_tokens_per_second: float | None = None
+
+
+class Accepted(_Event):
+    """The engine took on a request."""
+
+
+class Finished(_Event):
+    """A generation request succeeded."""
+
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    e2e: float | None = None
+    queue: float | None = None
+    ttft: float | None = None
+    tpot: float | None = None
+    time_per_token: float | None = None
+
+
+class Rejected(_Event):
+    """One request failed and the engine is none the worse. No text: it may be the client's."""
+
+    kind: ErrorKind
+
+
+class Error(_Event):
+    """A fault of the engine. Later events with the same `incident` refine it."""
+
+    incident: int
+    diagnosis: Diagnosis
+    fatal: bool
+    time: float | None = None
+
+
+class Stopped(_Event):
+    """The engine is shutting down."""
+
+
+Event = (
+    Starting
+    | Described
+    | Stage
+    | Capacity
+    | Ready
+    | Load
+    | Accepted
+    | Finished
+    | Rejected
+    | Error
+    | Stopped
+)

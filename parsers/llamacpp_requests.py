@@ -1,0 +1,134 @@
+"""Follows llama-server's requests, each of which is spread over several lines."""
+
+import re
+
+import msgspec
+
+from parsers.events import Accepted, ErrorKind, Event, Finished, Load, Rejected
+
+# slot launch_slot_: id  1 | task 0 | processing task, is_child = 0
+_SLOT = re.compile(r"slot +(\w+): id +(\d{1,4}) \| task (\d{1,18}) \| ?")
+# prompt eval time =      98.64 ms /     1 tokens (   98.64 ms per token, ...
+_TIMING = re.compile(r" *(prompt eval|eval|total) time = +(\d{1,12}\.\d+) ms / +(\d{1,12}) ")
+# stop processing: n_tokens = 44, truncated = 0
+_RELEASE = re.compile(r"stop processing: n_(?:tokens|past) = (\d{1,12})")
+# new prompt, n_ctx_slot = 1024, n_keep = 0, task.n_tokens = 11
+_NEW_PROMPT = re.compile(r"new prompt, .{0,80}(?:n_prompt_tokens|task\.n_tokens) = (\d{1,12})")
+_SERVER = re.compile(
+    # srv  send_error: task id = 77, error: request (730 tokens) exceeds the available context size
+    r"srv +send_error: task id = (?P<failed>\d{1,18}), error: "
+    # srv  stop: cancel task, id_task = 77
+    r"|srv +\w+: cancel task, id_task = (?P<cancelled>\d{1,18})"
+    # srv  operator(): got exception: {"error":{"code":400,"message":"'messages' is required",...
+    r"|(?:srv +[\w()]+: )?got exception: "
+)
+# Malformed JSON is answered with a 500, and is the client's mistake all the same.
+_CLIENT_EXCEPTION = re.compile(r'"code": ?4\d\d|json\.exception')
+_CLIENT_ERRORS = ("exceeds the available context", "too large", "grammar", "prompt")
+_REMEMBERED_TASKS = 256
+
+
+class _Task(msgspec.Struct, omit_defaults=True):
+    id: int
+    # One of the further choices of a request with n > 1.
+    child: bool = False
+    prompt_tokens: int | None = None
+    held_tokens: int | None = None
+    # Seconds and tokens by the name of the timing line.
+    timings: dict[str, tuple[float, int]] = {}
+
+
+class Requests(msgspec.Struct, omit_defaults=True):
+    slots: dict[int, _Task] = {}
+    # The timing lines carry no slot: they belong to the print_timing line above them.
+    timed_slot: int | None = None
+    # Tasks already counted. "cancel task" follows errors too.
+    counted: list[int] = []
+
+    def read(self, text: str) -> list[Event] | None:
+        """The events of a request's line, or None if the line is about something else."""
+        if slot := _SLOT.match(text):
+            return self._slot_line(slot[1], int(slot[2]), int(slot[3]), text[slot.end() :])
+        if self.timed_slot is not None and (timing := _TIMING.match(text)):
+            return self._timing(self.timed_slot, timing)
+        server = _SERVER.match(text)
+        if server is None:
+            return None
+        if server["cancelled"]:
+            return self._rejected(int(server["cancelled"]), "cancelled")
+        if server["failed"]:
+            return self._rejected(int(server["failed"]), _error_kind(text[server.end() :][:300]))
+        return [Rejected("invalid_request" if _CLIENT_EXCEPTION.search(text) else "server_error")]
+
+    def _slot_line(self, function: str, slot: int, task_id: int, text: str) -> list[Event]:
+        launched = text.startswith("processing task")
+        release = _RELEASE.match(text)
+        prompt = _NEW_PROMPT.match(text)
+        if not (launched or release or prompt or function == "print_timing"):
+            return []
+        task = self.slots.get(slot)
+        if launched or task is None or task.id != task_id:
+            task = self.slots[slot] = _Task(task_id, child="is_child = 1" in text)
+        if launched:
+            return [self._load()] if task.child else [Accepted(), self._load()]
+        if release:
+            task.held_tokens = int(release[1])
+            return [*self._finished(task), self._load()]
+        if prompt:
+            task.prompt_tokens = int(prompt[1])
+        elif timing := _TIMING.match(text):
+            return self._timing(slot, timing)
+        elif not text.strip():  # the same tag also reports progress
+            self.timed_slot = slot
+        return []
+
+    def _timing(self, slot: int, timing: re.Match[str]) -> list[Event]:
+        task = self.slots[slot]
+        task.timings[timing[1]] = (float(timing[2]) / 1000, int(timing[3]))
+        if timing[1] == "total":
+            self.timed_slot = None
+        return self._finished(task)
+
+    def _finished(self, task: _Task) -> list[Event]:
+        """Builds differ in whether the release or the timings come first, so wait for both."""
+        if task.held_tokens is None or len(task.timings) < 3:
+            return []
+        timings, task.timings = task.timings, {}
+        self._remember(task.id)
+        if task.child:
+            return []
+        prefill, evaluated = timings["prompt eval"]
+        decode, generated = timings["eval"]
+        # "prompt eval" leaves out cached tokens. The slot holds all but the last token generated.
+        prompt_tokens = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)
+        finished = Finished(
+            prompt_tokens=prompt_tokens,
+            output_tokens=generated,
+            e2e=timings["total"][0],
+            ttft=prefill,
+            # The decode clock starts at the first token.
+            tpot=decode / (generated - 1) if generated > 1 else None,
+        )
+        return [finished]
+
+    def _rejected(self, task_id: int, kind: ErrorKind) -> list[Event]:
+        timed = any(task.id == task_id and task.timings for task in self.slots.values())
+        if timed or task_id in self.counted:
+            return []
+        self._remember(task_id)
+        return [Rejected(kind)]
+
+    def _remember(self, task_id: int) -> None:
+        self.counted.append(task_id)
+        del self.counted[:-_REMEMBERED_TASKS]
+
+    def _load(self) -> Load:
+        return Load(running=sum(task.held_tokens is None for task in self.slots.values()))
+
+
+def _error_kind(message: str) -> ErrorKind:
+    # Context size has been exceeded.
+    if message.startswith("Context size has been exceeded") or "KV cache" in message:
+        return "overloaded"
+    is_clients = any(words in message.lower() for words in _CLIENT_ERRORS)
+    return "invalid_request" if is_clients else "server_error"

@@ -1,0 +1,99 @@
+"""vLLM's line shapes, text and JSON, as one kind of record."""
+
+import re
+
+import msgspec
+import orjson
+
+from parsers.base import BrokenRecordError
+
+# (EngineCore_DP0 pid=452) text; tags can stack, and the last is the writer's.
+_TAGS = re.compile(r"(?:\(([^()]{1,100}) pid=(\d{1,10})[^()]{0,60}\) ?){1,4}")
+# INFO 07-21 03:10:12 [core.py:69] text; 0.6 has no opening bracket.
+_HEADER = re.compile(
+    r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) (\d\d-\d\d \d\d:\d\d:\d\d)(?:[.,]\d{1,6})? "
+    r"\[?([^\s\]]{1,200}:\d+)\] ?"
+)
+# A progress bar or VLLM_LOGGING_PREFIX can stand before the header.
+_HEADER_WITHIN = 500
+# INFO:     Application startup complete.
+_UVICORN = re.compile(r"(INFO|WARNING|ERROR|CRITICAL): +")
+# 2026-12-25 05:56:32,233   or   12-25 05:56:32
+_JSON_TIME = re.compile(r"(\d\d-\d\d)[ T](\d\d:\d\d:\d\d)")
+# The operator's logging config chooses the keys; these are the usual ones.
+_MESSAGE_KEYS = ("message", "msg", "event", "text")
+_LEVEL_KEYS = ("levelname", "level", "severity")
+_TIME_KEYS = ("asctime", "timestamp", "time")
+
+
+class Record(msgspec.Struct, gc=False):
+    message: str
+    # None for a bare line, such as one of an uncaught traceback.
+    level: str | None = None
+    # "MM-DD HH:MM:SS", local and without a year.
+    stamp: str | None = None
+    # The file and line that logged it, in text logs.
+    source: str | None = None
+    process: str = ""
+    pid: int | None = None
+    # In JSON logs: the message's further lines and its traceback.
+    further: str = ""
+
+
+def read_record(line: str) -> Record:
+    record = Record(line)
+    if tags := _TAGS.match(line):
+        record.process, record.pid = tags[1], int(tags[2])
+        record.message = line = line[tags.end() :]
+    if line.startswith(('{"', '{ "')):
+        _read_json(line, record)
+    elif uvicorn := _UVICORN.match(line):
+        record.level, record.message = uvicorn[1], line[uvicorn.end() :]
+    elif header := _HEADER.search(line, 0, _HEADER_WITHIN):
+        record.level, record.stamp, record.source = header.groups()
+        record.message = line[header.end() :]
+        if header.start() and (tags := _TAGS.search(line, 0, header.start())):
+            record.process, record.pid = tags[1], int(tags[2])
+    return record
+
+
+def _read_json(line: str, record: Record) -> None:
+    try:
+        fields = orjson.loads(line)
+    except orjson.JSONDecodeError as error:
+        raise BrokenRecordError("a record is not JSON") from error
+
+    def text(*keys: str) -> str:
+        return next((fields[key] for key in keys if isinstance(fields.get(key), str)), "")
+
+    record.message, _, rest = text(*_MESSAGE_KEYS).lstrip("\n").partition("\n")
+    traceback = text("exc_info", "exception")
+    record.further = f"{rest}\n{traceback}".strip()
+    record.level = text(*_LEVEL_KEYS).upper() or ("ERROR" if traceback else "INFO")
+    record.process = text("vllm_process_name", "processName")[:100] or record.process
+    if isinstance(fields.get("process"), int):
+        record.pid = fields["process"]
+    if stamp := _JSON_TIME.search(text(*_TIME_KEYS), 0, 40):
+        record.stamp = f"{stamp[1]} {stamp[2]}"
+
+
+class Clock(msgspec.Struct, omit_defaults=True):
+    """Seconds from stamps that have no year.
+
+    Each change of date counts as one day, which is right across New Year and February's end
+    for anything as short as a start-up.
+    """
+
+    date: str = ""
+    days: int = 0
+    now: float | None = None
+
+    def advance(self, stamp: str) -> None:
+        date = stamp[:5]
+        now = self.days * 86400 + int(stamp[6:8]) * 3600 + int(stamp[9:11]) * 60 + int(stamp[12:])
+        if self.now is not None and date != self.date:
+            if now - self.now > 86400 - 60:
+                return  # another process's line from just before midnight
+            self.days += 1
+            now += 86400
+        self.date, self.now = date, now
