@@ -1,0 +1,13 @@
+"""Errors that are told to the user in one sentence, without a traceback."""
+
+
+class CommandError(Exception):
+    """The command could not do its job."""
+
+    exit_status = 1
+
+
+class UsageError(CommandError):
+    """Wrong usage or unreadable input."""
+
+    exit_status = 2

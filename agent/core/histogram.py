@@ -1,0 +1,56 @@
+"""The one histogram: exponential buckets that merge by addition."""
+
+import math
+
+import msgspec
+
+# Bucket i holds the values in (2^((i-1)/32), 2^(i/32)], so its middle is within 1.1% of each.
+BUCKETS_PER_DOUBLING = 32
+_ZERO_BUCKET = -30 * BUCKETS_PER_DOUBLING  # a nanosecond or less
+_SMALLEST = 2.0**-30
+
+
+class Latency(msgspec.Struct):
+    count: int
+    sum: float
+    mean: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+
+
+class Histogram(msgspec.Struct):
+    buckets: dict[int, int] = {}
+    sum: float = 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(self.buckets.values())
+
+    def observe(self, seconds: float) -> None:
+        index = _ZERO_BUCKET
+        if seconds > _SMALLEST:
+            index = math.ceil(math.log2(seconds) * BUCKETS_PER_DOUBLING)
+        self.buckets[index] = self.buckets.get(index, 0) + 1
+        self.sum += seconds
+
+    def count_up_to(self, power_of_two: int) -> int:
+        last = power_of_two * BUCKETS_PER_DOUBLING
+        return sum(count for index, count in self.buckets.items() if index <= last)
+
+    def summary(self) -> Latency | None:
+        count = self.count
+        if not count:
+            return None
+        p50, p90, p95, p99 = (self._ranked(math.ceil(count * p / 100)) for p in (50, 90, 95, 99))
+        return Latency(count, round(self.sum, 9), round(self.sum / count, 9), p50, p90, p95, p99)
+
+    def _ranked(self, rank: int) -> float:
+        for index in sorted(self.buckets):
+            rank -= self.buckets[index]
+            if rank <= 0:
+                break
+        if index == _ZERO_BUCKET:
+            return 0.0
+        return float(f"{2 ** ((index - 0.5) / BUCKETS_PER_DOUBLING):.5g}")

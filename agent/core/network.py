@@ -1,0 +1,44 @@
+"""Addresses, and network failures in plain words."""
+
+import ipaddress
+from typing import NamedTuple
+
+from agent.core.errors import UsageError
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{Address(host, self.port)}"
+
+
+def parse_address(text: str) -> Address:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and int(port) < 65536):
+        raise UsageError(f"--listen '{text}' is not HOST:PORT; write it as 127.0.0.1:9477.")
+    return Address(host.strip("[]"), int(port))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def explain(error: BaseException) -> str:
+    """The root cause, such as "connection refused", without the layers that libraries add."""
+    while (cause := error.__cause__ or error.__context__) is not None:
+        error = cause
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    words = getattr(error, "strerror", None) or type(error).__name__
+    return words[0].lower() + words[1:] if words[1:2].islower() else words

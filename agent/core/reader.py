@@ -1,0 +1,156 @@
+"""Lines in, status out: the one path that `inspect`, the sidecar and the golden tests share."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from agent.core import markers
+from agent.core.exits import diagnose_exit
+from agent.core.fold import Fold
+from parsers.base import Parser
+from parsers.envelopes import Envelopes, OversizedRecordError
+from parsers.events import Event
+from parsers.registry import BACKENDS, detect
+
+_HELD_EVENTS = 2000
+
+
+class Batch(msgspec.Struct):
+    """What a source has read."""
+
+    lines: list[str] = []
+    oversized: int = 0
+    gaps: int = 0
+    # The source stopped at its limit, not at the end of the log.
+    more: bool = False
+
+
+class _Candidate(msgspec.Struct):
+    """Until a line names the engine, every parser reads along and its events are held."""
+
+    parser: Parser
+    held: list[Event] = []
+    overflowed: bool = False
+
+
+class Reader:
+    def __init__(
+        self, backend: str | None = None, fold: Fold | None = None, *, supervised: bool = False
+    ) -> None:
+        self.fold = fold or Fold()
+        self._named = backend is not None
+        self._supervised = supervised
+        self._envelopes = Envelopes()
+        self._parser: Parser | None = None
+        self._candidates: dict[str, _Candidate] = {}
+        self.fold.backend = backend or self.fold.backend
+        self._reset_parsers()
+
+    @property
+    def mid_line(self) -> bool:
+        """Whether pieces of a line that a runtime split are held in memory."""
+        return self._envelopes.mid_line
+
+    def feed(self, batch: Batch) -> None:
+        fold, counts = self.fold, self.fold.lines
+        counts.oversized += batch.oversized
+        counts.gaps += batch.gaps
+        for line in batch.lines:
+            try:
+                if line.startswith(markers.MARK) and self._marker(line):
+                    continue
+                counts.read += 1
+                text = self._envelopes.unwrap(line)
+                if text is None:
+                    continue
+                # A log that was one engine's may go on as another's.
+                if not self._named and (not self._parser or fold.phase in ("failed", "stopped")):
+                    self._detect(text)
+                if self._parser is None:
+                    self._read_along(text)
+                    continue
+                for event in self._parser.feed(text):
+                    fold.apply(event)
+            except OversizedRecordError:
+                counts.oversized += 1
+            except Exception:  # no line may stop the reading, whatever it does to a parser
+                counts.unreadable += 1
+
+    def save_parsers(self) -> dict[str, object]:
+        if self._parser is not None:
+            return {str(self.fold.backend): msgspec.to_builtins(self._parser, str_keys=True)}
+        saved = msgspec.to_builtins(self._candidates, str_keys=True)
+        return {f"{name}?": candidate for name, candidate in saved.items()}
+
+    def restore_parsers(self, saved: dict[str, object]) -> bool:
+        """False if this release cannot read the state. The totals do not depend on it."""
+        try:
+            if (name := self.fold.backend) in saved:
+                self._parser = _restore(saved[name], BACKENDS[name].parser)
+            for name, candidate in self._candidates.items():
+                if isinstance(state := saved.get(f"{name}?"), dict):
+                    candidate.parser = _restore(state["parser"], BACKENDS[name].parser)
+                    candidate.held = msgspec.convert(state["held"], list[Event])
+                    candidate.overflowed = state["overflowed"]
+        except (msgspec.ValidationError, KeyError):
+            self._reset_parsers()
+            return False
+        return True
+
+    def _reset_parsers(self) -> None:
+        if self.fold.backend in BACKENDS:
+            self._parser, self._candidates = BACKENDS[self.fold.backend].parser(), {}
+        else:
+            self._parser = None
+            self._candidates = {name: _Candidate(row.parser()) for name, row in BACKENDS.items()}
+
+    def _detect(self, text: str) -> None:
+        name = detect(text)
+        if name is None or name == self.fold.backend:
+            return
+        chosen = self._candidates.get(name) or _Candidate(BACKENDS[name].parser())
+        self.fold.backend, self._parser, self._candidates = name, chosen.parser, {}
+        self.fold.lines.gaps += chosen.overflowed
+        for event in chosen.held:
+            self.fold.apply(event)
+
+    def _read_along(self, text: str) -> None:
+        broken = []
+        for candidate in self._candidates.values():
+            try:
+                candidate.held.extend(candidate.parser.feed(text))
+            except ValueError as error:
+                broken.append(error)
+            if len(candidate.held) > _HELD_EVENTS:
+                del candidate.held[_HELD_EVENTS:]
+                candidate.overflowed = True
+        if broken:
+            raise broken[0]
+
+    def _marker(self, line: str) -> bool:
+        words = markers.read_marker(line)
+        # A file that begins with a marker is one that the parent wrote.
+        if words is None or not (self._supervised or self.fold.lines.read == 0):
+            return False
+        self._supervised = True
+        match words:
+            case [markers.LAUNCH, *backend]:
+                if not self._named:
+                    self.fold.backend = _known(backend)
+                self._reset_parsers()
+                self.fold.launched()
+            case [markers.EXIT, text, requested]:
+                status = None if text == "unknown" else int(text)
+                diagnosis = diagnose_exit(status)
+                self.fold.exited(diagnosis, requested=requested == "True", succeeded=status == 0)
+            case [markers.GAP]:
+                self.fold.lines.gaps += 1
+        return True
+
+
+def _known(names: Iterable[str]) -> str | None:
+    return next((name for name in names if name in BACKENDS), None)
+
+
+def _restore(state: object, parser: type[Parser]) -> Parser:
+    return msgspec.convert(state, parser, str_keys=True)

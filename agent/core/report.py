@@ -1,0 +1,56 @@
+"""What a sidecar sends to the control server, and the answer."""
+
+from typing import Annotated
+
+import msgspec
+
+from agent.core.histogram import Histogram
+from agent.core.status import LiveStatus
+
+REPORT_VERSION = 1
+WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
+
+# Bounded so that whatever decodes also fits a database column and a date.
+Counter = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
+
+
+class Incident(msgspec.Struct):
+    """One fault. A later report may refine it under the same number."""
+
+    number: Counter
+    kind: str
+    message: str = ""
+    hint: str = ""
+    evidence: list[str] = []
+    fatal: bool = False
+    # When the sidecar read it.
+    time: UnixTime | None = None
+    # It was already in the log when the sidecar started.
+    historical: bool = False
+
+
+class Report(msgspec.Struct):
+    """Cumulative: it replaces the earlier reports of its epoch, except for their incidents."""
+
+    version: int
+    worker: Annotated[str, msgspec.Meta(pattern=rf"\A{WORKER_ID}\Z")]
+    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | Counter
+    sequence: Counter
+    time: UnixTime
+    status: LiveStatus
+    histograms: dict[str, Histogram] = {}
+    incidents: list[Incident] = []
+    # Seconds until the next report is due.
+    interval: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] = 5.0
+
+
+class Rejection(msgspec.Struct):
+    index: int
+    reason: str
+
+
+class Receipt(msgspec.Struct):
+    accepted: int
+    rejected: list[Rejection] = []
+    requests: list[object] = []

@@ -1,0 +1,126 @@
+"""The status document. Every field has a default, so that either end can be the newer one."""
+
+import msgspec
+
+from agent.core.calibration import Calibration
+from agent.core.histogram import Latency
+from parsers.events import Setting
+
+
+class StageTime(msgspec.Struct):
+    name: str
+    seconds: float | None = None
+
+
+class Startup(msgspec.Struct):
+    stage: str | None = None
+    waiting_on: list[int] = []
+    seconds: float | None = None
+    progress: float | None = None
+    stages: list[StageTime] = []
+
+
+class Limits(msgspec.Struct):
+    kv_tokens: int | None = None
+    context_tokens: int | None = None
+    prefill_tokens: int | None = None
+    concurrency: int | None = None
+
+
+class CurrentLoad(msgspec.Struct):
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    output_tokens_per_second: float | None = None
+
+
+class Requests(msgspec.Struct):
+    finished: int | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    calibration: int | None = None
+
+
+class Latencies(msgspec.Struct):
+    e2e: Latency | None = None
+    queue: Latency | None = None
+    ttft: Latency | None = None
+    tpot: Latency | None = None
+    time_per_token: Latency | None = None
+
+
+class Failure(msgspec.Struct):
+    kind: str
+    message: str = ""
+    hint: str = ""
+    evidence: list[str] = []
+
+
+class Lines(msgspec.Struct):
+    read: int = 0
+    unreadable: int = 0
+    oversized: int = 0
+    gaps: int = 0
+
+
+class Status(msgspec.Struct):
+    """What a log alone can tell."""
+
+    backend: str | None = None
+    engine_version: str | None = None
+    model: str | None = None
+    phase: str = "unknown"
+    starts: int = 0
+    startup: Startup = msgspec.field(default_factory=Startup)
+    capacity: Limits = msgspec.field(default_factory=Limits)
+    load: CurrentLoad = msgspec.field(default_factory=CurrentLoad)
+    requests: Requests = msgspec.field(default_factory=Requests)
+    latency: Latencies = msgspec.field(default_factory=Latencies)
+    errors: dict[str, int] = {}
+    failure: Failure | None = None
+    lines: Lines = msgspec.field(default_factory=Lines)
+    settings: dict[str, Setting] = {}
+
+    def figure_sources(self) -> dict[str, str | None]:
+        """Where each figure came from; None for one that is unknown."""
+        return {
+            f"{group}.{name}": None if value is None else "log"
+            for group in ("capacity", "load", "requests", "latency")
+            for name, value in msgspec.structs.asdict(getattr(self, group)).items()
+            if name != "calibration"
+        }
+
+
+class Health(msgspec.Struct, frozen=True):
+    state: str = "unknown"
+    reason: str | None = None
+
+
+class Host(msgspec.Struct):
+    name: str | None = None
+    cpus: int | None = None
+    memory_total: int | None = None
+
+
+class Gpu(msgspec.Struct):
+    uuid: str | None = None
+    name: str | None = None
+    memory_total: int | None = None
+    power_limit: float | None = None
+
+
+class LiveStatus(Status):
+    """What a running sidecar knows."""
+
+    id: str | None = None
+    agent_version: str | None = None
+    labels: dict[str, str] = {}
+    host: Host | None = None
+    gpus: list[Gpu] | None = None
+    health: Health = Health()
+    calibration: Calibration | None = None
+    # Why there is no current calibration.
+    calibration_note: str | None = None
+    sources: dict[str, str | None] = {}
+    # Troubles of the sidecar itself, such as a full disk.
+    warnings: list[str] = []

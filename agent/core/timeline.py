@@ -1,0 +1,43 @@
+"""The stages of one start, on the log's own clock."""
+
+import msgspec
+
+from agent.core.status import StageTime, Startup
+from parsers.events import Stage
+
+_MOST_STAGES = 32
+
+
+class Timeline(msgspec.Struct):
+    startup: Startup = msgspec.field(default_factory=Startup)
+    began: float | None = None
+    stage_began: float | None = None
+
+    def enter(self, stage: Stage) -> bool:
+        """Whether the start has moved on: a repeated "still waiting" line is no progress."""
+        startup = self.startup
+        before = (startup.stage, startup.waiting_on, startup.progress)
+        if stage.name != startup.stage:
+            self.end_stage(stage.time)
+            startup.stages.append(StageTime(stage.name))
+            del startup.stages[:-_MOST_STAGES]
+            self.stage_began = stage.time
+        startup.stage, startup.progress = stage.name, stage.progress
+        startup.waiting_on = list(stage.waiting_on)
+        return before != (startup.stage, startup.waiting_on, startup.progress)
+
+    def end_stage(self, time: float | None) -> None:
+        startup = self.startup
+        if startup.stage is not None:
+            startup.stages[-1].seconds = _elapsed(self.stage_began, time)
+        startup.stage, startup.waiting_on, startup.progress = None, [], None
+
+    def finish(self, time: float | None) -> None:
+        self.end_stage(time)
+        if self.startup.seconds is None:
+            self.startup.seconds = _elapsed(self.began, time)
+
+
+def _elapsed(start: float | None, end: float | None) -> float | None:
+    # Several processes write one log, so neighbouring stamps can be slightly out of order.
+    return None if start is None or end is None else round(max(0.0, end - start), 3)
