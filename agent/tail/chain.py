@@ -1,0 +1,316 @@
+"""One log's name, and the files that have held it.
+
+A rotation renames the file, or copies and truncates it, and may compress the result, and all
+that may happen several times while nobody looks. So after any change the chain finds the files
+that it knows among the rotations, and takes on those that are newer.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from agent.core.reader import Batch
+from agent.tail.log_file import (
+    WINDOW,
+    BrokenArchiveError,
+    Identity,
+    LogFile,
+    Position,
+    TruncatedError,
+)
+from agent.tail.rotations import rotations_of
+
+# A renamed file stays open, since its writer may reopen late or never.
+_KEPT_FILES = 8
+# An open handle pins a deleted file's space, so it is held only while the file grows.
+_DELETED_GRACE = 30.0
+_ARCHIVE_GRACE = 10.0
+# A folder's time moves in ticks, so a second change within one would not show.
+_FOLDER_TICK = 1.0
+
+
+class SavedFile(msgspec.Struct):
+    position: Position
+    # Nothing more will be read from it; it only marks how far the chain has come.
+    closed: bool = False
+    # It was the file under the log's own name, or had lines left to read.
+    unfinished: bool = False
+
+
+class SavedChain(msgspec.Struct):
+    path: str
+    target: str
+    files: list[SavedFile] = []
+    # The time of the newest rotation that is accounted for; None before the first look.
+    rotated_ns: int | None = None
+
+
+@dataclass(eq=False)
+class _Link:
+    saved: SavedFile
+    file: LogFile | None = None
+    drained: bool = False
+
+    @property
+    def position(self) -> Position:
+        return self.file.position if self.file else self.saved.position
+
+    def let_go(self, *, closed: bool) -> None:
+        self.saved = SavedFile(self.position, closed, unfinished=not closed)
+        if self.file:
+            self.file.close()
+        self.file = None
+
+
+class Chain:
+    def __init__(self, saved: SavedChain) -> None:
+        self.path, self._target = Path(saved.path), Path(saved.target)
+        self._rotated_ns = saved.rotated_ns
+        self._links = [_Link(file) for file in saved.files]
+        self._live: Identity | None = None
+        self._looked_at: object = None
+
+    def save(self) -> SavedChain:
+        files = [
+            SavedFile(link.position, unfinished=self._is_live(link) or not link.drained)
+            if link.file
+            else link.saved
+            for link in self._links
+        ]
+        return SavedChain(str(self.path), str(self._target), files, self._rotated_ns)
+
+    def close(self) -> None:
+        for link in self._links:
+            link.let_go(closed=link.saved.closed)
+
+    @property
+    def open_files(self) -> set[Identity]:
+        return {link.file.identity for link in self._links if link.file}
+
+    @property
+    def is_spent(self) -> bool:
+        return self._live is None and all(link.saved.closed for link in self._links)
+
+    def refresh(self, batch: Batch, taken: set[Identity]) -> None:
+        """Follows what has happened to the name. `taken` are files that other chains read."""
+        target = self.path.resolve()
+        folder_ns = _stat_or_none(target.parent, "st_mtime_ns")
+        view = (target, _stat_or_none(target, "st_ino"), folder_ns)
+        if view == self._looked_at:
+            return
+        self._looked_at = None
+        # Either means that a rotation is under way: look again at the next poll.
+        with contextlib.suppress(FileNotFoundError, BrokenArchiveError):
+            settled = self._relink(target, batch, taken)
+            if settled and abs(time.time() - (folder_ns or 0) / 1e9) > _FOLDER_TICK:
+                self._looked_at = view
+
+    def read(self, batch: Batch) -> bool:
+        """Reads one chunk from the oldest file that has one. True if there may be more."""
+        for link in self._links:
+            if link.file is None:
+                if link.saved.closed:
+                    continue
+                return False  # not found again yet, and what follows must wait for it
+            try:
+                link.drained = not link.file.read(batch)
+            except TruncatedError:
+                link.let_go(closed=False)
+                self._looked_at = None
+                return True
+            except BrokenArchiveError:
+                if _age(link.file) < _ARCHIVE_GRACE:
+                    return False
+                link.let_go(closed=True)
+                batch.gaps += 1
+                continue
+            if not link.drained:
+                return True
+        return False
+
+    def retire(self, batch: Batch, wanted: Callable[[], set[Identity]]) -> None:
+        """Closes the files that will grow no more. A closed one in `wanted` would look new."""
+        surplus = self._links[:-_KEPT_FILES]
+        for link in self._links:
+            file = link.file
+            if file is None or not link.drained or self._is_live(link):
+                continue
+            deleted = file.stat().st_nlink == 0
+            spent = link in surplus or file.compressed or (deleted and _age(file) > _DELETED_GRACE)
+            if spent and file.identity not in wanted():
+                batch.gaps += file.mid_line
+                link.let_go(closed=True)
+        self._links = [link for link in self._links if not (link.saved.closed and link in surplus)]
+
+    def _is_live(self, link: _Link) -> bool:
+        return link.file is not None and link.file.identity == self._live
+
+    def _relink(self, target: Path, batch: Batch, taken: set[Identity]) -> bool:
+        """False if a copy is being made, which the next look must judge again."""
+        opened: list[LogFile] = []
+        try:
+            names = rotations_of(self._target)
+            opened.extend(map(LogFile, names))
+            if target != self._target and self._target.is_file():
+                opened.append(LogFile(self._target))  # the link has moved on from this file
+            rotations = list(opened)
+            live = None
+            with contextlib.suppress(FileNotFoundError):
+                opened.append(live := LogFile(target))
+            if rotations_of(self._target) != names:
+                return False
+            readable = [file for file in rotations if _has_head(file)]
+            settled = self._link_up(readable, live, batch, taken)
+            self._target = target
+            return settled
+        finally:
+            linked = [link.file for link in self._links]
+            for file in opened:
+                if file not in linked:
+                    file.close()
+
+    def _link_up(
+        self, rotations: list[LogFile], live: LogFile | None, batch: Batch, taken: set[Identity]
+    ) -> bool:
+        last = self._links[-1].position if self._links else None
+        in_place = live is not None and last is not None and live.identity[1] == last.inode
+        for link in self._links:
+            if in_place and link.file and live and link.file.identity == live.identity:
+                if not live.holds(link.position):
+                    link.let_go(closed=False)
+            elif link.file and link.file.stat().st_size == 0 and link.position.offset:
+                link.let_go(closed=False)
+        copies = [
+            file
+            for file in rotations
+            if in_place and live and not file.compressed and file.is_start_of(live)
+        ]
+        rotations = [file for file in rotations if file not in copies]
+        lost = False
+        for link in list(self._links):
+            if link.file is None and not link.saved.closed:
+                lost |= not self._find_again(link, rotations, live)
+        newer = self._newer(rotations, taken)
+        # Lines written between a copy and its truncation are in neither file.
+        batch.gaps += lost or (in_place and bool(newer) and bool(last and not last.offset))
+        self._live = live.identity if live else None
+        current = [link for link in self._links if self._is_live(link)]
+        if live and not current and live.identity not in taken:
+            current = [_Link(SavedFile(live.position), live)]
+        older = [link for link in self._links if link not in current]
+        self._links = older + [_Link(SavedFile(file.position), file) for file in newer] + current
+        times = [file.stat().st_mtime_ns for file in rotations]
+        self._rotated_ns = max([self._rotated_ns or 0, *times])
+        return all(file.identity in self.open_files for file in copies)
+
+    def _find_again(self, link: _Link, rotations: list[LogFile], live: LogFile | None) -> bool:
+        """After a restart or a truncation. False if lines may have been lost."""
+        position = link.position
+        if not position.offset:
+            self._links.remove(link)  # nothing was read from it, so it is as good as new
+            return True
+        free = [
+            file for file in (*rotations, live) if file and file.identity not in self.open_files
+        ]
+        # The device number is left out, since it can change with a reboot.
+        same_inode = [file for file in free if file.identity[1] == position.inode]
+        # A short log is easily repeated, so under its own name it needs its own inode.
+        others = [file for file in free if file is not live or position.offset >= WINDOW]
+        for file in (*same_inode, *others):
+            if _resumes(file, position):
+                link.file = file
+                was_copied = live is not None and file is not live and live in same_inode
+                return not (was_copied and link.saved.unfinished)
+        if not same_inode:
+            for file in self._renamed(position):
+                if file.identity not in self.open_files and file.resume(position):
+                    link.file = file
+                    return True
+                file.close()
+        unfinished = link.saved.unfinished
+        link.let_go(closed=True)
+        return not unfinished
+
+    def _renamed(self, position: Position) -> Iterator[LogFile]:
+        """The file under any other name in its folder."""
+        with contextlib.suppress(OSError):
+            for path in self._target.parent.iterdir():
+                if _stat_or_none(path, "st_ino") == position.inode and path.is_file():
+                    yield LogFile(path)
+
+    def _newer(self, rotations: list[LogFile], taken: set[Identity]) -> list[LogFile]:
+        if self._rotated_ns is None:
+            return []  # they were rotated before the first start
+        reached, sure = -1, False
+        for link in self._links:
+            if link.file and self._is_current(link, rotations):
+                continue
+            index, exact = _rank(link, rotations)
+            if index > reached or (index == reached and exact):
+                reached, sure = index, exact
+        read_already = taken | self.open_files
+        return [
+            file
+            for file in rotations[reached + 1 :]
+            if file.identity not in read_already
+            and (sure or file.stat().st_mtime_ns > self._rotated_ns)
+        ]
+
+    def _is_current(self, link: _Link, rotations: list[LogFile]) -> bool:
+        """Whether its file exists and is no rotation: then none can be its archive."""
+        assert link.file is not None
+        is_rotation = any(file.identity == link.file.identity for file in rotations)
+        return not is_rotation and link.file.stat().st_nlink > 0
+
+
+def _rank(link: _Link, rotations: list[LogFile]) -> tuple[int, bool]:
+    """Where the link's file is among the rotations, or -1, and whether that is certain."""
+    position = link.position
+    for index, file in enumerate(rotations):
+        if link.file and file.identity == link.file.identity:
+            return index, True
+    if not position.offset:
+        return -1, False
+    alike = [index for index, file in enumerate(rotations) if file.starts_like(position)]
+    if len(alike) == 1 and rotations[alike[0]].compressed:
+        return alike[0], True  # spares unpacking the whole archive
+    for index in alike:
+        with contextlib.suppress(BrokenArchiveError):
+            if rotations[index].holds(position):
+                return index, True
+    # A copy lacks the lines that were read from the original after it was made.
+    return (alike[-1], False) if alike else (-1, False)
+
+
+def _resumes(file: LogFile, position: Position) -> bool:
+    try:
+        return file.starts_like(position) and file.resume(position)
+    except BrokenArchiveError:
+        if _age(file) < _ARCHIVE_GRACE:
+            raise
+        return False
+
+
+def _has_head(file: LogFile) -> bool:
+    try:
+        file.peek(0, WINDOW)
+    except BrokenArchiveError:
+        if _age(file) < _ARCHIVE_GRACE:
+            raise
+        return False
+    return True
+
+
+def _age(file: LogFile) -> float:
+    return time.time() - file.stat().st_mtime
+
+
+def _stat_or_none(path: Path, field: str) -> int | None:
+    try:
+        return int(getattr(path.stat(), field))
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,95 @@
+"""Reads logs that are no longer written: plain or gzip, UTF-8 or UTF-16, file or pipe."""
+
+import codecs
+import glob
+import gzip
+import io
+import itertools
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from agent.core.errors import UsageError
+from agent.core.reader import Batch
+from agent.tail.sniff import GZIP_MAGIC, UTF16_BOMS, is_binary
+from agent.tail.splitter import CHUNK, LineSplitter
+
+STDIN = Path("-")
+
+
+def expand(pattern: str) -> list[Path]:
+    """The files that a name or a glob stands for, oldest first."""
+    # A file whose name has a bracket is not a glob.
+    names = [pattern] if Path(pattern).exists() else glob.glob(pattern)  # noqa: PTH207
+    stamped = []
+    for path in map(Path, names):
+        try:
+            stamped.append((path.stat().st_mtime_ns, path))
+        except FileNotFoundError:
+            continue  # a dangling link, or rotated away just now
+    return [path for _, path in sorted(stamped)]
+
+
+def find_logs(patterns: Sequence[str]) -> list[Path]:
+    paths: dict[Path, Path] = {}
+    for pattern in patterns:
+        try:
+            found = [STDIN] if pattern == "-" else expand(pattern)
+        except OSError as error:
+            raise UsageError(unreadable(pattern, error)) from error
+        if not found:
+            raise UsageError(f"{pattern}: no such file; check the path.")
+        for path in found:
+            paths.setdefault(path.resolve(), path)
+    return list(paths.values())
+
+
+def unreadable(path: object, error: OSError) -> str:
+    if isinstance(error, IsADirectoryError):
+        return f"{path} is a directory; name a log in it, or a glob such as '{path}/*.log'."
+    fix = "; let this user read it" if isinstance(error, PermissionError) else ""
+    return f"cannot read {path}: {error.strerror}{fix}."
+
+
+def read_log(
+    path: Path, advance: Callable[[int], None], warn: Callable[[str], None]
+) -> Iterator[Batch]:
+    """`advance` is told how many bytes of the file each step took."""
+    name = "standard input" if path == STDIN else str(path)
+    splitter, last = LineSplitter(), Batch()
+    try:
+        with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
+            assert isinstance(file, io.BufferedReader)
+            for chunk in _as_utf8(_decompressed(file, advance), name):
+                batch = Batch()
+                splitter.feed(chunk, batch)
+                yield batch
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        warn(f"{name} is a damaged or unfinished archive; only its first part was read.")
+        last.gaps += 1
+    except OSError as error:
+        raise UsageError(unreadable(name, error)) from error
+    splitter.finish(last)
+    yield last
+
+
+def _decompressed(file: io.BufferedReader, advance: Callable[[int], None]) -> Iterator[bytes]:
+    # read1 hands over what a damaged archive held before the damage; read would drop it.
+    read = gzip.GzipFile(fileobj=file).read1 if file.peek(2).startswith(GZIP_MAGIC) else file.read
+    position = 0
+    while chunk := read(CHUNK):
+        if file.seekable():
+            advance(file.tell() - position)
+            position = file.tell()
+        yield chunk
+
+
+def _as_utf8(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    head = next(chunks, b"")
+    chunks = itertools.chain([head], chunks)
+    if head.startswith(UTF16_BOMS):
+        return (text.encode() for text in codecs.iterdecode(chunks, "utf-16", "replace"))
+    if is_binary(head):
+        raise UsageError(f"{name} is a binary file, not a log; name the engine's text output.")
+    return chunks

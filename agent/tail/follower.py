@@ -1,0 +1,119 @@
+"""Follows the files that names and globs stand for."""
+
+import fnmatch
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+from agent.core.errors import UsageError
+from agent.core.reader import Batch
+from agent.tail.chain import Chain, SavedChain
+from agent.tail.finished import expand, unreadable
+from agent.tail.log_file import Identity
+from agent.tail.rotations import original_of
+from agent.tail.sniff import GZIP_MAGIC, HEAD, UTF16_BOMS, is_binary
+
+
+def check_followable(patterns: Sequence[str]) -> None:
+    """Refuses at the start what could never be read. A file that is missing may yet appear."""
+    for pattern in patterns:
+        path: str | Path = pattern
+        try:
+            for path in expand(pattern):
+                with path.open("rb") as file:
+                    head = file.read(HEAD)
+                if head.startswith(UTF16_BOMS):
+                    raise UsageError(
+                        f"{path} is UTF-16; have the engine write UTF-8, or inspect it."
+                    )
+                if head.startswith(GZIP_MAGIC) and str(path) == pattern:
+                    raise UsageError(f"{path} is an archive and will not grow; inspect it instead.")
+                if is_binary(head) and not head.startswith(GZIP_MAGIC):
+                    raise UsageError(f"{path} is a binary file; name the engine's text output.")
+        except OSError as error:
+            raise UsageError(unreadable(path, error)) from error
+
+
+class Follower:
+    ended = False
+
+    def __init__(self, patterns: Sequence[str], saved: Sequence[SavedChain] = ()) -> None:
+        self._patterns = patterns
+        self._chains = {Path(each.path): Chain(each) for each in saved if self._wants(each.path)}
+        self._matched: list[Path] = []
+        self.problems: list[str] = []
+
+    @property
+    def folders(self) -> set[Path]:
+        named = {Path(pattern).parent for pattern in self._patterns}
+        return named | {path.parent for path in self._chains}
+
+    def save(self) -> list[SavedChain]:
+        return [chain.save() for chain in self._chains.values()]
+
+    def close(self) -> None:
+        for chain in self._chains.values():
+            chain.close()
+
+    def poll(self) -> Batch:
+        batch = Batch()
+        self.problems = []
+        self._discover()
+        for path, chain in self._chains.items():
+            try:
+                others = (each.open_files for each in self._chains.values() if each is not chain)
+                chain.refresh(batch, set().union(*others))
+            except OSError as error:
+                self.problems.append(unreadable(error.filename or path, error))
+        for path, chain in list(self._chains.items()):
+            try:
+                if chain.read(batch):
+                    batch.more = True
+                    break
+                chain.retire(batch, self._matched_files)
+            except OSError as error:
+                self.problems.append(unreadable(path, error))
+            if chain.is_spent and path not in self._matched:
+                del self._chains[path]
+        return batch
+
+    def _wants(self, path: str) -> bool:
+        return any(path == each or fnmatch.fnmatchcase(path, each) for each in self._patterns)
+
+    def _matched_files(self) -> set[Identity]:
+        stats = [path.stat() for path in self._matched if path.exists()]
+        return {(stat.st_dev, stat.st_ino) for stat in stats}
+
+    def _discover(self) -> None:
+        found: list[Path] = []
+        for pattern in self._patterns:
+            try:
+                paths = expand(pattern)
+            except OSError as error:
+                self.problems.append(unreadable(pattern, error))
+                continue
+            if not paths and not self._chains_open(pattern):
+                self.problems.append(_waiting_for(pattern))
+            found += paths or ([] if glob.has_magic(pattern) else [Path(pattern)])
+        # A glob can match a log's rotations too. They belong to that log's chain.
+        known = {*found, *self._chains}
+        with_history = {original for path in found if (original := original_of(path)) in known}
+        self._matched = [path for path in found if original_of(path) not in known]
+        for path in self._matched:
+            if path not in self._chains:
+                rotated_ns = 0 if path in with_history else None
+                self._chains[path] = Chain(
+                    SavedChain(str(path), str(path.resolve()), [], rotated_ns)
+                )
+
+    def _chains_open(self, pattern: str) -> bool:
+        """In the middle of a rotation the name is missing, and that is no trouble."""
+        chain = self._chains.get(Path(pattern))
+        return chain is not None and bool(chain.open_files)
+
+
+def _waiting_for(pattern: str) -> str:
+    path = Path(pattern)
+    if path.is_symlink():
+        return f"waiting for {path}: it links to {path.resolve()}, which does not exist here."
+    return f"waiting for {pattern}: it does not exist yet."
