@@ -1,0 +1,1 @@
+"""Load tests that find how much an engine can take."""

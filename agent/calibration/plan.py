@@ -1,0 +1,72 @@
+"""What a calibration is asked to do, and what it says while it runs."""
+
+import msgspec
+
+from agent.core.calibration import Calibration, Workload
+from agent.core.errors import UsageError
+from agent.engines.dialect import Description
+
+_DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
+# Prompts are sized by estimate, so the defaults stay clear of the engine's limits.
+_HEADROOM = 0.85
+
+
+class Options(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    seed: int = 0
+    slo_ttft: float | None = None
+    slo_tpot: float | None = None
+    budget: float = 90.0
+    max_concurrency: int | None = None
+    expect_tokens_per_second: float | None = None
+
+
+class Plan(msgspec.Struct):
+    url: str
+    api_key: str | None
+    engine: Description
+    options: Options
+
+
+class Sent(msgspec.Struct, tag=True):
+    """Said before a request leaves, so the engine's log can never be ahead of it."""
+
+
+class Succeeded(msgspec.Struct, tag=True):
+    pass
+
+
+class Done(msgspec.Struct, tag=True):
+    result: Calibration
+
+
+Progress = Sent | Succeeded | Done
+
+
+def size_workload(engine: Description, options: Options) -> Workload:
+    """The same for every engine that has room, so that twins can be compared."""
+    default = _DEFAULT_WORKLOAD
+    context = engine.context_tokens or 10**9
+    longest_input = engine.input_tokens or context
+    output = options.output_tokens or max(1, min(default.output_tokens, context // 5))
+    room = int(min(context - output, longest_input) * _HEADROOM)
+    prompt = options.input_tokens or max(1, min(default.input_tokens, room))
+    if prompt + output > context or prompt > longest_input:
+        raise UsageError(
+            f"{prompt} tokens in and {output} out do not fit the engine's limits "
+            f"({longest_input} in, {context} in all); lower --input-tokens or --output-tokens."
+        )
+    return Workload(prompt, output)
+
+
+def shortfall(result: Calibration, options: Options) -> str | None:
+    """Why the result misses the throughput that was asked for, if it does."""
+    expected, held = options.expect_tokens_per_second, result.sustained
+    if expected is None or held is None or held.output_tokens_per_second >= expected:
+        return None
+    return (
+        f"the engine sustains {held.output_tokens_per_second:g} output tokens/s, "
+        f"below the {expected:g} expected"
+    )

@@ -1,0 +1,1 @@
+"""The host, its GPUs and its processes."""

@@ -1,0 +1,30 @@
+"""The machine, and which of its processes the engine is."""
+
+import socket
+
+import psutil
+
+from agent.core.status import Host
+
+
+def describe_host() -> Host:
+    return Host(socket.gethostname(), psutil.cpu_count(), psutil.virtual_memory().total)
+
+
+def listener_on(port: int) -> psutil.Process | None:
+    """None if it belongs to another user or another container."""
+    try:
+        for connection in psutil.net_connections("tcp"):
+            listens = connection.status == psutil.CONN_LISTEN
+            if listens and connection.laddr and connection.laddr.port == port and connection.pid:
+                return psutil.Process(connection.pid)
+    except psutil.Error:
+        pass
+    return None
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
