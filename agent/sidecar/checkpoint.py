@@ -1,0 +1,131 @@
+"""Everything that a sidecar keeps, in one SQLite file that changes in one transaction."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from agent.core.errors import CommandError
+from agent.core.fold import Fold
+from agent.tail.chain import SavedChain
+
+# Raise this with any change that an older release would misread, and migrate in `load`.
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE checkpoint (key INTEGER PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE outbox (key INTEGER PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE calibrations (key TEXT PRIMARY KEY, body BLOB NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Attempts(msgspec.Struct):
+    """How calibration has fared."""
+
+    # The engine start that the next two are about.
+    start: int = 0
+    sent: int = 0
+    gave_up: str | None = None
+    # How often the engine died under calibration, by fingerprint.
+    deaths: dict[str, int] = {}
+
+
+class Checkpoint(msgspec.Struct, kw_only=True):
+    worker: str
+    epoch: str
+    sequence: int = 0
+    fold: Fold = msgspec.field(default_factory=Fold)
+    # Untyped here, so that a parser whose state has changed costs nothing else.
+    parsers: dict[str, object] = {}
+    chains: list[SavedChain] = []
+    # Pieces of a line were held in memory only.
+    mid_line: bool = False
+    attempts: Attempts = msgspec.field(default_factory=Attempts)
+
+
+class Stored(msgspec.Struct):
+    checkpoint: Checkpoint | None = None
+    outbox: dict[int, bytes] = {}
+    calibrations: dict[str, bytes] = {}
+
+
+class StateFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "state.db"
+        self._connection: sqlite3.Connection | None = None
+        # What each table holds, so that a commit writes only the difference.
+        self._written: dict[str, dict[int | str, bytes]] = {}
+
+    def load(self, warn: Callable[[str], None]) -> Stored:
+        try:
+            try:
+                return self._read()
+            except sqlite3.OperationalError:
+                raise  # the disk or the permissions, not the file's content
+            except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+                aside = self._set_aside()
+                warn(f"{self._path} is damaged ({error}); it is now {aside}, and we start afresh.")
+                return self._read()
+        except (sqlite3.Error, OSError) as error:
+            raise CommandError(f"cannot use {self._path}: {error}; check --state-dir.") from error
+
+    def commit(
+        self, checkpoint: Checkpoint, outbox: Mapping[int, bytes], calibrations: Mapping[str, bytes]
+    ) -> None:
+        """Raises sqlite3.Error, and then nothing has changed."""
+        assert self._connection is not None
+        tables: dict[str, dict[int | str, bytes]] = {
+            "checkpoint": {0: msgspec.json.encode(checkpoint)},
+            "outbox": dict(outbox.items()),
+            "calibrations": dict(calibrations.items()),
+        }
+        with self._connection as connection:
+            for table, rows in tables.items():
+                written = self._written[table]
+                gone = [(key,) for key in written if key not in rows]
+                changed = [row for row in rows.items() if written.get(row[0]) != row[1]]
+                if gone:
+                    connection.executemany(f"DELETE FROM {table} WHERE key = ?", gone)
+                if changed:
+                    connection.executemany(f"REPLACE INTO {table} VALUES (?, ?)", changed)
+        self._written = tables
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _read(self) -> Stored:
+        self._path.touch(0o600)
+        connection = self._connection = sqlite3.connect(self._path)
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise CommandError(
+                f"{self._path} was written by a newer enginewatch (format {version}; this one "
+                f"reads {FORMAT_VERSION}); upgrade, or choose another --state-dir."
+            )
+        connection.execute("PRAGMA journal_mode = WAL")
+        # A power cut may undo the last commits, but whole: their lines are then read again.
+        connection.execute("PRAGMA synchronous = NORMAL")
+        if version == 0:
+            connection.executescript(_SCHEMA)
+        rows = {
+            table: dict(connection.execute(f"SELECT key, body FROM {table} ORDER BY key"))
+            for table in ("checkpoint", "outbox", "calibrations")
+        }
+        self._written = {table: dict(content) for table, content in rows.items()}
+        body = rows["checkpoint"].get(0)
+        checkpoint = msgspec.json.decode(body, type=Checkpoint) if body is not None else None
+        return Stored(checkpoint, rows["outbox"], rows["calibrations"])
+
+    def _set_aside(self) -> Path:
+        self.close()
+        aside = self._path.with_suffix(".damaged")
+        for ending in ("", "-wal", "-shm"):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{self._path}{ending}").replace(f"{aside}{ending}")
+        return aside

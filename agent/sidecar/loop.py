@@ -1,0 +1,214 @@
+"""The thread that owns the status. It reads the log and never waits for the network."""
+
+import contextlib
+import queue
+import socket
+import time
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import asdict
+
+from agent import __version__
+from agent.core.health import Signs, judge
+from agent.core.reader import Reader
+from agent.core.status import LiveStatus
+from agent.hardware.host import describe_host
+from agent.sidecar.calibrator import Calibrator
+from agent.sidecar.engine_watch import EngineWatch
+from agent.sidecar.gpu_sampler import GpuSampler
+from agent.sidecar.http_face import HttpFace
+from agent.sidecar.ledger import Ledger
+from agent.sidecar.narrator import Narrator
+from agent.sidecar.prober import Prober
+from agent.sidecar.reporter import Reporter
+from agent.sidecar.settings import Secrets, Settings
+from agent.sidecar.snapshot import Snapshot
+from agent.tail.follower import Follower
+from agent.tail.source import Source
+from agent.tail.stream import Stream
+from agent.tail.waker import Waker
+
+_POLL_INTERVAL = 0.25
+_COMMIT_INTERVAL = 1.0
+# How long a commit waits for the rest of a line that a container runtime has split.
+_SPLIT_LINE_WAIT = 2.0
+# Together well under the 5 s that a stop may take.
+_LAST_READ, _LAST_REPORT = 1.0, 2.5
+
+
+class Sidecar:
+    def __init__(
+        self,
+        settings: Settings,
+        secrets: Secrets,
+        listener: socket.socket,
+        say: Callable[[str], None],
+    ) -> None:
+        self._settings = settings
+        # Unlike an Event, this may be used from a signal handler.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stopping = self._log_is_complete = False
+        reporter = None
+        if settings.control_url and secrets.token:
+            reporter = Reporter(settings.control_url, secrets.token)
+        self._ledger = ledger = Ledger(settings, reporter, say)
+        saved = ledger.checkpoint
+        self._fold = saved.fold
+        self._fold.requests.calibration = self._fold.requests.calibration or 0
+        self._reader = Reader(settings.backend, self._fold, supervised=settings.supervised)
+        if not self._reader.restore_parsers(saved.parsers):
+            say(
+                "the parser's saved state is from another release and was dropped; totals are kept."
+            )
+        self._source: Source
+        if settings.stream:
+            self._source = Stream(settings.stream, self._wake)
+            self._fold.lines.gaps += not ledger.is_first_start
+        else:
+            self._source = Follower(settings.logs, saved.chains)
+            self._fold.lines.gaps += saved.mid_line
+        self._waker = Waker(self._wake)
+        self._prober = Prober(secrets.engine_api_key, self._wake)
+        self._watch = EngineWatch(settings, self._prober)
+        self._gpus = GpuSampler(self._wake)
+        self._host = describe_host()
+        self._calibrator = Calibrator(
+            settings, secrets.engine_api_key, saved.attempts, ledger.stored_calibrations
+        )
+        self._narrator = Narrator(say)
+        self._signs = Signs(catching_up=True, stuck_after=settings.stuck_after)
+        now = time.monotonic()
+        self._progress, self._progressed_at = self._fold.progress, now
+        self._committed_at = self._reported_at = self._whole_line_at = now
+        self._committed: object = None
+        self._reported: object = None
+        self._face = HttpFace(listener, secrets.token, self._commit(now, report=False)[1])
+
+    @property
+    def worker(self) -> str:
+        return self._ledger.checkpoint.worker
+
+    def stop(self, *, log_is_complete: bool = False) -> None:
+        """Safe from a signal handler or another thread."""
+        self._log_is_complete |= log_is_complete
+        self._stopping |= not log_is_complete
+        self._wake()
+
+    def run(self) -> bool:
+        """True if it ended because the log did."""
+        while not self._stopping:
+            # Taken before the read: the log is complete only if that read finds its end.
+            log_is_complete = self._log_is_complete
+            behind = self._step()
+            if not behind and (log_is_complete or self._source.ended):
+                break
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=0 if behind else _POLL_INTERVAL)
+                while True:
+                    self._wakes.get_nowait()
+        log_ended = not self._stopping
+        self._calibrator.stop(self._fold)
+        self._read(_LAST_READ)
+        self._signs.calibrating = False
+        status, _ = self._commit(time.monotonic(), report=True)
+        self._ledger.close(self._calibrator.stored, _LAST_REPORT)
+        status.warnings = self._warnings()
+        self._narrator.tell(status, settled=not self._signs.catching_up)
+        return log_ended
+
+    def _wake(self) -> None:
+        self._wakes.put(None)
+
+    def _step(self) -> bool:
+        """True if the log has more to read."""
+        fold, signs = self._fold, self._signs
+        finding = self._prober.finding
+        behind = self._read(_POLL_INTERVAL)
+        now = self._face.heartbeat = time.monotonic()
+        if signs.catching_up and self._ledger.is_first_start and not self._settings.supervised:
+            self._ledger.stamp_incidents(historical=True)
+        if not behind:
+            signs.catching_up = False
+            self._watch.update(fold, finding)
+            self._waker.watch(self._source.folders)
+        finding = self._watch.finding
+        signs.probe_pending = self._watch.pending or self._gpus.pending
+        if self._calibrator.running or not (behind or signs.probe_pending):
+            self._calibrator.step(fold, finding, self._gpus.gpus or [], now)
+        if fold.progress != self._progress:
+            self._progress, self._progressed_at = fold.progress, now
+        signs.seconds_without_progress = now - self._progressed_at
+        signs.source_problem = next(iter(self._source.problems), None)
+        signs.probe_problem = finding.problem if finding else None
+        signs.calibrating = self._calibrator.running
+        self._commit_if_due(now)
+        return behind
+
+    def _read(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            batch = self._source.poll()
+            self._reader.feed(batch)
+            if not batch.more or (time.monotonic() > deadline and not self._reader.mid_line):
+                return batch.more
+            if time.monotonic() > deadline + _SPLIT_LINE_WAIT:
+                return True
+
+    def _commit_if_due(self, now: float) -> None:
+        fold, signs, calibrator = self._fold, self._signs, self._calibrator
+        if not self._reader.mid_line:
+            self._whole_line_at = now
+        elif now - self._whole_line_at < _SPLIT_LINE_WAIT:
+            return
+        health = judge(fold, signs)
+        settled = not (signs.catching_up or (signs.probe_pending and health.state == "unknown"))
+        # What is sent at once. History and a verdict that is about to change are no news.
+        headline = (fold.phase, health.state, fold.failure and fold.failure.kind, calibrator.shown)
+        is_news = settled and headline != self._reported
+        report = is_news or now - self._reported_at >= self._settings.interval
+        content = (
+            (asdict(fold.lines), fold.life.version, fold.life.model, health, self._warnings()),
+            (calibrator.note, calibrator.holds_readiness(now), self._gpus.gpus),
+        )
+        if report or (content != self._committed and now - self._committed_at >= _COMMIT_INTERVAL):
+            status, self._face.snapshot = self._commit(now, report=report)
+            self._narrator.tell(status, settled=settled)
+            self._committed = content
+            if report:
+                self._reported, self._reported_at = headline, now
+
+    def _commit(self, now: float, *, report: bool) -> tuple[LiveStatus, Snapshot]:
+        ledger, fold, calibrator = self._ledger, self._fold, self._calibrator
+        saved = ledger.checkpoint
+        saved.parsers, saved.chains = self._reader.save_parsers(), self._source.save()
+        saved.mid_line = self._reader.mid_line
+        logged = fold.status()
+        status = LiveStatus(
+            **asdict(logged),
+            id=saved.worker,
+            agent_version=__version__,
+            labels=self._settings.labels,
+            host=self._host,
+            gpus=self._gpus.gpus,
+            health=judge(fold, self._signs),
+            calibration=calibrator.shown,
+            calibration_note=calibrator.note,
+            sources=logged.figure_sources(),
+            warnings=self._warnings(),
+        )
+        ledger.commit(calibrator.stored, status if report else None)
+        self._committed_at = now
+        state = status.health.state
+        return status, Snapshot(
+            status=msgspec.json.encode(status),
+            histograms=msgspec.json.encode(fold.histograms),
+            settled_errors=dict(fold.faults.settled),
+            ready=state == "ok" or (state == "calibrating" and not calibrator.holds_readiness(now)),
+            health=state,
+            unsent_reports=len(ledger.outbox.reports),
+        )
+
+    def _warnings(self) -> list[str]:
+        shortfall = [self._calibrator.warning] if self._calibrator.warning else []
+        return [*self._source.problems, *self._ledger.problems, *shortfall]

@@ -1,0 +1,113 @@
+"""A snapshot in Prometheus's format. What is unknown is left out."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+import msgspec
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from agent.core.fold import Phase
+from agent.core.health import STATES
+from agent.core.histogram import Histogram
+from agent.core.status import LiveStatus
+from agent.sidecar.snapshot import Snapshot
+from parsers.events import ErrorKind
+
+# Each row: the name, where its value is in the status document, and its help.
+_COUNTERS = (
+    ("engine_starts", "starts", "Starts of the engine's server."),
+    ("requests", "requests.finished", "Successful generation requests."),
+    ("calibration_requests", "requests.calibration", "Those of them that calibration sent."),
+    ("prompt_tokens", "requests.prompt_tokens", "Prompt tokens, cached ones included."),
+    ("output_tokens", "requests.output_tokens", "Generated tokens."),
+    ("log_lines", "lines.read", "Log lines read."),
+    ("log_unreadable_lines", "lines.unreadable", "Broken records."),
+    ("log_oversized_lines", "lines.oversized", "Lines over 8 MiB, which are skipped."),
+    ("log_gaps", "lines.gaps", "Places where log text may have been lost."),
+)
+_GAUGES = (
+    ("startup_duration_seconds", "startup.seconds", "From the first line to ready."),
+    ("capacity_kv_tokens", "capacity.kv_tokens", "Tokens that all running requests may hold."),
+    ("capacity_context_tokens", "capacity.context_tokens", "Tokens that one request may hold."),
+    ("capacity_prefill_tokens", "capacity.prefill_tokens", "Tokens in one prefill batch."),
+    ("capacity_concurrency", "capacity.concurrency", "Requests that the engine admits at once."),
+    ("requests_running", "load.running", "Requests being served."),
+    ("requests_waiting", "load.waiting", "Requests in the queue."),
+    ("kv_usage_ratio", "load.kv_usage", "The share of the KV cache in use."),
+    ("sustained_concurrency", "calibration.sustained.concurrency", "The calibrated load."),
+    (
+        "sustained_output_tokens_per_second",
+        "calibration.sustained.output_tokens_per_second",
+        "The calibrated throughput.",
+    ),
+)
+_HISTOGRAMS = {
+    "e2e": ("request_duration_seconds", "The whole time that the engine logs for a request."),
+    "queue": ("queue_duration_seconds", "Time in the engine's queue."),
+    "ttft": ("time_to_first_token_seconds", "Time to the first token."),
+    "tpot": ("time_per_output_token_seconds", "Time per token after the first."),
+    "time_per_token": ("time_per_token_seconds", "TGI's time per token, prefill included."),
+}
+# From 1 ms to 512 s. These are bounds of the histogram itself, so the counts are exact.
+_POWERS_OF_TWO = range(-10, 10)
+
+
+def exposition(snapshot: Snapshot) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_SnapshotCollector(snapshot))
+    return generate_latest(registry)
+
+
+class _SnapshotCollector(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._snapshot
+        status = msgspec.json.decode(snapshot.status, type=LiveStatus)
+        if status.calibration and status.calibration.stale:
+            status.calibration = None
+        names = ("id", "backend", "engine_version", "model", "agent_version")
+        info = GaugeMetricFamily("enginewatch_info", "The engine and its sidecar.", labels=names)
+        info.add_metric([getattr(status, name) or "" for name in names], 1)
+        yield info
+        yield _one_of("health", "state", STATES, status.health.state)
+        yield _one_of("phase", "phase", get_args(Phase), status.phase)
+        errors = CounterMetricFamily("enginewatch_errors", "Incidents.", labels=["kind"])
+        for kind in get_args(ErrorKind) if status.backend else ():
+            errors.add_metric([kind], snapshot.settled_errors.get(kind, 0))
+        yield errors
+        for family, rows in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, path, text in rows:
+                if (value := _lookup(status, path)) is not None:
+                    yield family(f"enginewatch_{name}", text, value)
+        yield GaugeMetricFamily(
+            "enginewatch_unsent_reports", "Reports in the outbox.", snapshot.unsent_reports
+        )
+        histograms = msgspec.json.decode(snapshot.histograms, type=dict[str, Histogram])
+        for figure, histogram in histograms.items():
+            name, text = _HISTOGRAMS[figure]
+            buckets = [(repr(2.0**power), histogram.count_up_to(power)) for power in _POWERS_OF_TWO]
+            buckets.append(("+Inf", histogram.count))
+            yield HistogramMetricFamily(f"enginewatch_{name}", text, buckets, histogram.sum)
+
+
+def _one_of(name: str, label: str, values: tuple[str, ...], current: str) -> Metric:
+    family = GaugeMetricFamily(f"enginewatch_{name}", f"1 for the present {label}.", labels=[label])
+    for value in values:
+        family.add_metric([value], value == current)
+    return family
+
+
+def _lookup(status: LiveStatus, path: str) -> float | None:
+    value: object = status
+    for key in path.split("."):
+        value = None if value is None else getattr(value, key)
+    return value if isinstance(value, int | float) else None

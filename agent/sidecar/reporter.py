@@ -1,0 +1,115 @@
+"""Sends committed reports to the control server, on a thread of its own."""
+
+import random
+import threading
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+import requests
+
+from agent.core.network import explain, is_loopback
+from parsers.redact import redact
+
+_BATCH = 32
+_TIMEOUT = 10.0
+_FIRST_RETRY, _LONGEST_RETRY, _LONGEST_RETRY_AFTER = 0.5, 15.0, 300.0
+
+
+class _NotDeliveredError(Exception):
+    def __init__(self, problem: str, retry_after: float = 0.0) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after
+
+
+class Reporter:
+    """`delivered` and `problem` are written by the thread and only read by others."""
+
+    def __init__(self, url: str, token: str) -> None:
+        self.delivered = -1
+        self.problem: str | None = None
+        self._url, self._token = url, token
+        self._session = requests.Session()
+        self._session.trust_env = not is_loopback(urlsplit(url).hostname or "")
+        self._reports: dict[int, bytes] = {}
+        self._changed = threading.Condition()
+        self._last_try = threading.Event()
+        self._gave_up = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def offer(self, reports: Mapping[int, bytes]) -> None:
+        with self._changed:
+            self._reports = dict(reports)
+            self._changed.notify_all()
+
+    def flush(self, timeout: float) -> None:
+        """Tries once more, at once. What stays unsent is in the state file."""
+        self._last_try.set()
+        with self._changed:
+            self._changed.wait_for(lambda: self._gave_up or not self._due(), timeout)
+
+    def _due(self) -> list[tuple[int, bytes]]:
+        return [item for item in self._reports.items() if item[0] > self.delivered][:_BATCH]
+
+    def _run(self) -> None:
+        delay = _FIRST_RETRY
+        while not self._gave_up:
+            with self._changed:
+                batch = self._changed.wait_for(self._due)
+            is_last_try = self._last_try.is_set()
+            try:
+                self.problem = self._post([body for _, body in batch])
+                self.delivered, delay = batch[-1][0], _FIRST_RETRY
+            except _NotDeliveredError as error:
+                self.problem, self._gave_up = str(error), is_last_try
+                # Jitter, or a whole fleet would return to a restarted server at one instant.
+                self._last_try.wait(max(error.retry_after, delay * random.uniform(0.5, 1)))
+                delay = min(2 * delay, _LONGEST_RETRY)
+            with self._changed:
+                self._changed.notify_all()
+
+    def _post(self, bodies: list[bytes]) -> str | None:
+        """Returns why the server turned down a report, if it did. It is not sent again."""
+        server = f"the control server at {self._url}"
+        try:
+            reply = self._session.post(
+                f"{self._url}/api/v1/reports",
+                data=b'{"reports":[%s]}' % b",".join(bodies),
+                headers={"Content-Type": "application/json"},
+                auth=self._authorise,
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+            )
+        except OSError as error:  # requests' own errors among them
+            problem = f"cannot reach {server}: {explain(error)}; reports are kept until it answers."
+            raise _NotDeliveredError(problem) from error
+        status = reply.status_code
+        if status in (401, 403):
+            raise _NotDeliveredError(
+                f"{server} refuses our token (HTTP {status}); set ENGINEWATCH_TOKEN to the one in "
+                "its join line."
+            )
+        if status == 413 and len(bodies) > 1:  # a proxy's limit
+            half = len(bodies) // 2
+            problems = self._post(bodies[:half]), self._post(bodies[half:])
+            return problems[0] or problems[1]
+        if status == 429 or status >= 500:
+            asked = reply.headers.get("Retry-After", "")
+            wait = min(float(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else 0.0
+            raise _NotDeliveredError(f"{server} answers HTTP {status}; reports are kept.", wait)
+        try:
+            receipt = reply.json() if 200 <= status < 300 else None
+        except ValueError:
+            receipt = None
+        match receipt:
+            case {"rejected": [{"reason": reason}, *_]}:
+                return f"{server} rejects a report: {redact(str(reason))}."
+            case dict():
+                return None
+        raise _NotDeliveredError(
+            f"{self._url} does not answer as a control server (HTTP {status}); check --control-url."
+        )
+
+    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """As `auth`, since a plain header would be replaced by an entry in ~/.netrc."""
+        request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
