@@ -1,0 +1,1 @@
+"""The control server: its API, store and dashboard."""
