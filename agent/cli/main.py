@@ -1,0 +1,63 @@
+"""The `enginewatch` program."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from agent import __version__
+from agent.cli.calibrate import calibrate
+from agent.cli.demo import demo
+from agent.cli.inspect import inspect
+from agent.cli.run import run
+from agent.cli.server import server
+from agent.cli.status import status
+from agent.core.errors import CommandError
+
+app = typer.Typer(
+    help="Watch an inference engine: is it serving, and if not why; how much can it take.",
+    add_completion=False,
+    # A pretty traceback would print local variables, which hold tokens and log text.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_ENVIRONMENT = {"auto_envvar_prefix": "ENGINEWATCH"}
+app.command(context_settings=_ENVIRONMENT)(run)
+app.command(context_settings=_ENVIRONMENT)(inspect)
+app.command(context_settings=_ENVIRONMENT)(status)
+app.command(context_settings=_ENVIRONMENT)(calibrate)
+app.command(context_settings={"auto_envvar_prefix": "ENGINEWATCH_SERVER"})(server)
+app.command()(demo)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"enginewatch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        exit_status = app(
+            sys.argv[1:] or ["--help"], prog_name="enginewatch", standalone_mode=False
+        )
+    except CommandError as error:
+        print(f"enginewatch: {error}", file=sys.stderr)
+        exit_status = error.exit_status
+    except typer.TyperException as error:
+        message = error.format_message()
+        print(f"enginewatch: {message} See --help.", file=sys.stderr)
+        exit_status = error.exit_code
+    sys.exit(exit_status)

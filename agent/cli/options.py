@@ -1,0 +1,87 @@
+"""Options that several commands share, and the checks on their values."""
+
+import math
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from agent.core.errors import UsageError
+from parsers.registry import BACKENDS
+
+BACKEND_NAMES = tuple(BACKENDS)
+CALIBRATION_PANEL = "Calibration"
+
+
+def named_backend(name: str, also: tuple[str, ...] = ()) -> str | None:
+    """None stands for auto."""
+    known = ("auto", *BACKEND_NAMES, *also)
+    if name not in known:
+        raise UsageError(f"unknown --backend '{name}'; choose one of {', '.join(known)}.")
+    return None if name == "auto" else name
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and 0 < value < 1e9):
+        raise typer.BadParameter("it must be a number above 0.")
+    return value
+
+
+def http_url(value: str | None) -> str | None:
+    if value is None:
+        return None
+    try:
+        parts = urlsplit(value)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    # The value is not repeated: it may hold a password.
+    if not valid or parts.query or parts.fragment:
+        raise typer.BadParameter("it must be a URL such as http://127.0.0.1:8000.")
+    if "@" in parts.netloc:
+        raise typer.BadParameter("it must hold no password; secrets come from the environment.")
+    return value.rstrip("/")
+
+
+def engine_api(value: str | None) -> str | None:
+    # OpenAI clients are given the address with /v1, so people paste that.
+    url = http_url(value)
+    return url and url.removesuffix("/v1")
+
+
+def engine_url(value: str | None) -> str | None:
+    return value if value == "none" else engine_api(value)
+
+
+def _calibration(metavar: str, text: str, *, above_zero: bool = True) -> object:
+    callback = positive if above_zero else None
+    return typer.Option(
+        metavar=metavar, help=text, callback=callback, rich_help_panel=CALIBRATION_PANEL
+    )
+
+
+Backend = Annotated[
+    str,
+    typer.Option(metavar="NAME", help=f"The engine: {', '.join(BACKEND_NAMES)}; auto detects it."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Model = Annotated[
+    str | None,
+    _calibration("NAME", "The model to ask for. Default: the engine's first.", above_zero=False),
+]
+InputTokens = Annotated[
+    int | None, _calibration("N", "Prompt length. Default: 256, or less in a small context.")
+]
+OutputTokens = Annotated[
+    int | None, _calibration("N", "Reply length. Default: 64, or less in a small context.")
+]
+Seed = Annotated[int, _calibration("N", "Chooses the prompts' words.", above_zero=False)]
+SloTtft = Annotated[float | None, _calibration("SECONDS", "Limit on the time to first token.")]
+SloTpot = Annotated[float | None, _calibration("SECONDS", "Limit on the time per output token.")]
+Budget = Annotated[float, _calibration("SECONDS", "The longest that a calibration may take.")]
+MaxConcurrency = Annotated[
+    int | None, _calibration("N", "The most requests to keep open. Default: 256.")
+]
+ExpectTokensPerSecond = Annotated[
+    float | None, _calibration("N", "The least output throughput that is acceptable.")
+]

@@ -1,0 +1,152 @@
+"""`enginewatch run`"""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from agent.cli import options
+from agent.cli.config import Config
+from agent.core.errors import UsageError
+from agent.core.report import WORKER_ID
+
+_LABEL = re.compile(r"([A-Za-z0-9._/-]{1,64})=(.{0,256})")
+
+
+def run(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- ENGINE COMMAND]", help="Start the engine and follow its output."
+        ),
+    ] = None,
+    log: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH",
+            readable=False,
+            help="A file or a glob to follow; repeatable. - reads standard input.",
+        ),
+    ] = None,
+    backend: options.Backend = "auto",
+    engine_url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            callback=options.engine_url,
+            help="For health and calibration; none reads logs only. Default: the log's port.",
+        ),
+    ] = None,
+    control_url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            callback=options.http_url,
+            help="The control server to report to, with the token in ENGINEWATCH_TOKEN.",
+        ),
+    ] = None,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Start a control server here and report to it.")
+    ] = False,
+    id: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The name in the fleet. Default: the host's, with a suffix."
+        ),
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="For /status, /metrics, /healthz and /readyz. Default: 127.0.0.1:9477.",
+        ),
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", readable=False, help="For positions, reports and results."),
+    ] = None,
+    interval: Annotated[
+        float, typer.Option(metavar="SECONDS", callback=options.positive, help="Between reports.")
+    ] = 5.0,
+    stuck_after: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            callback=options.positive,
+            help="A start with no progress for this long is stuck.",
+        ),
+    ] = 300.0,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Shown in the fleet; repeatable.")
+    ] = None,
+    config: Config = None,
+    calibrate: Annotated[
+        Literal["startup", "idle", "never"],
+        typer.Option(
+            rich_help_panel=options.CALIBRATION_PANEL,
+            help="startup: only before the engine's first request. idle: also in a quiet spell.",
+        ),
+    ] = "startup",
+    model: options.Model = None,
+    input_tokens: options.InputTokens = None,
+    output_tokens: options.OutputTokens = None,
+    seed: options.Seed = 0,
+    slo_ttft: options.SloTtft = None,
+    slo_tpot: options.SloTpot = None,
+    budget: options.Budget = 90.0,
+    max_concurrency: options.MaxConcurrency = None,
+    expect_tokens_per_second: options.ExpectTokensPerSecond = None,
+) -> None:
+    """Follow one engine, calibrate it and report.
+
+    Example: enginewatch run --log engine.log --dashboard
+
+    Example: enginewatch run --control-url http://control:9470 -- llama-server -m model.gguf
+    """
+    from agent.calibration.plan import Options
+    from agent.cli.launch import launch
+    from agent.sidecar.settings import Settings
+
+    if command and log:
+        raise UsageError(
+            f"give --log or an engine command, not both ('{command[0]}' was read as a command); "
+            "repeat --log for each file, and quote a glob."
+        )
+    if not command and not log:
+        raise UsageError("nothing to follow; give --log PATH, --log - or -- ENGINE COMMAND.")
+    if dashboard and control_url:
+        raise UsageError("--dashboard starts a control server of its own; leave out --control-url.")
+    if id is not None and (not re.fullmatch(WORKER_ID, id) or id in (".", "..")):
+        raise UsageError("--id must be 1 to 128 letters, digits, dots, dashes or underscores.")
+    settings = Settings(
+        state_dir=str(state_dir or ""),
+        logs=[str(path) for path in log or ()],
+        backend=options.named_backend(backend),
+        engine_url=engine_url,
+        control_url=control_url,
+        id=id,
+        labels=dict(map(_label, label or ())),
+        interval=interval,
+        stuck_after=stuck_after,
+        calibrate=calibrate,
+        calibration=Options(
+            model=model,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            seed=seed,
+            slo_ttft=slo_ttft,
+            slo_tpot=slo_tpot,
+            budget=budget,
+            max_concurrency=max_concurrency,
+            expect_tokens_per_second=expect_tokens_per_second,
+        ),
+    )
+    launch(settings, command or [], listen, dashboard=dashboard)
+
+
+def _label(text: str) -> tuple[str, str]:
+    found = _LABEL.fullmatch(text)
+    if found is None or not text.isprintable():
+        raise UsageError(f"--label {text!r} is not KEY=VALUE; write it as region=eu-west.")
+    return found[1], found[2]

@@ -1,0 +1,27 @@
+"""Secrets come from the environment or a file. A flag would show in `ps`."""
+
+import os
+import re
+from pathlib import Path
+
+from agent.core.errors import UsageError
+
+TOKEN = "ENGINEWATCH_TOKEN"
+ADMIN_TOKEN = "ENGINEWATCH_ADMIN_TOKEN"
+ENGINE_API_KEY = "ENGINEWATCH_ENGINE_API_KEY"
+
+
+def read_secret(name: str) -> str | None:
+    value, source = os.environ.get(name, "").strip(), name
+    if not value and (file := os.environ.get(f"{name}_FILE")):
+        source = f"{name}_FILE ({file})"
+        try:
+            value = Path(file).read_text("utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise UsageError(f"cannot read {source}: {error.strerror}.") from error
+        if not value:
+            raise UsageError(f"{source} is empty; put the secret in it.")
+    # An HTTP library's own complaint about such a header would quote the secret.
+    if not re.fullmatch(r"[ -~]*", value):
+        raise UsageError(f"{source} must be one line of printable ASCII.")
+    return value or None

@@ -1,0 +1,155 @@
+"""The status document on one screen."""
+
+from msgspec.structs import asdict
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from agent.core.calibration import Calibration
+from agent.core.status import LiveStatus, Startup, Status
+from agent.core.wording import CAPACITY_TITLES, LATENCY_TITLES, LIMIT_TITLES, duration, number
+from parsers.registry import BACKENDS
+
+_COLOURS = {"ready": "green", "ok": "green", "failed": "red", "stuck": "red", "unreachable": "red"}
+_BAR_WIDTH = 24
+_NOT_LOGGED = Text("not in this log", "dim")
+
+
+def _console() -> Console:
+    # Log text is never markup.
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def _state(name: str, detail: str) -> Text:
+    return Text.assemble((name, f"bold {_COLOURS.get(name, 'yellow')}"), detail)
+
+
+def print_status(status: Status) -> None:
+    rows: dict[str, RenderableType | None] = {}
+    if isinstance(status, LiveStatus):
+        rows["Worker"] = status.id
+        rows["Health"] = _state(status.health.state, f": {status.health.reason}")
+    title = BACKENDS[status.backend].title if status.backend in BACKENDS else status.backend
+    rows["Engine"] = " ".join(filter(None, (title or "not recognised", status.engine_version)))
+    rows["Model"] = status.model
+    rows["Phase"] = _state(status.phase, f" ({status.starts} starts)" * (status.starts > 1))
+    if failure := status.failure:
+        rows["Cause"] = Text.assemble((failure.kind, "bold red"), f": {failure.message}")
+        rows["Try"] = Text(failure.hint, "bold")
+        others = [line for line in failure.evidence if line != failure.message]
+        rows["Evidence"] = Text("\n".join(others), "dim", overflow="ellipsis", no_wrap=True) or None
+    rows["Start-up"] = _timeline(status.startup, failed=status.phase == "failed")
+    rows["Capacity"] = _figures(asdict(status.capacity), CAPACITY_TITLES) or _NOT_LOGGED
+    rows["Load"] = _figures(
+        asdict(status.load),
+        {"running": "running", "waiting": "waiting", "output_tokens_per_second": "tokens/s"},
+    )
+    rows["Requests"] = _requests(status) or _NOT_LOGGED
+    rows["Latency"] = _latency(status) or _NOT_LOGGED
+    by_count = sorted(status.errors.items(), key=lambda error: -error[1])
+    rows["Errors"] = ", ".join(f"{count:,} {kind}" for kind, count in by_count) or "none"
+    if isinstance(status, LiveStatus):
+        current = (
+            status.calibration if status.calibration and not status.calibration.stale else None
+        )
+        rows["Sustains"] = _sustained(current) if current else status.calibration_note
+        rows["Warnings"] = "\n".join(status.warnings)
+    lines = asdict(status.lines).items()
+    rows["Lines"] = ", ".join(f"{count:,} {name}" for name, count in lines if count)
+
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold cyan", no_wrap=True, min_width=8)
+    grid.add_column(overflow="fold")
+    for label, value in rows.items():
+        if value:
+            grid.add_row(label, value)
+    _console().print(grid)
+
+
+def print_calibration(result: Calibration) -> None:
+    table = _table("At once", "OK", "Failed", "Tokens/s", "TTFT p50", "TTFT p95", "TPOT p50")
+    for run in result.runs:
+        table.add_row(
+            number(run.concurrency),
+            number(run.succeeded),
+            number(run.failed),
+            number(run.output_tokens_per_second) + "*" * run.client_bound,
+            duration(run.ttft.p50 if run.ttft else None),
+            duration(run.ttft.p95 if run.ttft else None),
+            duration(run.tpot.p50 if run.tpot else None),
+        )
+    console = _console()
+    if result.runs:
+        console.print(table)
+    if any(run.client_bound for run in result.runs):
+        console.print("* The load generator was the limit here, not the engine.")
+    if summary := _sustained(result):
+        console.print(f"Sustains {summary}.", style="bold")
+
+
+def _sustained(result: Calibration) -> str | None:
+    held, workload = result.sustained, result.workload
+    if held is None or workload is None:
+        return None
+    return (
+        f"{number(held.output_tokens_per_second)} output tokens/s at concurrency "
+        f"{held.concurrency} ({workload.input_tokens} tokens in, {workload.output_tokens} out); "
+        f"{LIMIT_TITLES.get(held.limited_by, held.limited_by)}"
+    )
+
+
+def _figures(values: dict[str, float | None], titles: dict[str, str]) -> str:
+    known = (name for name in titles if values[name] is not None)
+    return ", ".join(f"{number(values[name])} {titles[name]}" for name in known)
+
+
+def _requests(status: Status) -> str:
+    titles = {
+        "finished": "finished",
+        "prompt_tokens": "prompt tokens",
+        "output_tokens": "output tokens",
+    }
+    own = status.requests.calibration
+    figures = _figures(asdict(status.requests), titles)
+    return f"{figures} ({own:,} requests were calibration)" if own else figures
+
+
+def _timeline(startup: Startup, *, failed: bool) -> Table | None:
+    if not startup.stages:
+        return None
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column()
+    grid.add_column(justify="right")
+    longest = max(stage.seconds or 0 for stage in startup.stages)
+    for stage in startup.stages:
+        width = round(_BAR_WIDTH * stage.seconds / longest) if stage.seconds else 0
+        bar = Text("■" * width, "cyan")
+        if stage is startup.stages[-1] and startup.stage:
+            bar.append("still open", "yellow")
+            if startup.progress is not None:
+                bar.append(f", {startup.progress:.0%}")
+            if startup.waiting_on:
+                bar.append(f", waiting on rank {', '.join(map(str, startup.waiting_on))}")
+        elif stage is startup.stages[-1] and failed and startup.seconds is None and stage.seconds:
+            bar.append(" " * bool(width) + "failed here", "red")
+        grid.add_row(stage.name, duration(stage.seconds), bar)
+    if startup.seconds is not None:
+        grid.add_row("ready after", duration(startup.seconds), style="bold")
+    return grid
+
+
+def _latency(status: Status) -> Table | None:
+    columns = ("mean", "p50", "p90", "p95", "p99")
+    table = _table("", *columns)
+    table.columns[0].justify = "left"
+    for name, title in LATENCY_TITLES.items():
+        if latency := getattr(status.latency, name):
+            table.add_row(title, *(duration(getattr(latency, column)) for column in columns))
+    return table if table.row_count else None
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for header in headers:
+        table.add_column(header, justify="right", no_wrap=bool(header))
+    return table

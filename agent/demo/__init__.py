@@ -1,0 +1,1 @@
+"""Simulated engines with known timings, for the demo and for tests."""
