@@ -7,15 +7,15 @@ that it knows among the rotations, and takes on those that are newer.
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from agent.core.reader import Batch
+from agent.tail.locating import has_content, is_unfinished, rank_among, resume_in, resume_renamed
 from agent.tail.log_file import (
-    WINDOW,
     BrokenArchiveError,
     Identity,
     LogFile,
@@ -28,7 +28,6 @@ from agent.tail.rotations import rotations_of
 _KEPT_FILES = 8
 # An open handle pins a deleted file's space, so it is held only while the file grows.
 _DELETED_GRACE = 30.0
-_ARCHIVE_GRACE = 10.0
 # A folder's time moves in ticks, so a second change within one would not show.
 _FOLDER_TICK = 1.0
 
@@ -123,7 +122,7 @@ class Chain:
                 self._looked_at = None
                 return True
             except BrokenArchiveError:
-                if _age(link.file) < _ARCHIVE_GRACE:
+                if is_unfinished(link.file):
                     return False
                 link.let_go(closed=True)
                 batch.gaps += 1
@@ -140,7 +139,7 @@ class Chain:
             if file is None or not link.drained or self._is_live(link):
                 continue
             deleted = file.stat().st_nlink == 0
-            spent = link in surplus or file.compressed or (deleted and _age(file) > _DELETED_GRACE)
+            spent = link in surplus or file.compressed or (deleted and file.age > _DELETED_GRACE)
             if spent and file.identity not in wanted():
                 batch.gaps += file.mid_line
                 link.let_go(closed=True)
@@ -163,7 +162,7 @@ class Chain:
                 opened.append(live := LogFile(target))
             if rotations_of(self._target) != names:
                 return False
-            readable = [file for file in rotations if _has_head(file)]
+            readable = [file for file in rotations if has_content(file)]
             settled = self._link_up(readable, live, batch, taken)
             self._target = target
             return settled
@@ -177,136 +176,57 @@ class Chain:
         self, rotations: list[LogFile], live: LogFile | None, batch: Batch, taken: set[Identity]
     ) -> bool:
         last = self._links[-1].position if self._links else None
-        in_place = live is not None and last is not None and live.identity[1] == last.inode
+        in_place = bool(live and last and live.identity[1] == last.inode)
+        # In this order, a truncation between the two steps cannot make a copy look new.
+        copies = [file for file in rotations[-1:] if live and file.is_copy_of(live)]
         for link in self._links:
-            if in_place and link.file and live and link.file.identity == live.identity:
-                if not live.holds(link.position):
-                    link.let_go(closed=False)
-            elif link.file and link.file.stat().st_size == 0 and link.position.offset:
+            if link.file and not link.file.compressed and not link.file.holds(link.position):
                 link.let_go(closed=False)
-        copies = [
-            file
-            for file in rotations
-            if in_place and live and not file.compressed and file.is_start_of(live)
-        ]
-        rotations = [file for file in rotations if file not in copies]
         lost = False
         for link in list(self._links):
             if link.file is None and not link.saved.closed:
                 lost |= not self._find_again(link, rotations, live)
         newer = self._newer(rotations, taken)
+        copies = [file for file in newer if file in copies]
+        newer = [file for file in newer if file not in copies]
         # Lines written between a copy and its truncation are in neither file.
-        batch.gaps += lost or (in_place and bool(newer) and bool(last and not last.offset))
+        batch.gaps += lost or (in_place and any(file.stat().st_size for file in newer))
         self._live = live.identity if live else None
         current = [link for link in self._links if self._is_live(link)]
         if live and not current and live.identity not in taken:
             current = [_Link(SavedFile(live.position), live)]
         older = [link for link in self._links if link not in current]
         self._links = older + [_Link(SavedFile(file.position), file) for file in newer] + current
-        times = [file.stat().st_mtime_ns for file in rotations]
+        times = [file.stat().st_mtime_ns for file in rotations if file not in copies]
         self._rotated_ns = max([self._rotated_ns or 0, *times])
-        return all(file.identity in self.open_files for file in copies)
+        return not copies
 
     def _find_again(self, link: _Link, rotations: list[LogFile], live: LogFile | None) -> bool:
         """After a restart or a truncation. False if lines may have been lost."""
-        position = link.position
+        position, unfinished = link.position, link.saved.unfinished
+        free = [f for f in (*rotations, live) if f and f.identity not in self.open_files]
         if not position.offset:
             self._links.remove(link)  # nothing was read from it, so it is as good as new
             return True
-        free = [
-            file for file in (*rotations, live) if file and file.identity not in self.open_files
-        ]
-        # The device number is left out, since it can change with a reboot.
-        same_inode = [file for file in free if file.identity[1] == position.inode]
-        # A short log is easily repeated, so under its own name it needs its own inode.
-        others = [file for file in free if file is not live or position.offset >= WINDOW]
-        for file in (*same_inode, *others):
-            if _resumes(file, position):
-                link.file = file
-                was_copied = live is not None and file is not live and live in same_inode
-                return not (was_copied and link.saved.unfinished)
-        if not same_inode:
-            for file in self._renamed(position):
-                if file.identity not in self.open_files and file.resume(position):
-                    link.file = file
-                    return True
-                file.close()
-        unfinished = link.saved.unfinished
-        link.let_go(closed=True)
-        return not unfinished
-
-    def _renamed(self, position: Position) -> Iterator[LogFile]:
-        """The file under any other name in its folder."""
-        with contextlib.suppress(OSError):
-            for path in self._target.parent.iterdir():
-                if _stat_or_none(path, "st_ino") == position.inode and path.is_file():
-                    yield LogFile(path)
+        link.file = resume_in(position, free, live) or resume_renamed(position, self._target.parent)
+        if link.file is None:
+            link.let_go(closed=True)
+            return not unfinished
+        was_copied = live and link.file is not live and live.identity[1] == position.inode
+        return not (was_copied and unfinished)
 
     def _newer(self, rotations: list[LogFile], taken: set[Identity]) -> list[LogFile]:
         if self._rotated_ns is None:
             return []  # they were rotated before the first start
-        reached, sure = -1, False
-        for link in self._links:
-            if link.file and self._is_current(link, rotations):
-                continue
-            index, exact = _rank(link, rotations)
-            if index > reached or (index == reached and exact):
-                reached, sure = index, exact
+        ranks = (rank_among(rotations, link.position, link.file) for link in self._links)
+        reached, is_certain = max(ranks, default=(-1, False))
         read_already = taken | self.open_files
         return [
             file
             for file in rotations[reached + 1 :]
             if file.identity not in read_already
-            and (sure or file.stat().st_mtime_ns > self._rotated_ns)
+            and (is_certain or file.stat().st_mtime_ns > self._rotated_ns)
         ]
-
-    def _is_current(self, link: _Link, rotations: list[LogFile]) -> bool:
-        """Whether its file exists and is no rotation: then none can be its archive."""
-        assert link.file is not None
-        is_rotation = any(file.identity == link.file.identity for file in rotations)
-        return not is_rotation and link.file.stat().st_nlink > 0
-
-
-def _rank(link: _Link, rotations: list[LogFile]) -> tuple[int, bool]:
-    """Where the link's file is among the rotations, or -1, and whether that is certain."""
-    position = link.position
-    for index, file in enumerate(rotations):
-        if link.file and file.identity == link.file.identity:
-            return index, True
-    if not position.offset:
-        return -1, False
-    alike = [index for index, file in enumerate(rotations) if file.starts_like(position)]
-    if len(alike) == 1 and rotations[alike[0]].compressed:
-        return alike[0], True  # spares unpacking the whole archive
-    for index in alike:
-        with contextlib.suppress(BrokenArchiveError):
-            if rotations[index].holds(position):
-                return index, True
-    # A copy lacks the lines that were read from the original after it was made.
-    return (alike[-1], False) if alike else (-1, False)
-
-
-def _resumes(file: LogFile, position: Position) -> bool:
-    try:
-        return file.starts_like(position) and file.resume(position)
-    except BrokenArchiveError:
-        if _age(file) < _ARCHIVE_GRACE:
-            raise
-        return False
-
-
-def _has_head(file: LogFile) -> bool:
-    try:
-        file.peek(0, WINDOW)
-    except BrokenArchiveError:
-        if _age(file) < _ARCHIVE_GRACE:
-            raise
-        return False
-    return True
-
-
-def _age(file: LogFile) -> float:
-    return time.time() - file.stat().st_mtime
 
 
 def _stat_or_none(path: Path, field: str) -> int | None:

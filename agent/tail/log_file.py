@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import time
 import zlib
 from pathlib import Path
 
@@ -41,6 +42,10 @@ def _digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=12).hexdigest()
 
 
+def _first_line(data: bytes) -> bytes:
+    return b"".join(data.partition(b"\n")[:2])
+
+
 class LogFile:
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb", buffering=0)
@@ -61,15 +66,22 @@ class LogFile:
         self._file.close()
 
     @property
+    def age(self) -> float:
+        return time.time() - self.stat().st_mtime
+
+    @property
     def mid_line(self) -> bool:
         return self._splitter.pending > 0
 
     @property
     def position(self) -> Position:
         offset = self._offset - self._splitter.pending
-        first, newline, _ = self._head[:offset].partition(b"\n")
-        head = first + newline
+        head = _first_line(self._head[:offset])
         return Position(*self.identity, offset, len(head), _digest(head), _digest(self._tail))
+
+    def after_first_line(self) -> Position:
+        head = _first_line(self.peek(0, WINDOW))
+        return Position(*self.identity, len(head), len(head), _digest(head), _digest(head))
 
     def starts_like(self, position: Position) -> bool:
         return _digest(self.peek(0, position.head_length)) == position.head
@@ -77,8 +89,10 @@ class LogFile:
     def holds(self, position: Position) -> bool:
         return self.starts_like(position) and _digest(self._before(position)) == position.tail
 
-    def is_start_of(self, other: "LogFile") -> bool:
+    def is_copy_of(self, other: "LogFile") -> bool:
         """Whether this is a copy, perhaps unfinished, of what `other` still holds."""
+        if self.compressed:
+            return False
         size = self.stat().st_size
         length = min(size, WINDOW)
         return all(self.peek(at, length) == other.peek(at, length) for at in (0, size - length))
