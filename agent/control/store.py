@@ -61,11 +61,7 @@ class Store:
         query = select(incidents).where(incidents.c.worker == name).limit(limit)
         newest_first = query.order_by(incidents.c.time.desc(), incidents.c.number.desc())
         with self._engine.connect() as connection:
-            rows = connection.execute(newest_first).mappings().all()
-        return [
-            msgspec.convert({**row, "evidence": msgspec.json.decode(row["evidence"])}, PastIncident)
-            for row in rows
-        ]
+            return [_incident(row) for row in connection.execute(newest_first)]
 
     def prune(self, now: float) -> None:
         with self._engine.begin() as connection:
@@ -124,6 +120,11 @@ def _worker(row: Row[*tuple[Any, ...]], now: float) -> Worker:
     if silent:
         status = as_seen_now(status, now - row.last_seen)
     return Worker(row.id, row.epoch, row.sequence, row.first_seen, row.last_seen, silent, status)
+
+
+def _incident(row: Row[*tuple[Any, ...]]) -> PastIncident:
+    fields = {name: getattr(row, name) for name in PastIncident.__struct_fields__}
+    return PastIncident(**fields | {"evidence": msgspec.json.decode(row.evidence)})
 
 
 def _json(value: object) -> str:
