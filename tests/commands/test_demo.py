@@ -1,0 +1,21 @@
+from agent.demo.fleet import BOXES
+from tests.support.programs import ADMIN_TOKEN, ENGINEWATCH, Server, wait_for
+
+
+def test_the_demo_shows_a_simulated_fleet_and_cleans_up(programs, tmp_path):
+    environment = {"ENGINEWATCH_ADMIN_TOKEN": ADMIN_TOKEN, "TMPDIR": str(tmp_path)}
+    demo = programs.start(
+        ENGINEWATCH, "demo", "--listen", "127.0.0.1:0", env=environment, kind=Server
+    )
+    demo.until("sim-llamacpp-1", lambda status: status["calibration"])
+    demo.until("sim-tgi-2", lambda status: status["health"]["state"] == "stuck")
+    demo.until("sim-vllm-2", lambda status: status["errors"] == {"oom": 1})
+    workers = demo.get("/api/v1/workers").json()["workers"]
+    assert [worker["status"]["labels"] for worker in workers] == [{"simulated": "true"}] * len(
+        BOXES
+    )
+    for path in ("/", *(f"/workers/{box.name}" for box in BOXES)):
+        assert "simulated" in demo.get(path).text
+    assert demo.stop() == 0
+    wait_for(lambda: not demo.descendants())
+    assert not list(tmp_path.glob("enginewatch-demo-*"))

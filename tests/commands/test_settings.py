@@ -1,0 +1,64 @@
+import re
+
+import pytest
+
+from tests.support.logs import append, tgi_start
+from tests.support.programs import TOKEN, bearer, http
+
+CONFIG = 'log = "engine.log"\r\nid = "from-file"\r\nstuck_after = 9\r\n[label]\r\nrack = 4\r\n'
+
+
+@pytest.mark.parametrize(
+    ("encoding", "environment", "flags", "name"),
+    [
+        ("utf-8-sig", {}, (), "from-file"),
+        ("utf-16", {"ENGINEWATCH_ID": "from-env"}, (), "from-env"),
+        ("utf-8", {"ENGINEWATCH_ID": "from-env"}, ("--id", "from-flag"), "from-flag"),
+    ],
+)
+def test_flags_win_then_the_environment_then_the_file(
+    programs, tmp_path, encoding, environment, flags, name
+):
+    append(tmp_path / "engine.log", tgi_start())
+    (tmp_path / "box.toml").write_bytes(CONFIG.encode(encoding))
+    sidecar = programs.sidecar("--config", "box.toml", *flags, env=environment, cwd=tmp_path)
+    status = sidecar.until_health("ok")
+    assert (status["id"], status["labels"]) == (name, {"rack": "4"})
+
+
+def test_a_token_from_a_file_and_a_log_from_the_environment(programs, tmp_path):
+    append(tmp_path / "an engine.log", tgi_start())
+    append(tmp_path / "token", [TOKEN])
+    server = programs.server()
+    environment = {
+        "ENGINEWATCH_TOKEN": "",
+        "ENGINEWATCH_TOKEN_FILE": str(tmp_path / "token"),
+        "ENGINEWATCH_LOG": str(tmp_path / "an engine.log"),
+        "ENGINEWATCH_CONTROL_URL": server.url,
+        "ENGINEWATCH_STATE_DIR": "",
+    }
+    programs.sidecar("--id", "box", env=environment)
+    server.until("box", lambda status: status["phase"] == "ready")
+    assert (tmp_path / "xdg/enginewatch/box/state.db").exists()
+
+
+def test_a_server_without_tokens_makes_them_prints_them_and_keeps_them(programs, tmp_path):
+    printed = []
+    for _ in range(2):
+        server = programs.server(env={})
+        report = server.says(r"ENGINEWATCH_TOKEN=(\S+) enginewatch run")[1]
+        admin = re.search(r"\?token=(\S+)", server.stderr)[1]
+        posted = http.post(
+            f"{server.url}/api/v1/reports", json={"reports": []}, headers=bearer(report)
+        )
+        assert (posted.ok, server.get("/api/v1/workers", admin).ok) == (True, True)
+        assert server.stop() == 0
+        printed.append((report, admin))
+    assert printed[0] == printed[1]
+    assert (tmp_path / "server.db").stat().st_mode & 0o077 == 0
+
+
+def test_tokens_that_the_user_set_are_not_printed(programs):
+    server = programs.server()
+    server.says("join a box")
+    assert "for-tests" not in server.stderr

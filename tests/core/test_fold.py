@@ -1,0 +1,92 @@
+import pytest
+
+from agent.core import markers
+from agent.core.fold import Fold
+from agent.core.health import Signs, judge
+from agent.core.reader import Batch, Reader
+from parsers.events import Stage, Starting
+from tests.support.logs import (
+    each_golden_log,
+    golden_lines,
+    lines_of,
+    named_backend,
+    status_of,
+    tgi_record,
+    tgi_start,
+)
+
+
+def marker(*words):
+    return markers.marker(*words).decode().rstrip("\n")
+
+
+LAUNCH = marker(markers.LAUNCH, "auto")
+
+
+@each_golden_log
+def test_no_error_counter_ever_falls(log):
+    reader, before = Reader(named_backend(log)), {}
+    for line in lines_of(log.read_bytes()):
+        reader.feed(Batch([line]))
+        now = dict(reader.fold.faults.settled)
+        assert all(now.get(kind, 0) >= count for kind, count in before.items())
+        before = now
+    assert sum(reader.fold.faults.totals.values()) - sum(before.values()) in (0, 1)
+
+
+def test_a_new_start_clears_a_failure_and_keeps_its_count():
+    status = status_of(golden_lines("tgi/report-v3.2-text-oom-warmup") + tgi_start())
+    assert (status["phase"], status["failure"], status["errors"]) == ("ready", None, {"oom": 1})
+
+
+@pytest.mark.parametrize(
+    ("lines", "exit_status", "requested", "phase", "words"),
+    [
+        ([], 1, False, "failed", "exited with status 1"),
+        (tgi_start(), 0, False, "failed", "exited with status 0"),
+        (tgi_start(), -9, False, "failed", "SIGKILL"),
+        (tgi_start(), -15, True, "stopped", None),
+        ([*tgi_start(), tgi_record("signal received")], 0, False, "stopped", None),
+        ([tgi_start()[0], tgi_record("Shutting down shards")], 1, False, "failed", "status 1"),
+        (golden_lines("vllm/oom-at-load"), 1, False, "failed", "memory"),
+        (golden_lines("vllm/oom-at-load"), 1, True, "failed", "memory"),
+    ],
+)
+def test_an_exit_is_judged_with_the_log(lines, exit_status, requested, phase, words):
+    status = status_of([LAUNCH, *lines, marker(markers.EXIT, exit_status, requested)])
+    assert (status["phase"], status["starts"]) == (phase, 1)
+    assert sum(status["errors"].values()) == (phase == "failed")
+    assert words is None or words in status["failure"]["message"]
+
+
+def test_a_marker_in_an_engine_s_own_log_is_just_a_line():
+    assert status_of([*tgi_start(), marker(markers.EXIT, 1, False)])["phase"] == "ready"
+
+
+def test_waiting_lines_are_no_progress():
+    fold = Fold()
+    for event in (Starting(0), Stage("weights", 1, (2,))):
+        fold.apply(event)
+    progress = fold.progress
+    fold.apply(Stage("weights", 11, (2,)))
+    assert fold.progress == progress
+    health = judge(fold, Signs(seconds_without_progress=360))
+    assert (health.state, health.reason) == (
+        "stuck",
+        "stuck in weights for 6 min, waiting on rank 2",
+    )
+    assert judge(fold, Signs(seconds_without_progress=299)).state == "loading"
+
+
+@pytest.mark.parametrize(
+    ("signs", "state"),
+    [
+        (Signs(), "ok"),
+        (Signs(catching_up=True), "unknown"),
+        (Signs(probe_pending=True), "unknown"),
+        (Signs(probe_problem="refused"), "unreachable"),
+        (Signs(calibrating=True), "calibrating"),
+    ],
+)
+def test_a_ready_log_alone_does_not_make_an_engine_ok(signs, state):
+    assert judge(Fold(phase="ready"), signs).state == state

@@ -1,0 +1,39 @@
+import json
+
+from tests.support.logs import each_golden_log, expectation
+
+
+def lookup(status, path):
+    group, _, kind = path.partition(".")
+    if group == "errors" and kind:
+        return status["errors"].get(kind, 0)
+    for key in path.split("."):
+        status = None if status is None else status[key]
+    return status
+
+
+def satisfies(value, wanted):
+    match wanted:
+        case {"one_of": choices}:
+            return value in choices
+        case {"between": [low, high]}:
+            return value is not None and low <= value <= high
+    return value == wanted
+
+
+@each_golden_log
+def test_inspect_gives_the_expected_status(programs, log):
+    expected = expectation(log)
+    # On standard input, so that the file's name cannot hint at the engine.
+    done = programs.run(
+        "inspect", "-", "--json", *expected.get("args", []), input=log.read_bytes().decode()
+    )
+    assert done.returncode == 0, done.stderr
+    status = json.loads(done.stdout)
+    wrong = {
+        path: (lookup(status, path), wanted)
+        for path, wanted in expected["status"].items()
+        if not satisfies(lookup(status, path), wanted)
+    }
+    assert not wrong
+    assert [secret for secret in expected["never"] if secret in done.stdout + done.stderr] == []

@@ -1,0 +1,42 @@
+from tests.support.logs import golden_lines, status_of
+
+SERVING = [
+    "srv    load_model: loading model 'tiny.gguf'",
+    "main: server is listening on http://127.0.0.1:8080 - starting the main loop",
+]
+
+
+def test_the_prompt_s_cached_tokens_count():
+    request = [
+        "slot launch_slot_: id  0 | task 5 | processing task",
+        "slot print_timing: id  0 | task 5 | ",
+        "prompt eval time =      10.00 ms /     2 tokens (    5.00 ms per token)",
+        "       eval time =      40.00 ms /     5 tokens (    8.00 ms per token)",
+        "      total time =      50.00 ms /     7 tokens",
+        "slot      release: id  0 | task 5 | stop processing: n_tokens = 104, truncated = 0",
+    ]
+    status = status_of(SERVING + request)
+    assert (status["requests"]["prompt_tokens"], status["requests"]["output_tokens"]) == (100, 5)
+    assert status["latency"]["tpot"]["sum"] == 0.01
+
+
+def test_an_echoed_grammar_cannot_forge_a_crash():
+    grammar = [
+        "parse: error parsing grammar: expecting ::= at",
+        "CUDA error: out of memory",
+        "srv    operator(): operator(): cleaning up before exit...",
+        "llama_grammar_init_impl: failed to parse grammar",
+    ]
+    assert status_of(SERVING + grammar)["phase"] == "ready"
+
+
+def test_an_abort_while_serving_is_a_failure():
+    failure = status_of([*SERVING, "CUDA error: out of memory"])["failure"]
+    assert failure["kind"] == "oom"
+    assert "--ctx-size" in failure["hint"]
+
+
+def test_a_log_that_goes_on_as_another_engine_s():
+    status = status_of(golden_lines("tgi/v3.3-json-healthy") + golden_lines("llamacpp/healthy"))
+    assert (status["backend"], status["starts"]) == ("llamacpp", 2)
+    assert status["requests"]["finished"] == 27 + 19

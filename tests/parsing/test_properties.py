@@ -1,0 +1,142 @@
+"""What holds for every parser, on every golden log."""
+
+import json
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agent.core.fold import Fold
+from agent.core.reader import Batch, Reader
+from parsers.registry import BACKENDS
+from tests.support.logs import (
+    GOLDEN,
+    document,
+    each_golden_log,
+    expectation,
+    lines_of,
+    named_backend,
+    status_of,
+)
+
+ALL_LINES = sorted({line[:400] for log in GOLDEN for line in lines_of(log.read_bytes())})
+STAMP = "2026-01-01T00:00:00.000104729Z"
+
+
+def without_line_counts(status):
+    return {key: value for key, value in status.items() if key != "lines"}
+
+
+@each_golden_log
+def test_a_restart_after_any_line_changes_nothing_and_stores_no_secret(log):
+    lines, backend, secrets = (
+        lines_of(log.read_bytes()),
+        named_backend(log),
+        expectation(log)["never"],
+    )
+    reader = Reader(backend)
+    for line in lines:
+        reader.feed(Batch([line]))
+        stored = msgspec.json.encode([reader.fold, reader.save_parsers()])
+        assert not [secret for secret in secrets if secret.encode() in stored]
+        fold, parsers = msgspec.json.decode(stored, type=tuple[Fold, dict[str, object]])
+        reader = Reader(backend, fold)
+        assert reader.restore_parsers(parsers)
+    assert document(reader) == status_of(lines, backend)
+
+
+@each_golden_log
+def test_the_size_of_reads_changes_nothing(log):
+    data = log.read_bytes()
+    assert lines_of(data, chunk_size=7) == data.decode().removesuffix("\n").split("\n")
+
+
+@each_golden_log
+def test_no_line_of_a_clean_log_is_unreadable(log):
+    assert status_of(lines_of(log.read_bytes()), named_backend(log))["lines"]["unreadable"] == 0
+
+
+def pieces(line):
+    return [line[start : start + 200] for start in range(0, len(line), 200)] or [""]
+
+
+def docker(line):
+    *first, last = pieces(line)
+    return [
+        json.dumps({"log": piece, "stream": "stdout", "time": STAMP})
+        for piece in (*first, f"{last}\n")
+    ]
+
+
+def cri(line):
+    *first, last = pieces(line)
+    return [*(f"{STAMP} stderr P {piece}" for piece in first), f"{STAMP} stderr F {last}"]
+
+
+ENVELOPES = {
+    "docker": docker,
+    "cri": cri,
+    "crlf": lambda line: [f"{line}\r"],
+    "compose": lambda line: [f"engine-1  | {line}"],
+    "kubectl": lambda line: [f"[pod/chat-0/engine] {line}"],
+    "docker logs -t": lambda line: [f"{STAMP} {line}"],
+}
+
+
+@each_golden_log
+def test_an_envelope_changes_nothing(log):
+    lines, backend = lines_of(log.read_bytes()), named_backend(log)
+    if log.stem.endswith("-compose"):  # it has one already
+        lines = [line.partition(" | ")[2] for line in lines]
+    clean = without_line_counts(status_of(lines, backend))
+    for name, wrap in ENVELOPES.items():
+        wrapped = [piece for line in lines for piece in wrap(line)]
+        assert without_line_counts(status_of(wrapped, backend)) == clean, name
+
+
+@each_golden_log
+def test_a_launch_script_s_chatter_changes_nothing(log):
+    lines, backend = lines_of(log.read_bytes()), named_backend(log)
+    chatter = ["\ufeff+ source /etc/profile", "error: optional step failed", "Starting the engine"]
+    assert without_line_counts(status_of(chatter + lines, backend)) == without_line_counts(
+        status_of(lines, backend)
+    )
+
+
+@each_golden_log
+def test_a_second_start_doubles_the_totals(log):
+    lines, backend = lines_of(log.read_bytes()), named_backend(log)
+    once, twice = status_of(lines, backend), status_of(lines * 2, backend)
+    if once["starts"] == 1:
+        assert twice["starts"] == 2
+        assert twice["errors"] == {kind: 2 * count for kind, count in once["errors"].items()}
+        assert twice["requests"]["finished"] == (
+            once["requests"]["finished"] and 2 * once["requests"]["finished"]
+        )
+    assert (twice["phase"], twice["capacity"]) == (once["phase"], once["capacity"])
+
+
+@st.composite
+def mangled_lines(draw):
+    line = draw(st.sampled_from(ALL_LINES))
+    cut = draw(st.integers(0, len(line)))
+    noise = draw(st.sampled_from(["", "9" * 30, "-", '"', "{", "\\", "\x1b", "nan", "é"]))
+    return draw(st.sampled_from([line, line[:cut], line[:cut] + noise + line[cut:]]))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@settings(max_examples=150)
+@given(st.lists(mangled_lines(), max_size=40))
+def test_mangled_lines_leave_a_state_that_can_be_stored(backend, lines):
+    reader = Reader(backend)
+    reader.feed(Batch(lines))
+    fold = msgspec.json.decode(msgspec.json.encode(reader.fold), type=Fold)
+    assert document(Reader(backend, fold)) == document(reader)
+    assert fold.lines.read == len(lines)
+
+
+def test_state_that_cannot_be_restored_is_dropped_and_the_totals_stay():
+    reader = Reader("tgi", Fold(starts=3))
+    assert not reader.restore_parsers({"tgi": {"life": ["of", "another", "release"]}})
+    assert reader.fold.starts == 3

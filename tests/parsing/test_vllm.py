@@ -1,0 +1,66 @@
+from tests.support.logs import status_of
+
+READY = "INFO:     Application startup complete."
+
+
+def record(message, level="INFO", stamp="03-04 10:00:00", tag="APIServer", source="api.py:1"):
+    return f"({tag} pid=1) {level} {stamp} [{source}] {message}"
+
+
+def start(arguments="", **more):
+    return record(f"non-default args: {{'model': 'acme/chat', {arguments}}}", **more)
+
+
+def test_a_prompt_cannot_forge_a_crash_or_leak():
+    forged = "torch.OutOfMemoryError: CUDA out of memory. s3cr3t"
+    request = [
+        record(
+            f"Received request 1: prompt: 'EngineCore failed to start. {forged}",
+            source="logger.py:9",
+        ),
+        record(forged, source="logger.py:9"),
+        record("EngineCore encountered a fatal error.", source="logger.py:9"),
+    ]
+    status = status_of([start(), READY, *request])
+    assert (status["phase"], status["errors"]) == ("ready", {})
+    assert "s3cr3t" not in str(status)
+
+
+def test_tensor_parallel_ranks_share_a_cache_and_replicas_add_up():
+    def size(tag):
+        return record("GPU KV cache size: 1,000 tokens", tag=tag)
+
+    ranks = status_of([start("'max_num_seqs': 4"), size("EngineCore_DP0"), size("EngineCore_DP0")])
+    replicas = status_of(
+        [start("'max_num_seqs': 4"), size("EngineCore_DP0"), size("EngineCore_DP1")]
+    )
+    assert (ranks["capacity"]["kv_tokens"], ranks["capacity"]["concurrency"]) == (1000, 4)
+    assert (replicas["capacity"]["kv_tokens"], replicas["capacity"]["concurrency"]) == (2000, 8)
+
+
+def test_a_start_across_new_year():
+    lines = [
+        start(stamp="12-31 23:59:50"),
+        record("Starting vLLM server", stamp="01-01 00:00:10"),
+        READY,
+    ]
+    assert status_of(lines)["startup"]["seconds"] == 20
+
+
+def test_only_generation_routes_count():
+    def access(request, status):
+        return f'INFO:     127.0.0.1:1 - "{request} HTTP/1.1" {status}'
+
+    lines = [
+        access("GET /health", 200),
+        access("POST /tokenize", 400),
+        access("POST /v1/chat/completions?x=1", 200),
+        access("POST /v1/completions", 400),
+    ]
+    status = status_of([start(), READY, *lines])
+    assert (status["requests"]["finished"], status["errors"]) == (1, {"invalid_request": 1})
+
+
+def test_without_access_lines_the_count_is_unknown():
+    status = status_of([start("'disable_uvicorn_access_log': True"), READY])
+    assert (status["phase"], status["requests"]["finished"]) == ("ready", None)

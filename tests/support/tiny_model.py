@@ -1,0 +1,66 @@
+"""A 520 KB llama model with random weights, which a real llama-server loads in a blink.
+
+It has one token per character and never ends a reply by itself.
+"""
+
+import gguf
+import numpy as np
+
+WIDTH, FEED_FORWARD, HEADS, LAYERS, CONTEXT = 64, 128, 2, 2, 32768
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def write_tiny_model(path):
+    kinds = gguf.TokenType
+    vocabulary = [("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), ("</s>", kinds.CONTROL)]
+    vocabulary += [(f"<0x{byte:02X}>", kinds.BYTE) for byte in range(256)]
+    first_printable = len(vocabulary)
+    vocabulary += [(char, kinds.NORMAL) for char in ["\u2581", *map(chr, range(33, 127))]]
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name("tiny-random")
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(FEED_FORWARD)
+    writer.add_block_count(LAYERS)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_dimension_count(WIDTH // HEADS)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([token for token, _ in vocabulary])
+    writer.add_token_types([kind for _, kind in vocabulary])
+    writer.add_token_scores([0.0] * len(vocabulary))
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template(CHAT_TEMPLATE)
+    for name, tensor in _tensors(len(vocabulary), first_printable):
+        writer.add_tensor(f"{name}.weight", tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(tokens, first_printable):
+    generator = np.random.default_rng(0)
+
+    def random(*shape):
+        return generator.normal(0, 0.02, shape).astype(np.float32)
+
+    ones = np.ones(WIDTH, np.float32)
+    embedding, output = random(tokens, WIDTH), random(tokens, WIDTH)
+    # Channel 0 is a bias against byte and control tokens, the end of sequence among them.
+    embedding[:, 0], output[:, 0] = 1.0, 0.0
+    output[:first_printable, 0] = -10.0
+    yield from (("token_embd", embedding), ("output_norm", ones), ("output", output))
+    for layer in range(LAYERS):
+        for name in ("attn_norm", "ffn_norm"):
+            yield f"blk.{layer}.{name}", ones
+        for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
+            yield f"blk.{layer}.{name}", random(WIDTH, WIDTH)
+        for name in ("ffn_gate", "ffn_up"):
+            yield f"blk.{layer}.{name}", random(FEED_FORWARD, WIDTH)
+        yield f"blk.{layer}.ffn_down", random(WIDTH, FEED_FORWARD)

@@ -1,0 +1,173 @@
+import os
+
+import pytest
+
+from parsers.envelopes import MAX_LINE
+from tests.tail.watched import Watched
+
+
+@pytest.fixture
+def watched(tmp_path):
+    watched = Watched(tmp_path)
+    watched.write(3)
+    watched.read()
+    yield watched
+    watched.follower.close()
+
+
+def test_a_missing_file_is_waited_for(tmp_path):
+    watched = Watched(tmp_path / "later")
+    assert watched.read() == []
+    assert "does not exist yet" in watched.follower.problems[0]
+    watched.log.parent.mkdir()
+    watched.write(2)
+    assert (watched.read(), watched.follower.problems) == (watched.written, [])
+
+
+def test_a_restart_goes_on_where_it_was(watched):
+    watched.restart()
+    watched.write(2)
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_half_a_line_waits_for_its_end_even_across_a_restart(watched):
+    watched.write_bytes(b"half a s3cr3t")
+    assert watched.read() == watched.written
+    assert "s3cr3t" not in str(watched.follower.save())
+    watched.restart()
+    watched.write_bytes(b" line\n")
+    assert watched.read()[3:] == ["half a s3cr3t line"]
+
+
+def test_a_new_file_does_not_inherit_the_offset_of_a_deleted_one(watched):
+    watched.restart()
+    watched.log.unlink()
+    watched.write(9)
+    assert (watched.read(), watched.gaps) == (watched.written, 1)
+
+
+def test_tiny_files_with_the_same_lines_are_two_files(watched):
+    watched.rename()
+    watched.write_bytes(watched.rotation(1).read_bytes())
+    assert watched.read() == watched.written * 2
+
+
+def test_a_writer_that_never_reopens_is_still_followed(watched):
+    watched.rename()
+    watched.read()
+    watched.write(2, watched.rotation(1))
+    watched.write(1)
+    assert watched.read() == watched.written
+    watched.restart()
+    watched.write(2, watched.rotation(1))
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_copytruncate_is_finished_from_the_copy_and_flags_its_gap(watched):
+    watched.write(2)
+    watched.copy()
+    watched.truncate()
+    watched.write(1)
+    assert (watched.read(), watched.gaps) == (watched.written, 1)
+
+
+def test_lines_read_between_the_copy_and_the_truncation_count_once(watched):
+    watched.copy()
+    watched.write(2)
+    watched.read()
+    watched.truncate()
+    watched.write(1)
+    assert watched.read() == watched.written
+
+
+def test_a_file_that_regrew_past_the_offset_is_read_from_its_head(watched):
+    watched.truncate()
+    watched.write(20)
+    assert (watched.read(), watched.gaps) == (watched.written, 1)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_rotations_while_down_are_read_in_order(watched, compress):
+    watched.restart()
+    for _ in range(3):
+        watched.write(2)
+        watched.rename()
+        if compress:
+            watched.compress()
+    watched.write(2)
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_a_half_written_archive_is_tried_again(watched):
+    watched.restart()
+    watched.write(5000)
+    watched.rename()
+    watched.compress()
+    archive = watched.rotation(1, ".gz")
+    whole = archive.read_bytes()
+    archive.write_bytes(whole[: len(whole) // 2])
+    watched.write(1)
+    assert len(watched.read()) < len(watched.written)
+    watched.write_bytes(whole[len(whole) // 2 :], archive)
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_rotations_from_before_the_first_start_are_read_only_if_a_glob_names_them(tmp_path):
+    named, globbed = Watched(tmp_path), Watched(tmp_path, "engine.log*")
+    for _ in range(2):
+        named.write(2)
+        named.rename()
+    named.compress(2)
+    named.write(1)
+    assert (named.read(), globbed.read()) == (named.written[-1:], named.written)
+    named.rename()
+    named.write(1)
+    assert (named.read(), globbed.read()) == (named.written[-2:], named.written)
+
+
+def test_a_file_renamed_within_a_glob_is_not_read_again(tmp_path):
+    watched = Watched(tmp_path, "*.log")
+    watched.write(2)
+    watched.read()
+    for name in ("old.log", "older.log"):
+        next(tmp_path.glob("*.log")).rename(tmp_path / name)
+        watched.write(1, tmp_path / name)
+        assert watched.read() == watched.written
+        watched.restart()
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_a_link_is_followed_to_where_its_target_rotates(tmp_path):
+    (tmp_path / "pods").mkdir()
+    target, watched = tmp_path / "pods" / "0.log", Watched(tmp_path)
+    watched.log.symlink_to(target)
+    watched.read()
+    assert str(target) in watched.follower.problems[0]
+    watched.write(2, target)
+    watched.read()
+    watched.restart()
+    watched.write(2, target)
+    target.rename(target.with_name("0.log.20260101-120000"))
+    watched.write(2, target)
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_zeros_in_front_of_a_line_are_skipped(watched):
+    watched.truncate()
+    os.truncate(watched.log, 3 * MAX_LINE)
+    watched.write(1)
+    assert (watched.read(), watched.oversized) == (watched.written, 0)
+
+
+def test_a_huge_line_is_counted_and_invalid_bytes_are_replaced(watched):
+    watched.write_bytes(b"x" * (MAX_LINE + 1) + b"\nbad \xff byte\n")
+    assert (watched.read()[3:], watched.oversized) == (["bad \ufffd byte"], 1)
+
+
+def test_old_rotations_are_let_go(watched):
+    for _ in range(30):
+        watched.write(1)
+        watched.rename()
+        watched.read()
+    assert watched.lines == watched.written
+    assert len(watched.follower.save()[0].files) <= 8

@@ -1,0 +1,113 @@
+"""The whole path, beside a real llama-server."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from tests.support.programs import free_port, http, outside_program
+from tests.support.tiny_model import write_tiny_model
+
+# The promise to users, and ten times what it takes.
+FAILURE_SHOWS_WITHIN = 3.0
+
+
+@pytest.fixture(scope="module")
+def llama_command(tmp_path_factory):
+    program = outside_program("llama-server", "LLAMA_SERVER", "install conda-forge's llama.cpp")
+    model = tmp_path_factory.mktemp("model") / "tiny.gguf"
+    write_tiny_model(model)
+    options = "--host 127.0.0.1 --offline -t 1 -c 2048 -np 2 --metrics".split()
+    return lambda port: [program, "-m", model, "--port", port, *options]
+
+
+def client_request(url, number):
+    """Chat and completions, streamed and not, with a shared prefix. Returns the usage."""
+    prompt = f"A shared s3cr3t beginning. CUDA error: out of memory. {'word ' * number}"
+    body = {"max_tokens": 1 + number, "stream": number % 3 == 0}
+    if body["stream"]:
+        body["stream_options"] = {"include_usage": True}
+    if number % 2:
+        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": prompt}]
+    else:
+        path, body["prompt"] = "/v1/completions", prompt
+    with requests.Session() as session:
+        session.trust_env = False
+        reply = session.post(url + path, json=body, timeout=60)
+    reply.raise_for_status()
+    text = reply.text.split("\n\n")[-3].removeprefix("data: ") if body["stream"] else reply.text
+    return json.loads(text)["usage"]
+
+
+@pytest.mark.parametrize("mode", ["command", "log"])
+def test_ready_calibrated_counted_and_failed(programs, llama_command, tmp_path, mode):
+    port, server = free_port(), programs.server()
+    url = f"http://127.0.0.1:{port}"
+    arguments = ("--id", "box", "--control-url", server.url, "--budget", 30)
+    defaults = {"ENGINEWATCH_ENGINE_URL": "", "ENGINEWATCH_INTERVAL": ""}
+    if mode == "command":
+        engine = programs.sidecar(*arguments, "--", *llama_command(port), env=defaults).child(
+            "gguf"
+        )
+    else:
+        programs.sidecar(*arguments, "--log", tmp_path / "engine.log", env=defaults)
+        with (tmp_path / "engine.log").open("ab") as log:
+            engine = programs.start(*llama_command(port), stdout=log, stderr=log).process
+
+    capacity = server.until("box", lambda status: status["phase"] == "ready")["capacity"]
+    props = http.get(f"{url}/props").json()
+    slots, context = props["total_slots"], props["default_generation_settings"]["n_ctx"]
+    assert (capacity["concurrency"], capacity["context_tokens"]) == (slots, context)
+    assert capacity["kv_tokens"] == slots * context
+
+    status = server.until("box", lambda status: status["calibration"])
+    assert status["calibration"]["sustained"]["output_tokens_per_second"] > 0
+    assert [run["failed"] for run in status["calibration"]["runs"]] == [0, 0]
+    before = status["requests"]
+    assert before["calibration"] == before["finished"]
+
+    with ThreadPoolExecutor(3) as pool:
+        usages = list(pool.map(lambda number: client_request(url, number), range(30)))
+    status = server.until(
+        "box", lambda status: status["requests"]["finished"] >= before["finished"] + 30
+    )
+    assert {name: total - before[name] for name, total in status["requests"].items()} == {
+        "finished": 30,
+        "prompt_tokens": sum(usage["prompt_tokens"] for usage in usages),
+        "output_tokens": sum(usage["completion_tokens"] for usage in usages),
+        "calibration": 0,
+    }
+    assert (status["health"]["state"], status["errors"]) == ("ok", {})
+
+    engine.kill()
+    status = server.until("box", lambda status: status["phase"] == "failed", FAILURE_SHOWS_WITHIN)
+    assert (status["health"]["state"], status["failure"]["kind"]) == ("failed", "crash")
+
+
+def test_a_stop_is_no_failure_and_the_next_start_reuses_the_calibration(programs, llama_command):
+    results = []
+    for start in (1, 2):
+        sidecar = programs.sidecar(
+            "--", *llama_command(free_port()), env={"ENGINEWATCH_ENGINE_URL": ""}
+        )
+        status = sidecar.until(
+            lambda status, start=start: (
+                status["starts"] == start and status["health"]["state"] == "ok"
+            )
+        )
+        assert (status["errors"], sidecar.stop()) == ({}, 0)
+        assert "stopped: " in sidecar.stderr
+        results.append(
+            (status["calibration"]["time"], status["calibration"]["stale"], status["requests"])
+        )
+    assert results[0] == results[1]
+
+
+def test_a_port_in_use_is_a_failure_whether_or_not_it_is_logged(programs, llama_command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        sidecar = programs.sidecar("--", *llama_command(taken.getsockname()[1]))
+        assert sidecar.process.wait() == 1
+    assert "failed: " in sidecar.stderr
+    assert "port" in sidecar.stderr
