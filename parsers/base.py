@@ -26,10 +26,16 @@ class Parser(msgspec.Struct, omit_defaults=True):
         """Whether only this engine would print the line."""
         raise NotImplementedError
 
+    @staticmethod
+    def knows(line: str) -> bool:
+        """Whether the line has a shape that this engine prints, whatever it says."""
+        raise NotImplementedError
+
     def feed(self, line: str) -> Iterable[Event]:
         raise NotImplementedError
 
-    def reset(self) -> None:
+    def reset(self, *kept: str) -> None:
         blank = type(self)()
         for field in self.__struct_fields__:
-            setattr(self, field, getattr(blank, field))
+            if field not in kept:
+                setattr(self, field, getattr(blank, field))

@@ -23,6 +23,7 @@ def cause(pattern: str, kind: ErrorKind, hint: str | None = None) -> Cause:
     return Cause(re.compile(pattern), kind, hint)
 
 
+PORT_HINT = "Another process holds the port: stop it, or choose another with --port."
 _SIZE = r"[\d.]+ (?:[KMG]iB|bytes)"
 SHARED_CAUSES = (
     # CUDA out of memory. Tried to allocate 412.00 MiB. GPU 0 has a total capacity of 23.65 GiB of which 101.06 MiB is free.
@@ -54,9 +55,9 @@ SHARED_CAUSES = (
     ),
     # OSError: [Errno 98] Address already in use
     cause(
-        r"(?:\[Errno \d+\] )?[Aa]ddress already in use",
+        r"(?:\[Errno \d+\] )?[Aa]ddress already in use|Cannot find empty port in range",
         "config",
-        "Another process holds the port: stop it, or choose another with --port.",
+        PORT_HINT,
     ),
     # huggingface_hub.utils._errors.GatedRepoError: 401 Client Error.
     cause(
@@ -111,6 +112,19 @@ _EXCEPTION = re.compile(
 _NATIVE = re.compile(r"(?:\[rank\d+\]:)?\[E[\d :.]{1,30}\w+\.cpp:\d+\] | +what\(\): ")
 
 
+# These start with the library's own words. A ValueError's or a template's may be a client's.
+_RAISED_BY_LIBRARIES = re.compile(
+    r"(?:Runtime|OutOfMemory|Accelerator|Dist\w+|TVM|Internal|OS|Timeout)Error"
+)
+# After these a process cannot serve, even if it lives on.
+LOST_DEVICE: tuple[ErrorKind, ...] = ("cuda", "nccl")
+
+
+def is_native(line: str) -> bool:
+    """Whether the line is the last words of C++ code, outside any logger."""
+    return _NATIVE.match(line) is not None
+
+
 def exception_type(line: str) -> str | None:
     """The exception's name, if this is the line of a Python traceback that gives it."""
     found = _EXCEPTION.match(line)
@@ -125,33 +139,39 @@ class Causes:
     """
 
     def __init__(self, own: Sequence[Cause], hints: Mapping[ErrorKind, str]) -> None:
-        self._causes = (*own, *SHARED_CAUSES)
+        self._own, self._causes = own, (*own, *SHARED_CAUSES)
         self._hints = {**SHARED_HINTS, **hints}
 
     def diagnosis(self, kind: ErrorKind, message: str, certainty: Certainty) -> Diagnosis:
         return Diagnosis(kind, redact(message), self._hints[kind], certainty)
 
     def find(self, text: str, *, trusted: bool) -> Diagnosis | None:
-        return self._first(text, anywhere=trusted, quote=trusted)
+        return self._first(self._causes, text, anywhere=trusted, quote=trusted)
 
     def in_traceback(self, line: str, fallback: ErrorKind, *, trusted: bool) -> Diagnosis | None:
         """What a traceback's line says. Frames, source lines and local variables say nothing."""
         if _NATIVE.match(line):
-            return self._first(line, anywhere=True, quote=False)
+            return self._first(self._causes, line, anywhere=True, quote=False)
         raised = _EXCEPTION.match(line)
         if raised is None:
             return None
         text = line[raised.start("type") :]
         found = self.find(text, trusted=trusted)
         if found is None and not trusted:
-            found = self.find(line[raised.end() :], trusted=False)
+            from_library = _RAISED_BY_LIBRARIES.fullmatch(raised["type"])
+            causes = self._causes if from_library else self._own
+            found = self._first(causes, line[raised.end() :], anywhere=False, quote=False)
         return found or self.diagnosis(
             fallback, text if trusted else raised["type"], Certainty.DETAIL
         )
 
-    def _first(self, text: str, *, anywhere: bool, quote: bool) -> Diagnosis | None:
-        for pattern, kind, hint in self._causes:
+    def _first(
+        self, causes: Sequence[Cause], text: str, *, anywhere: bool, quote: bool
+    ) -> Diagnosis | None:
+        for pattern, kind, hint in causes:
             if found := (pattern.search if anywhere else pattern.match)(text, 0, _SEARCHED_LENGTH):
                 message = redact(text if quote else found[0])
-                return Diagnosis(kind, message, hint or self._hints[kind], Certainty.CAUSE)
+                # A hint's {} stands for a number that the pattern has captured.
+                advice = hint.format(*found.groups()) if hint else self._hints[kind]
+                return Diagnosis(kind, message, advice, Certainty.CAUSE)
         return None

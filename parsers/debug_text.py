@@ -21,7 +21,7 @@ _FIELD_NAME = re.compile(r"\s*+'?(\w++)'?[:=]")
 _ESCAPE = re.compile(r"\\(?:u\{([0-9a-f]{1,6})\}|(.))", re.DOTALL)
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "0": "\0"}
 _INTEGER = re.compile(r"-?\d{1,18}")
-_DECIMAL = re.compile(r"-?\d{1,18}\.\d{1,18}")
+_DECIMAL = re.compile(r"-?\d{1,18}(?:\.\d{1,30})?(?:e[-+]?\d{1,2})?")
 _NAME = re.compile(r"[A-Za-z_][\w.]{0,60}")
 _CONSTANTS = {"None": None, "true": True, "True": True, "false": False, "False": False}
 
@@ -51,14 +51,18 @@ def _items(text: str, start: int) -> Iterator[str]:
     yield text[start:]
 
 
+def read_raw_fields(text: str, start: int, wanted: Collection[str]) -> dict[str, str]:
+    """The unread values of the struct whose body begins at `start`."""
+    names = ((_FIELD_NAME.match(item), item) for item in _items(text, start))
+    return {
+        name[1]: item[name.end() :].strip() for name, item in names if name and name[1] in wanted
+    }
+
+
 def read_fields(text: str, start: int, wanted: Collection[str]) -> dict[str, Setting]:
-    """The wanted fields of the struct whose body begins at `start`. Unset ones are left out."""
-    fields = {}
-    for item in _items(text, start):
-        name = _FIELD_NAME.match(item)
-        if name and name[1] in wanted and (value := read_scalar(item[name.end() :])) is not None:
-            fields[name[1]] = value
-    return fields
+    """The wanted scalars of the struct whose body begins at `start`. Unset ones are left out."""
+    values = {name: read_scalar(raw) for name, raw in read_raw_fields(text, start, wanted).items()}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def read_span(text: str, start: int) -> tuple[dict[str, str], int]:

@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from parsers.base import BrokenRecordError
+from parsers.journal_entry import read_entry
 
 MAX_LINE = 8 * 1024 * 1024
 
@@ -14,7 +15,10 @@ _PREFIX = re.compile(
     # tgi-1  | text
     r"(?:[\w.-]{1,100} +\|(?: |$)"
     # [pod/chat-0/engine] text
-    r"|\[pod/[\w./-]{1,300}\] )?"
+    r"|\[pod/[\w./-]{1,300}\] "
+    # Dec 25 07:15:00 gpu-1 vllm[812]: text; also journalctl's short-iso, short-full and short-precise
+    r"|(?:\w{3,4}\.? [ \d]\d [\d:.]{8,15}|\d{4}-\d\d-\d\dT[\d:.]{8,15}[+-][\d:]{4,5}"
+    r"|\w{3} \d{4}-\d\d-\d\d [\d:]{8} [\w+-]{1,6}) [\w.-]{1,255} [\w.@()/-]{1,100}\[\d+\]:(?: |$))?"
     # 2024-11-05T06:20:00.000104729Z text
     r"(?:\d{4}-\d\d-\d\dT[\d:]{8}\.\d{9}Z(?: |$))?"
     # (ExampleActor pid=2210, ip=192.0.2.5) text; vLLM's own tags have this shape and stay.
@@ -32,10 +36,12 @@ class OversizedRecordError(ValueError):
 
 
 class _DockerRecord(msgspec.Struct):
-    log: str
+    log: str | None = None
     stream: str = "stdout"
 
 
+# Docker writes "log" first; a tool that has rewritten the file may not.
+_DOCKER_OPENINGS = ('{"log":', '{"stream":', '{"time":', '{"attrs":')
 _decode_docker = msgspec.json.Decoder(_DockerRecord).decode
 
 
@@ -51,21 +57,31 @@ class Envelopes:
         return bool(self._pieces)
 
     def unwrap(self, line: str) -> str | None:
-        """The engine's own line, or None while more pieces of it are due."""
+        """The engine's own line, or None while more pieces of it are due.
+
+        A journal entry can hold several lines.
+        """
         if line.startswith("\ufeff"):
             line = line[1:]
-        if line.startswith('{"log":'):
+        if line.startswith("{"):
+            return self._unwrap_json(line)
+        if cri := _CRI.match(line):
+            return self._join(cri[1] == "stderr", line[cri.end() :], last=cri[2] == "F")
+        return _plain(line)
+
+    def _unwrap_json(self, line: str) -> str | None:
+        if line.startswith(_DOCKER_OPENINGS):
             try:
                 record = _decode_docker(line)
             except msgspec.DecodeError as error:
                 raise BrokenRecordError("a Docker record is not JSON") from error
-            text = record.log.removesuffix("\n")
-            return self._join(record.stream == "stderr", text, last=text != record.log)
-        if line.startswith("{"):
-            return line
-        if cri := _CRI.match(line):
-            return self._join(cri[1] == "stderr", line[cri.end() :], last=cri[2] == "F")
-        return _plain(line)
+            if record.log is not None:
+                text = record.log.removesuffix("\n")
+                return self._join(record.stream == "stderr", text, last=text != record.log)
+        # A request's body may have such keys too, so only the outermost level counts.
+        if '"MESSAGE"' in line and (entry := read_entry(line)).is_from_journal:
+            return self._join(False, entry.text, last=not entry.is_partial)
+        return line
 
     def _join(self, is_stderr: bool, piece: str, *, last: bool) -> str | None:
         stream = "stderr" if is_stderr else "stdout"

@@ -51,6 +51,12 @@ class Starting(_Event):
     time: float | None = None
 
 
+class Reloading(_Event):
+    """The running server loads a model. After a failure this is a new attempt."""
+
+    time: float | None = None
+
+
 class Described(_Event):
     """Facts about this life. A field left out keeps its value."""
 
@@ -61,6 +67,10 @@ class Described(_Event):
     settings: dict[str, Setting] | None = None
     # Request totals that this log shows, so that having seen none means 0 and not unknown.
     counts: tuple[str, ...] = ()
+    # The processes that take part in the start.
+    ranks: int | None = None
+    # A setting that the operator probably did not mean.
+    advice: str | None = None
 
 
 class Stage(_Event):
@@ -99,6 +109,10 @@ class Accepted(_Event):
     """The engine took on a request."""
 
 
+class Working(_Event):
+    """The engine has moved its requests on."""
+
+
 class Finished(_Event):
     """A generation request succeeded."""
 
@@ -109,6 +123,8 @@ class Finished(_Event):
     ttft: float | None = None
     tpot: float | None = None
     time_per_token: float | None = None
+    # An access line has counted it already; these are its figures.
+    repeat: bool = False
 
 
 class Rejected(_Event):
@@ -132,12 +148,14 @@ class Stopped(_Event):
 
 Event = (
     Starting
+    | Reloading
     | Described
     | Stage
     | Capacity
     | Ready
     | Load
     | Accepted
+    | Working
     | Finished
     | Rejected
     | Error

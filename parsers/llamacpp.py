@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from parsers import ggml
 from parsers.base import Life, Parser
 from parsers.causes import Causes, cause
 from parsers.events import (
@@ -24,12 +25,7 @@ from parsers.llamacpp_requests import Requests
 
 _CAUSES = Causes(
     (
-        # ggml_aligned_malloc: insufficient memory (attempted to allocate 21976.88 MB)
-        cause(
-            r"insufficient memory|cudaMalloc failed: out of memory|ErrorOutOfDeviceMemory"
-            r"|(?:failed|unable) to allocate (?:\w+ ){0,2}buffer",
-            "oom",
-        ),
+        *ggml.CAUSES,
         # srv  start: couldn't bind HTTP server socket, hostname: 127.0.0.1, port: 8085
         cause(
             r"couldn't bind HTTP server socket",
@@ -39,8 +35,6 @@ _CAUSES = Causes(
         ),
         # error: invalid argument: --log-format
         cause(r"^error(?:: invalid (?:argument|parameter)| while handling)", "config"),
-        # llama_model_load: error loading model: tensor 'output.weight' data is not within the file bounds
-        cause(r"failed to open GGUF file|error loading model|invalid magic", "model_load"),
     ),
     {
         "oom": "Lower --ctx-size or --n-gpu-layers, quantise the cache with --cache-type-k and "
@@ -106,10 +100,9 @@ _BAD_FLAG = re.compile(
     r"error: invalid (?:argument|parameter)(?:(?: for argument)?: -[\w-]{1,60})?"
     r'|error while handling (?:argument|environment variable) "[\w-]{1,60}"'
 )
-# /src/ggml.c:1925: GGML_ASSERT(a->ne[0] == b->ne[0]) failed   or   CUDA error: out of memory
-_ABORT = re.compile(
-    r"(?:CUDA|ROCm) error: |\S{1,300}:\d+: (?P<words>GGML_ASSERT|fatal error)"
-    r"|(?P<terminate>terminate called)| +what\(\): "
+# srv  update_slots: ...   or   llama_context: ...
+_SHAPE = re.compile(
+    r"(?:srv|slot|que|res|cmn) +\S|(?:llama|ggml|common|load|print|main)\w*:|prompt eval"
 )
 
 
@@ -135,6 +128,11 @@ class LlamaCppParser(Parser):
     @staticmethod
     def recognises(line: str) -> bool:
         return _SIGNATURE.match(_split_prefix(line)[2]) is not None
+
+    @staticmethod
+    def knows(line: str) -> bool:
+        _, level, text = _split_prefix(line)
+        return level is not None or _SHAPE.match(text) is not None
 
     def feed(self, line: str) -> Iterable[Event]:
         time, level, text = _split_prefix(line)
@@ -174,9 +172,9 @@ class LlamaCppParser(Parser):
             if self.life not in ("unknown", "loading"):
                 yield self._start(None)  # a bad flag ends a start before any banner
             yield self._fail(_CAUSES.diagnosis("config", flag[0], Certainty.CAUSE), time)
-        elif abort := _ABORT.match(text):
+        elif abort := ggml.read_abort(text, _CAUSES, trusted=self.life == "loading"):
             if self.life != "stopping":
-                yield self._fail(self._abort_diagnosis(abort, text), time)
+                yield self._fail(self.suspect or abort, time)
         elif self.life in ("unknown", "loading"):
             yield from self._loading(text, time)
 
@@ -220,13 +218,6 @@ class LlamaCppParser(Parser):
             if _START_FAILED.search(text, 0, 300):
                 symptom = _CAUSES.diagnosis("model_load", text, Certainty.DETAIL)
                 yield self._fail(self.suspect or symptom, time)
-
-    def _abort_diagnosis(self, abort: re.Match[str], text: str) -> Diagnosis:
-        trusted = self.life == "loading"
-        known = self.suspect or _CAUSES.find(text.removeprefix("  what():  "), trusted=trusted)
-        words = abort["words"] or abort["terminate"] or "an uncaught C++ exception"
-        certainty = Certainty.SYMPTOM if abort["terminate"] else Certainty.DETAIL
-        return known or _CAUSES.diagnosis("crash", text if trusted else words, certainty)
 
     def _fail(self, diagnosis: Diagnosis, time: float | None) -> Error:
         self.life = "failed"

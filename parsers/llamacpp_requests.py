@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from parsers.events import Accepted, ErrorKind, Event, Finished, Load, Rejected
+from parsers.events import Accepted, ErrorKind, Event, Finished, Load, Rejected, Working
 
 # slot launch_slot_: id  1 | task 0 | processing task, is_child = 0
 _SLOT = re.compile(r"slot +(\w+): id +(\d{1,4}) \| task (\d{1,18}) \| ?")
@@ -65,7 +65,7 @@ class Requests(msgspec.Struct, omit_defaults=True):
         release = _RELEASE.match(text)
         prompt = _NEW_PROMPT.match(text)
         if not (launched or release or prompt or function == "print_timing"):
-            return []
+            return [Working()] if text.startswith("prompt processing") else []
         task = self.slots.get(slot)
         if launched or task is None or task.id != task_id:
             task = self.slots[slot] = _Task(task_id, child="is_child = 1" in text)
@@ -80,7 +80,7 @@ class Requests(msgspec.Struct, omit_defaults=True):
             return self._timing(slot, timing)
         elif not text.strip():  # the same tag also reports progress
             self.timed_slot = slot
-        return []
+        return [Working()]
 
     def _timing(self, slot: int, timing: re.Match[str]) -> list[Event]:
         task = self.slots[slot]

@@ -1,11 +1,18 @@
 """The one table of backends, and detection."""
 
+import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from parsers.a1111 import A1111Parser
 from parsers.base import Parser
 from parsers.llamacpp import LlamaCppParser
+from parsers.mlc_llm import MlcLlmParser
+from parsers.ollama import OllamaParser
+from parsers.ooba import OobaParser
+from parsers.rtp_llm import RtpLlmParser
+from parsers.sglang import SglangParser
 from parsers.tgi import TgiParser
 from parsers.vllm import VllmParser
 
@@ -14,14 +21,39 @@ class Backend(NamedTuple):
     title: str
     parser: type[Parser]
     # Programs or Python packages that start it.
-    commands: tuple[str, ...]
+    commands: tuple[str, ...] = ()
+    # It has one model and is there to serve it, so a test at its start surprises nobody.
+    calibrates_by_default: bool = True
+    # If not, a process that ends in silence may have been asked to.
+    logs_its_stop: bool = True
+    # If not, its last figure for running requests stays in the log when they have all ended.
+    logs_going_idle: bool = True
 
 
 BACKENDS = {
     "tgi": Backend("TGI", TgiParser, ("text-generation-launcher",)),
     "vllm": Backend("vLLM", VllmParser, ("vllm",)),
+    "sglang": Backend("SGLang", SglangParser, ("sglang",), logs_going_idle=False),
+    "rtp-llm": Backend("RTP-LLM", RtpLlmParser, ("rtp_llm", "maga_transformer")),
+    "mlc-llm": Backend("MLC LLM", MlcLlmParser, ("mlc_llm",)),
     "llamacpp": Backend("llama.cpp", LlamaCppParser, ("llama-server",)),
+    "ollama": Backend(
+        "Ollama", OllamaParser, ("ollama",), calibrates_by_default=False, logs_its_stop=False
+    ),
+    "ooba": Backend("text-generation-webui", OobaParser, calibrates_by_default=False),
+    "a1111": Backend("Stable Diffusion web UI", A1111Parser, calibrates_by_default=False),
 }
+
+
+# RTP-LLM's files: main_0.log tells of its starts, so the others are read after it.
+_READ_FIRST = re.compile(r"main(?:_0)?\.log")
+# These look just like its access log, and tell of requests as they arrive.
+_NEVER_READ = re.compile(r"query_access\w*\.log")
+
+
+def reading_order(file_name: str) -> int | None:
+    """Among an engine's files, lower is read first. None for one that would miscount."""
+    return None if _NEVER_READ.match(file_name) else 0 if _READ_FIRST.match(file_name) else 1
 
 
 def detect(line: str) -> str | None:

@@ -111,6 +111,10 @@ class TgiParser(Parser):
             return False
         return record is not None and record.target.startswith("text_generation_")
 
+    @staticmethod
+    def knows(line: str) -> bool:
+        return TgiParser.recognises(line)
+
     def feed(self, line: str) -> Iterable[Event]:
         record = read_record(line)
         if record is None:
@@ -173,6 +177,8 @@ class TgiParser(Parser):
         elif self.life in ("unknown", "loading") and (stage := self._stage(record)):
             self.life = "loading"
             yield stage
+            if self.loading_ranks:
+                yield Described(ranks=len(self.loading_ranks))
         for pattern, name in _LIMITS:
             if limit := pattern.match(message):
                 self.flags.update({name: int(limit[1][:18])})

@@ -5,16 +5,25 @@ from collections.abc import Iterator
 
 import msgspec
 
-from parsers.causes import Causes, cause
+from parsers.causes import LOST_DEVICE, Causes, cause
 from parsers.events import Certainty, Diagnosis, Error, ErrorKind
 from parsers.tgi_records import Record, split_rank
 
 _CAUSES = Causes(
     (
         # Not enough memory to handle 24500 prefill tokens. You need to decrease `--max-batch-prefill-tokens`
-        cause(r"Not enough memory to handle(?: \d+ (?:prefill|total) tokens)?", "oom"),
+        cause(
+            r"Not enough memory to handle (\d+) prefill tokens",
+            "oom",
+            "Lower --max-batch-prefill-tokens below {}, or use --quantize or a higher --num-shard.",
+        ),
+        cause(r"Not enough memory to handle(?: \d+ total tokens)?", "oom"),
         # Error: Backend(NotEnoughMemory(32768))
-        cause(r"NotEnoughMemory\(\d+\)", "oom"),
+        cause(
+            r"NotEnoughMemory\((\d+)\)",
+            "oom",
+            "Lower --max-total-tokens below {}, or use --quantize or a higher --num-shard.",
+        ),
         # Error: NotEnoughCUDADevices("`sharded` is true but only found 1 CUDA devices")
         cause(
             r"NotEnoughCUDADevices",
@@ -173,6 +182,5 @@ class Faults(msgspec.Struct, omit_defaults=True):
         return float("inf") if time is None or self.opened is None else time - self.opened
 
     def _error(self, diagnosis: Diagnosis) -> Error:
-        # After these the shard cannot serve, even in the versions where its process lives on.
-        self.fatal |= diagnosis.kind in ("cuda", "nccl")
+        self.fatal |= diagnosis.kind in LOST_DEVICE
         return Error(self.incident, diagnosis, self.fatal, self.now)

@@ -1,11 +1,11 @@
 """TGI's three writers (launcher, shard, router), in JSON and in text, as one kind of record."""
 
 import re
-from datetime import datetime
 
 import msgspec
 
 from parsers.base import BrokenRecordError
+from parsers.clock import seconds_of
 from parsers.debug_text import read_span
 
 # 2026-12-25T05:59:06.685173Z  INFO text_generation_router::server: router/src/server.rs:2298: Connected
@@ -43,10 +43,7 @@ class Record(msgspec.Struct, gc=False):
 
     @property
     def time(self) -> float | None:
-        try:
-            return datetime.fromisoformat(self.timestamp).timestamp()
-        except ValueError:
-            return None
+        return seconds_of(self.timestamp)
 
     @property
     def rank(self) -> int | None:

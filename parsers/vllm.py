@@ -5,24 +5,26 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from parsers.access import Access, read_access
 from parsers.base import BrokenRecordError, Life, Parser
+from parsers.clock import Clock
 from parsers.events import (
     Accepted,
     Described,
     Diagnosis,
     Error,
-    ErrorKind,
     Event,
-    Finished,
     Load,
     Ready,
     Rejected,
     Stage,
     Starting,
     Stopped,
+    Working,
 )
+from parsers.replicas import total_load
 from parsers.vllm_faults import Faults
-from parsers.vllm_records import Clock, Record, read_record
+from parsers.vllm_records import Record, read_record
 from parsers.vllm_startup import Startup
 
 _VERSION = r"\d[\w.+-]{0,60}"
@@ -35,10 +37,6 @@ _BANNER = re.compile(
     # Initializing a V1 LLM engine (v0.10.2) with config: model='/models/example-8b', ...
     rf"|(?P<engine>Initializing an? (?:V\d )?LLM engine \(v(?P<built>{_VERSION})\) with config: )"
 )
-# 192.0.2.10:41006 - "POST /v1/chat/completions HTTP/1.1" 200 OK
-_ACCESS = re.compile(r'\S{0,100} - "([A-Z]{3,7}) ([^\s?]*+)\S*+ HTTP/[\d.]+" (\d{3})')
-_GENERATION_ROUTES = ("/completions", "/generate", "/v1/responses", "/v1/messages", "/invocations")
-_REJECTIONS: dict[int, ErrorKind] = {429: "overloaded", 499: "cancelled", 503: "overloaded"}
 # Engine 000: Avg prompt throughput: 803.6 tokens/s, Avg generation throughput: 44.1 tokens/s, ...
 _STATS = re.compile(r"(?:Engine (\d{1,4}): |\d+ Engines Aggregated: )?Avg prompt throughput: ")
 _STAT = re.compile(r"([A-Z][A-Za-z ]{1,40}): (\d{1,12}(?:\.\d+)?)")
@@ -85,12 +83,20 @@ class VllmParser(Parser):
             record.level is not None and any(own.match(record.message) for own in patterns)
         )
 
+    @staticmethod
+    def knows(line: str) -> bool:
+        try:
+            record = read_record(line)
+        except BrokenRecordError:
+            return False
+        return bool(record.process or (record.level and record.message))
+
     def feed(self, line: str) -> Iterable[Event]:
         record = read_record(line)
         if record.level is None:
             return self._bare(record)
-        if record.source is None and (access := _ACCESS.match(record.message)):
-            return self._access(access[1], access[2], int(access[3]))
+        if record.source is None and (access := read_access(record.message)):
+            return self._access(access)
         if record.stamp is not None:
             self.clock.advance(record.stamp)
         if private := _PRIVATE.match(record.message):
@@ -99,19 +105,13 @@ class VllmParser(Parser):
             return ()
         return self._logged(record, record.level)
 
-    def _access(self, method: str, route: str, status: int) -> Iterator[Event]:
+    def _access(self, access: Access) -> Iterator[Event]:
         self.faults.survivable = False
         if self.life in ("unknown", "loading"):
             yield Described(counts=("finished",))
             yield from self._ready(implied=True)
-        if method != "POST" or not route.rstrip("/").endswith(_GENERATION_ROUTES):
-            return
-        if 200 <= status < 300:
-            yield Finished()
-        elif 400 <= status < 500:
-            yield Rejected(_REJECTIONS.get(status, "invalid_request"))
-        elif status >= 500 and self.life == "serving":  # otherwise part of the failure or the stop
-            yield Rejected(_REJECTIONS.get(status, "server_error"))
+        if outcome := access.outcome(serving=self.life == "serving"):
+            yield outcome
 
     def _private(self, record: Record, role: str | None) -> Iterator[Event]:
         if record.source is not None and record.source not in self.private_sources:
@@ -132,6 +132,8 @@ class VllmParser(Parser):
             if self.life == "unknown" or (self.life == "loading" and self.startup.stage == "serve"):
                 yield from self._ready(implied=True)
             yield self._load(int(stats[1] or 0), message)
+            if not message.startswith("0.0 ", stats.end()):  # a long prefill generates nothing
+                yield Working()
         elif banner := _BANNER.match(message):
             yield from self._banner(record, banner)
         elif message.startswith("Application startup complete"):
@@ -173,13 +175,13 @@ class VllmParser(Parser):
         # One data-parallel engine may announce itself after another has failed.
         latecomer = self.life == "failed" and banner["engine"] and not self.may_hold_requests
         if name in self.banners or not (self.life == "loading" or latecomer):
-            clock = self.clock
-            self.reset()
-            self.life, self.may_hold_requests, self.clock = "loading", False, clock
-            yield Starting(clock.now)
-            yield Stage("config", clock.now)
+            self.reset("clock")
+            self.life, self.may_hold_requests = "loading", False
+            yield Starting(self.clock.now)
+            yield Stage("config", self.clock.now)
         self.banners.append(name)
         if version := banner["version"] or banner["built"]:
+            self.startup.flags.update({"version": version})
             yield Described(version=version)
         if not banner["server"]:
             yield from self.startup.read_config(record.message, banner.end())
@@ -202,17 +204,7 @@ class VllmParser(Parser):
         self.load_by_replica[replica] = Load(
             running=int(stats["Running"]) if "Running" in stats else None,
             waiting=None if waiting is None else int(waiting + stats.get("Swapped", 0)),
-            kv_usage=None if usage is None else usage / 100,
+            kv_usage=None if usage is None else round(usage / 100, 4),
             output_tokens_per_second=stats.get("Avg generation throughput"),
         )
-        loads = self.load_by_replica.values()
-        running = [load.running for load in loads if load.running is not None]
-        queued = [load.waiting for load in loads if load.waiting is not None]
-        usages = [load.kv_usage for load in loads if load.kv_usage is not None]
-        rates = [rate for load in loads if (rate := load.output_tokens_per_second) is not None]
-        return Load(
-            running=sum(running) if running else None,
-            waiting=sum(queued) if queued else None,
-            kv_usage=round(sum(usages) / len(usages), 4) if usages else None,
-            output_tokens_per_second=round(sum(rates), 1) if rates else None,
-        )
+        return total_load(self.load_by_replica.values())

@@ -4,8 +4,9 @@ import re
 
 import msgspec
 
-from parsers.causes import Causes, cause, exception_type
+from parsers.causes import Causes, cause, exception_type, is_native
 from parsers.events import Certainty, Diagnosis
+from parsers.python_text import BAD_FLAG, SURVIVED, TRACEBACK
 
 _CAUSES = Causes(
     (
@@ -17,6 +18,12 @@ _CAUSES = Causes(
             "--tensor-parallel-size, or use --quantization.",
         ),
         # ValueError: Free memory on device (9.1/23.5 GiB) on startup is less than desired ...
+        cause(
+            r"Free memory on device (?:\S+ )?\(([\d.]+)/([\d.]+) GiB\)",
+            "oom",
+            "Only {} of {} GiB are free: stop the other process (see nvidia-smi), or lower "
+            "--gpu-memory-utilization.",
+        ),
         cause(
             r"Free memory on device",
             "oom",
@@ -33,6 +40,19 @@ _CAUSES = Causes(
         cause(r"Failed to load model - not enough GPU memory", "oom"),
         # ValueError: The model's max seq len (16384) is larger than the maximum number of tokens ...
         cause(
+            r"max seq len \((\d+)\) is larger than the maximum number of tokens that can be stored in KV cache \((\d+)\)",
+            "config",
+            "The KV cache cannot hold one full request: lower --max-model-len from {} to {} or "
+            "less, or raise --gpu-memory-utilization.",
+        ),
+        # ... Based on the available memory, the estimated maximum model length is 11392. ...
+        cause(
+            r"the estimated maximum model length is (\d+)",
+            "config",
+            "The KV cache cannot hold one full request: lower --max-model-len to {} or less, or "
+            "raise --gpu-memory-utilization.",
+        ),
+        cause(
             r"max seq len \(\d+\) is larger than the maximum number of tokens"
             r"|To serve at least one request with the models?'s",
             "config",
@@ -40,6 +60,11 @@ _CAUSES = Causes(
             "--gpu-memory-utilization.",
         ),
         # Value error, User-specified max_model_len (100000) is greater than the derived ...
+        cause(
+            r"User-specified max_model_len \((\d+)\) is greater than the derived max_model_len \(\w+=(\d+)",
+            "config",
+            "Lower --max-model-len from {} to the model's own limit of {}, or leave it out.",
+        ),
         cause(
             r"User-specified max_model_len",
             "config",
@@ -88,20 +113,11 @@ _DEATH = re.compile(
     r"|Worker \w{1,60} pid \d+ died, exit code: -?\d+"
     r"|\[shutdown\] MPClient: engine core exited unexpectedly"
 )
-# vllm: error: unrecognized arguments: --modell secret-value
-_BAD_FLAG = re.compile(
-    r"(?:vllm(?: serve)?|[\w-]{1,40}\.py): error: "
-    r"(?:unrecognized arguments(?:: -[\w-]{1,60})?|argument [\w/-]{1,80}|the following arguments)"
-)
 # ValidationError: 1 validation error for ModelConfig
 #   Value error, User-specified max_model_len (100000) is greater than ...
 _PYDANTIC_DETAIL = re.compile(r"  (?:Value error|Assertion failed), ")
 # RuntimeError: Error in model execution (input dumped to /tmp/x.pkl): CUDA out of memory.
 _WRAPPING = re.compile(r"(?:Error in model execution[^:]{0,200}: |Worker failed with error ')")
-# [rank0]: Traceback (most recent call last):
-_TRACEBACK = re.compile(r"(?:\[rank\d+\]: ?)?Traceback \(most recent call last\):")
-# Tracebacks that the process survives.
-_SURVIVED = ("Exception ignored", "Exception in thread", "Exception in ASGI", "--- Logging error")
 _ENGINE_KINDS = ("oom", "cuda", "nccl", "timeout")
 
 
@@ -112,7 +128,7 @@ class Faults(msgspec.Struct, omit_defaults=True):
 
     def read_logged(self, text: str, level: str, *, trusted: bool) -> Diagnosis | None:
         """The fatal fault that a line of the logger shows, if any."""
-        self.in_bare_traceback, self.survivable = False, text.startswith(_SURVIVED)
+        self.in_bare_traceback, self.survivable = False, text.startswith(SURVIVED)
         if death := _DEATH.match(text):
             return _CAUSES.diagnosis("crash", death[0], Certainty.DETAIL)
         if symptom := _SYMPTOM.match(text):
@@ -125,15 +141,15 @@ class Faults(msgspec.Struct, omit_defaults=True):
 
     def read_bare(self, text: str, *, trusted: bool, serving: bool) -> Diagnosis | None:
         """The fatal fault that a line outside the logger shows, if any."""
-        if text.startswith(_SURVIVED):
+        if text.startswith(SURVIVED):
             self.survivable = True
-        elif _TRACEBACK.match(text):
+        elif TRACEBACK.match(text):
             self.in_bare_traceback = True
-        elif not serving and (flag := _BAD_FLAG.match(text)):
+        elif not serving and (flag := BAD_FLAG.match(text)):
             return _CAUSES.diagnosis("config", flag[0], Certainty.CAUSE)
         elif not self.survivable and (found := _exception(text, trusted=trusted)):
-            is_native = exception_type(text) is None and found.kind in _ENGINE_KINDS
-            if self.failed or is_native or (self.in_bare_traceback and not serving):
+            aborted = is_native(text) and found.kind in _ENGINE_KINDS
+            if self.failed or aborted or (self.in_bare_traceback and not serving):
                 return found
         return None
 

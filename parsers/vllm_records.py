@@ -75,25 +75,3 @@ def _read_json(line: str, record: Record) -> None:
         record.pid = fields["process"]
     if stamp := _JSON_TIME.search(text(*_TIME_KEYS), 0, 40):
         record.stamp = f"{stamp[1]} {stamp[2]}"
-
-
-class Clock(msgspec.Struct, omit_defaults=True):
-    """Seconds from stamps that have no year.
-
-    Each change of date counts as one day, which is right across New Year and February's end
-    for anything as short as a start-up.
-    """
-
-    date: str = ""
-    days: int = 0
-    now: float | None = None
-
-    def advance(self, stamp: str) -> None:
-        date = stamp[:5]
-        now = self.days * 86400 + int(stamp[6:8]) * 3600 + int(stamp[9:11]) * 60 + int(stamp[12:])
-        if self.now is not None and date != self.date:
-            if now - self.now > 86400 - 60:
-                return  # another process's line from just before midnight
-            self.days += 1
-            now += 86400
-        self.date, self.now = date, now

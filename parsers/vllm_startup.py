@@ -45,7 +45,7 @@ _STAGE_LINES = {
     # Starting to load model /models/example-8b...
     "weights": r"Starting to load model|Loading model from scratch",
     # Model loading took 7.51 GiB memory and 10.114052 seconds
-    "profile": r"Loading (?:model )?weights took|Model loading took",
+    "profile": r"Loading model weights took|Model loading took",
     # GPU KV cache size: 526,576 tokens
     "warmup": r"[\w +]{1,20} KV cache size: |# \w+ blocks: |Capturing ",
     # init engine (profile, create kv cache, warmup model) took 48.31 seconds
@@ -73,6 +73,11 @@ _FULL_REQUESTS = re.compile(
 )
 # EngineCore_DP1   or   EngineCore_1
 _REPLICA = re.compile(r"EngineCore_(?:DP)?(\d{1,4})")
+# VllmWorker rank=1   or   VllmWorker TP1   or   Worker_DP0_PP0_TP1_EP1
+_WORKER_RANK = re.compile(r"(?:rank=|[_ ]TP)(\d{1,4})")
+# Later versions print these two lines from the first rank only, so silence says nothing there.
+_EVERY_RANK_SPEAKS = re.compile(r"0\.(?:\d|10)\.")
+_LOADED = ("Loading model weights took", "Model loading took")
 # [BI100 startup] enqueue remote method=init_device workers=3
 _BI100 = re.compile(
     r"\[BI100 (?P<who>startup|worker)\] (?P<step>[a-z ]{1,30}?)"
@@ -118,6 +123,8 @@ class Startup(msgspec.Struct, omit_defaults=True):
     flags: Flags = msgspec.field(default_factory=Flags)
     stage: str = "config"
     kv_by_replica: dict[int, int] = {}
+    # The processes that have begun to load weights: their rank, if tagged, and whether they are done.
+    loaders: dict[int, tuple[int | None, bool]] = {}
     bi100: _Bi100 = msgspec.field(default_factory=_Bi100)
 
     def read_config(self, text: str, start: int) -> Iterator[Event]:
@@ -140,11 +147,30 @@ class Startup(msgspec.Struct, omit_defaults=True):
             if not self.bi100.method:
                 yield Stage("weights", now, progress=int(bar[1]) / 100)
         elif (stage := _STAGE.match(message)) and (name := stage.lastgroup):
+            if name in ("weights", "profile") and (behind := self._still_loading(record)):
+                yield Stage("weights", now, behind)
+                return
             forward = _STAGE_ORDER.index(name) > _STAGE_ORDER.index(self.stage)
             self.stage = name if forward else self.stage
             # The patch's methods are finer stages, as far as they go.
             if forward and (name == "serve" or not self.bi100.method):
                 yield Stage(name, now)
+
+    def _still_loading(self, record: Record) -> tuple[int, ...]:
+        """The ranks that have not loaded their weights, once another has."""
+        counts = (self.flags.count(f"{kind}_parallel_size") or 1 for kind in ("pipeline", "data"))
+        speaks = _EVERY_RANK_SPEAKS.match(self.flags.text("version") or "")
+        if self.bi100.method or not speaks or max(counts) > 1:
+            return ()
+        tag = _WORKER_RANK.search(record.process)
+        rank = int(tag[1]) if tag else None
+        self.loaders[record.pid or 0] = (rank, record.message.startswith(_LOADED))
+        # In 0.6 the driver has no tag, and workers are started in rank order.
+        by_pid = enumerate(self.loaders[pid] for pid in sorted(self.loaders))
+        behind = sorted(
+            place if rank is None else rank for place, (rank, done) in by_pid if not done
+        )
+        return tuple(behind) if len(behind) < len(self.loaders) else ()
 
     def _read_capacity(self, record: Record) -> bool:
         message = record.message
@@ -169,6 +195,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
             model=flags.text("model_tag") or flags.text("model"),
             port=flags.count("port"),
             settings=flags.only(_SETTINGS),
+            ranks=flags.count("tensor_parallel_size"),
         )
         slots = flags.count("max_num_seqs")
         yield Capacity(

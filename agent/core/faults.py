@@ -15,6 +15,8 @@ class _Open(msgspec.Struct):
     incident: Incident
     certainty: Certainty
     settled: bool = False
+    # The engine is trying again, so a further fault is not this one's consequence.
+    retrying: bool = False
 
 
 class Faults(msgspec.Struct):
@@ -39,7 +41,8 @@ class Faults(msgspec.Struct):
     def add(self, key: int | None, diagnosis: Diagnosis, *, fatal: bool) -> None:
         current = self.current
         # All that follows a fatal fault is its consequence.
-        if current is None or not (current.incident.fatal or current.key == key):
+        follows = current is not None and current.incident.fatal and not current.retrying
+        if current is None or not (follows or current.key == key):
             self.close()
             self.opened += 1
             incident = Incident(self.opened, diagnosis.kind, diagnosis.message, diagnosis.hint)
@@ -63,6 +66,11 @@ class Faults(msgspec.Struct):
         self.unreported[incident.number] = incident
         if len(self.unreported) > _UNREPORTED:
             del self.unreported[min(self.unreported)]
+
+    def retry(self) -> None:
+        self.settle()
+        if self.current is not None:
+            self.current.retrying = True
 
     def settle(self) -> None:
         if self.current is not None and not self.current.settled:

@@ -68,6 +68,11 @@ class Fold(msgspec.Struct):
                 self._error(event)
             case events.Starting():
                 self._start(event.time)
+            case events.Reloading():
+                self.faults.retry()
+                self.progress += 1
+                # After a failure, only a load that succeeds is news.
+                self.phase = "failed" if self.phase == "failed" else "loading"
             case events.Stage() if self.phase in ("unknown", "loading"):
                 self.phase = "loading"
                 self.progress += life.timeline.enter(event)
@@ -124,9 +129,10 @@ class Fold(msgspec.Struct):
         )
 
     def _finished(self, event: events.Finished) -> None:
-        self.life.ended += 1
         totals = self.requests
-        totals.finished = (totals.finished or 0) + 1
+        if not event.repeat:
+            self.life.ended += 1
+            totals.finished = (totals.finished or 0) + 1
         if event.prompt_tokens is not None:
             totals.prompt_tokens = (totals.prompt_tokens or 0) + event.prompt_tokens
         if event.output_tokens is not None:

@@ -52,7 +52,7 @@ class Reader:
         return self._envelopes.mid_line
 
     def feed(self, batch: Batch) -> None:
-        fold, counts = self.fold, self.fold.lines
+        counts = self.fold.lines
         counts.oversized += batch.oversized
         counts.gaps += batch.gaps
         for line in batch.lines:
@@ -63,14 +63,8 @@ class Reader:
                 text = self._envelopes.unwrap(line)
                 if text is None:
                     continue
-                # A log that was one engine's may go on as another's.
-                if not self._named and (not self._parser or fold.phase in ("failed", "stopped")):
-                    self._detect(text)
-                if self._parser is None:
-                    self._read_along(text)
-                    continue
-                for event in self._parser.feed(text):
-                    fold.apply(event)
+                for part in text.split("\n") if "\n" in text else (text,):
+                    self._parse(part)
             except OversizedRecordError:
                 counts.oversized += 1
             except Exception:  # no line may stop the reading, whatever it does to a parser
@@ -96,6 +90,17 @@ class Reader:
             self._reset_parsers()
             return False
         return True
+
+    def _parse(self, text: str) -> None:
+        fold = self.fold
+        # A log that was one engine's may go on as another's.
+        if not self._named and (not self._parser or fold.phase in ("failed", "stopped")):
+            self._detect(text)
+        if self._parser is None:
+            self._read_along(text)
+            return
+        for event in self._parser.feed(text):
+            fold.apply(event)
 
     def _reset_parsers(self) -> None:
         if self.fold.backend in BACKENDS:

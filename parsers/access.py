@@ -1,0 +1,57 @@
+"""HTTP access lines, and what a status says about a generation request."""
+
+import re
+from typing import NamedTuple
+
+from parsers.events import ErrorKind, Finished, Rejected
+
+# 192.0.2.10:41006 - "POST /v1/chat/completions HTTP/1.1" 200 OK
+_UVICORN = re.compile(r'\S{0,100} - "([A-Z]{3,7}) ([^\s?]*+)\S*+ HTTP/[\d.]+" (\d{3})')
+_GENERATION_ROUTES = (
+    "/completions",
+    "/generate",
+    "/api/chat",
+    "/v1/responses",
+    "/v1/messages",
+    "/invocations",
+    "/txt2img",
+    "/img2img",
+)
+_KINDS: dict[int, ErrorKind] = {
+    408: "timeout",
+    429: "overloaded",
+    499: "cancelled",
+    503: "overloaded",
+    504: "timeout",
+}
+
+
+def kind_of_status(status: int) -> ErrorKind:
+    return _KINDS.get(status, "invalid_request" if status < 500 else "server_error")
+
+
+class Access(NamedTuple):
+    method: str
+    route: str
+    status: int
+    seconds: float | None = None
+
+    @property
+    def generates(self) -> bool:
+        return self.method == "POST" and self.route.rstrip("/").endswith(_GENERATION_ROUTES)
+
+    def outcome(self, *, serving: bool) -> Finished | Rejected | None:
+        """A 5xx from an engine that is not serving is part of its failure or its stop."""
+        if not self.generates:
+            return None
+        if 200 <= self.status < 300:
+            return Finished(e2e=self.seconds)
+        if 400 <= self.status < 500 or (self.status >= 500 and serving):
+            return Rejected(kind_of_status(self.status))
+        return None
+
+
+def read_access(message: str) -> Access | None:
+    """Of uvicorn's line, without its level."""
+    found = _UVICORN.match(message)
+    return Access(found[1], found[2], int(found[3])) if found else None

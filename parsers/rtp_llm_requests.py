@@ -1,0 +1,178 @@
+"""RTP-LLM's requests: the JSON access log, and the failures that three files tell of."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from parsers.base import BrokenRecordError
+from parsers.clock import seconds_of
+from parsers.events import Described, ErrorKind, Event, Finished, Rejected
+from parsers.figures import plausible, time_per_output_token, whole
+from parsers.tally import RecentIds
+
+_CODES: dict[ErrorKind, tuple[int, ...]] = {
+    "invalid_request": (507, 509, 510, 511, 515, 604, 605, 607, 901, 902, 905, 8406),
+    "cancelled": (499, 8100, 8317, 8323, 8504),
+    "timeout": (603, 8203, 8204, 8213, 8214, 8300, 8304, 8307, 8316, 8321, 8324, 8503),
+    # 602 and 8211 are a full KV cache, not a GPU that is out of memory.
+    "overloaded": (
+        *(409, 429, 602, 8102, 8211, 8400, 8500, 8502),
+        *range(8402, 8406),
+        *range(8429, 8433),
+        *range(8510, 8516),
+    ),
+}
+_KINDS_BY_CODE = {code: kind for kind, codes in _CODES.items() for code in codes}
+# 514 wraps any Python exception, and 8105 has changed its meaning: for these the words decide.
+_VAGUE_CODES = (514, 8105)
+# The text logs give a code's name, which differs between Python and C++.
+_KINDS_BY_NAME: tuple[tuple[re.Pattern[str], ErrorKind], ...] = (
+    (re.compile(r"CANCELLED"), "cancelled"),
+    (re.compile(r"TIMEOUT|DEADLINE"), "timeout"),
+    (
+        re.compile(
+            r"MALLOC|_LIMIT_|QUEUE_FULL|EXHAUSTED|MASTER_NO_|ADMISSION|PREEMPTED|^BATCH_|^ROUTE_"
+        ),
+        "overloaded",
+    ),
+    (re.compile(r"PROMPT|FORMAT|INVALID_|SUPPORTED|EXCEEDS_KV"), "invalid_request"),
+)
+_KINDS_BY_WORDS: tuple[tuple[re.Pattern[str], ErrorKind], ...] = (
+    (re.compile(r"LACK MEM|failed to malloc|Concurrency limit \d+ reached"), "overloaded"),
+    (re.compile(r"it's timeout"), "timeout"),
+    (
+        re.compile(r"model max tokens is|is greater than kv cache max available|not input prompt"),
+        "invalid_request",
+    ),
+    (re.compile(r"^$|client disconnects"), "cancelled"),
+)
+_MILLISECOND = 1e-3
+
+
+class _Aux(msgspec.Struct):
+    cost_time: Any = None
+    first_token_cost_time: Any = None
+    wait_time: Any = None
+    input_len: Any = None
+    output_len: Any = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: Any = None
+    completion_tokens: Any = None
+
+
+class _Result(msgspec.Struct):
+    aux_info: _Aux | list[_Aux] | None = None
+    usage: _Usage | None = None
+    response_batch: "list[_Result] | None" = None
+    error_code: Any = None
+
+
+class _Response(msgspec.Struct):
+    responses: list[_Result | str | None] = []
+    exception: str | None = None
+
+
+class _Access(msgspec.Struct):
+    """The decoder skips the rest, which holds whole prompts and answers."""
+
+    request: msgspec.Raw
+    response: _Response
+    log_time: str
+    id: int | str | None = None
+
+
+_decode = msgspec.json.Decoder(_Access).decode
+
+
+def read_access(line: str) -> _Access:
+    try:
+        return _decode(line)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BrokenRecordError("an access record is broken") from error
+
+
+def kind_of(code: object, name: str, words: str) -> ErrorKind:
+    if isinstance(code, int) and code not in _VAGUE_CODES:
+        return _KINDS_BY_CODE.get(code, "server_error")
+    by_name = (kind for pattern, kind in _KINDS_BY_NAME if pattern.search(name))
+    by_words = (kind for pattern, kind in _KINDS_BY_WORDS if pattern.search(words[:300]))
+    return next(by_name, None) or next(by_words, "server_error")
+
+
+class Requests(msgspec.Struct, omit_defaults=True):
+    failed: RecentIds = msgspec.field(default_factory=RecentIds)
+    # By writer and kind, the time of its last failure from when ids began to be forgotten.
+    forgotten_until: dict[str, float] = {}
+    # Successes have their results in this log, so a record without any is a request's arrival.
+    logs_results: bool = False
+
+    def read_access(self, line: str, *, has_results: bool) -> Iterator[Event]:
+        record = read_access(line)
+        results = [each for each in record.response.responses if isinstance(each, _Result)]
+        if record.response.exception is not None:
+            kind = kind_of(
+                results[-1].error_code if results else None, "", record.response.exception
+            )
+            yield Described(counts=("finished",))
+            yield from self.failure(str(record.id), "access", kind, seconds_of(record.log_time))
+        elif results:
+            self.logs_results = True
+            yield _finished(results[-1])
+        elif not (self.logs_results or has_results or _is_time_based(record.id)):
+            yield Finished()
+
+    def failure(
+        self, key: str, writer: str, kind: ErrorKind, time: float | None
+    ) -> Iterator[Rejected]:
+        """When history is read a file at a time, another file's ids may be gone by now."""
+        own = f"{writer} {kind}"
+        others = (
+            t for name, t in self.forgotten_until.items() if name.endswith(kind) and name != own
+        )
+        known = key[:24] in self.failed.writers
+        if not known and time is not None and time <= max(others, default=0):
+            return
+        if self.failed.is_new(key[:24], writer):
+            if len(self.failed.writers) == self.failed.most and time is not None:
+                self.forgotten_until[own] = time
+            yield Rejected(kind)
+
+
+def _is_time_based(request_id: object) -> bool:
+    """Only versions that always log results have such ids."""
+    return isinstance(request_id, int) and request_id > 2**53
+
+
+def _finished(result: _Result) -> Finished:
+    """One request, however many prompts and sequences it had."""
+    prompts = [
+        part.aux_info if isinstance(part.aux_info, list) else [part.aux_info]
+        for part in result.response_batch or [result]
+        if part.aux_info
+    ]
+    sequences = [aux for prompt in prompts for aux in prompt]
+    if not sequences:
+        usage = result.usage or _Usage()
+        return Finished(whole(usage.prompt_tokens), whole(usage.completion_tokens))
+    slowest = max(sequences, key=lambda aux: plausible(aux.cost_time) or 0)
+    e2e = plausible(slowest.cost_time, _MILLISECOND)
+    ttft = plausible(slowest.first_token_cost_time, _MILLISECOND)
+    usage = result.usage or _Usage()
+    return Finished(
+        prompt_tokens=whole(usage.prompt_tokens) or _total([each[0].input_len for each in prompts]),
+        output_tokens=whole(usage.completion_tokens)
+        or _total([aux.output_len for aux in sequences]),
+        e2e=e2e,
+        queue=plausible(slowest.wait_time, _MILLISECOND),
+        ttft=ttft,
+        tpot=time_per_output_token(e2e, ttft, whole(slowest.output_len)),
+    )
+
+
+def _total(values: list[object]) -> int | None:
+    counts = [count for value in values if (count := whole(value)) is not None]
+    return sum(counts) if counts else None
