@@ -81,6 +81,8 @@ _LIMIT = re.compile(
 _LIMIT_NAMES = {"parallel": "Parallel", "batch-size": "BatchSize", "ctx-size": "KvSize"}
 # print_info: general.name     = SmolLM2 135M Instruct
 _MODEL_NAME = re.compile(r"(?:print_info|llm_load_print_meta): general\.name += (.+)")
+# With OLLAMA_DEBUG=1:   model load progress 0.31
+_PROGRESS = re.compile(r"model load progress (0\.\d{1,4}|1\.0)")
 _LOAD_BEGINS = ("loading model", "starting llama server")
 _LOAD_FAILED = ("Load failed", "NewLlamaServer failed", "error loading llama server")
 _RUNNER_DIED = ("llama runner process no longer running", "llama runner terminated")
@@ -160,8 +162,8 @@ class OllamaParser(Parser):
         if message in ("load", "starting llama server"):
             for new, old, value in _LIMIT.findall(rest):
                 self.limits.update({new or _LIMIT_NAMES[old]: int(value)})
-        elif message.startswith("model load progress ") and self.loading_model:
-            yield Stage("weights", self.now, progress=min(1.0, float(message.split()[-1][:6])))
+        elif (progress := _PROGRESS.match(message)) and self.loading_model:
+            yield Stage("weights", self.now, progress=float(progress[1]))
         elif message.startswith("llama runner started") and (
             self.loading_model or self.life == "unknown"
         ):

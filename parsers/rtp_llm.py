@@ -244,11 +244,10 @@ class RtpLlmParser(Parser):
             found = CAUSES.in_traceback(line, "crash", trusted=trusted)
             if found and (self.in_traceback or found.kind in LOST_DEVICE):
                 yield from self._fail(found, None)
-        elif (level := _UVICORN.match(line)) and (
-            access := read_uvicorn_access(line[level.end() :])
-        ):
+        elif level := _UVICORN.match(line):
+            access = read_uvicorn_access(line[level.end() :])
             # The JSON log never has these.
-            if access.method == "POST" and access.status in (409, 429):
+            if access and access.method == "POST" and access.status in (409, 429):
                 yield Rejected("overloaded")
 
     def _fail(self, diagnosis: Diagnosis, time: float | None) -> Iterator[Event]:

@@ -49,6 +49,8 @@ _KINDS_BY_WORDS: tuple[tuple[re.Pattern[str], ErrorKind], ...] = (
     (re.compile(r"^$|client disconnects"), "cancelled"),
 )
 _MILLISECOND = 1e-3
+# The files tell of one failure within this many seconds of each other.
+_SAME_MOMENT = 1.0
 
 
 class _Aux(msgspec.Struct):
@@ -105,7 +107,8 @@ def kind_of(code: object, name: str, words: str) -> ErrorKind:
 
 class Requests(msgspec.Struct, omit_defaults=True):
     failed: RecentIds = msgspec.field(default_factory=RecentIds)
-    # By writer and kind, the time of its last failure from when ids began to be forgotten.
+    # The writer and kind of each of those, with its time; and the same of the last ones forgotten.
+    remembered: list[tuple[str, float]] = []
     forgotten_until: dict[str, float] = {}
     # Successes have their results in this log, so a record without any is a request's arrival.
     logs_results: bool = False
@@ -129,16 +132,17 @@ class Requests(msgspec.Struct, omit_defaults=True):
         self, key: str, writer: str, kind: ErrorKind, time: float | None
     ) -> Iterator[Rejected]:
         """When history is read a file at a time, another file's ids may be gone by now."""
-        own = f"{writer} {kind}"
-        others = (
-            t for name, t in self.forgotten_until.items() if name.endswith(kind) and name != own
+        key, own = key[:24], f"{writer} {kind}"
+        forgotten = self.forgotten_until.items()
+        until = max(
+            (at for name, at in forgotten if name.endswith(kind) and name != own), default=0
         )
-        known = key[:24] in self.failed.writers
-        if not known and time is not None and time <= max(others, default=0):
+        if key not in self.failed.writers and time is not None and time <= until + _SAME_MOMENT:
             return
-        if self.failed.is_new(key[:24], writer):
-            if len(self.failed.writers) == self.failed.most and time is not None:
-                self.forgotten_until[own] = time
+        if self.failed.is_new(key, writer):
+            self.remembered.append((own, time or 0))
+            if len(self.remembered) > self.failed.most:
+                self.forgotten_until.update([self.remembered.pop(0)])
             yield Rejected(kind)
 
 

@@ -20,7 +20,7 @@ _HEALTH_CHECK = "HEALTH_CHECK"
 # The client chooses the rid, so the fields are taken from the end.
 _STATS = re.compile(
     r"input.len=(\d{1,12}), (?:cached_input_len=\d+, )?output.len=(\d{1,12}), [^()]{0,80}\): "
-    r"(?:[^()]{0,300}?[ ,])?queue_duration=([\d.]{1,20})ms, forward_duration=([\d.]{1,20})ms[^()]{0,400}$"
+    r"(?:[^()]{0,300}?[ ,])?queue_duration=(\d{1,9}(?:\.\d{1,9})?)ms, forward_duration=(\d{1,9}(?:\.\d{1,9})?)ms[^()]{0,400}$"
 )
 _STATS_WITHIN = 900
 
@@ -67,7 +67,9 @@ _decode = msgspec.json.Decoder(_Json).decode
 
 
 def is_request_record(message: str) -> bool:
-    return message.startswith(("{", "Receive", "Finish: obj=", "Req Time Stats(", "ReqTimeStats("))
+    return message.startswith(
+        ("{", "Receive: ", "Receive OpenAI", "Finish: obj=", "Req Time Stats(", "ReqTimeStats(")
+    )
 
 
 def is_request_json(message: str) -> bool:

@@ -67,11 +67,11 @@ _STAGES = (
     (("Setting max batch total tokens",), "serve"),
 )
 # Download: [1/2] -- ETA: 0:00:34   or   Convert: [1/2] -- Took: 0:00:09
-_FILES_DONE = re.compile(r"(Download|Convert): \[(\d+)/([1-9]\d*)\]")
+_FILES_DONE = re.compile(r"(Download|Convert): \[(\d{1,6})/([1-9]\d{0,5})\]")
 # Starting shard   or   Shard ready in 8.4s; up to v0.9.3 the rank is in the text: Shard 0 ready in
 _SHARD = re.compile(
     r"(?:Starting shard|Waiting for shard(?= (?:\d+ )?to be ready)|Shard(?= (?:\d+ )?ready in))"
-    r"(?: (\d+))?"
+    r"(?: (\d{1,5}))?"
 )
 _STOPPING = ("Terminating webserver", "signal received", "Shutting down shards")
 # `inputs` cannot be empty

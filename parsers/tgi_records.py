@@ -47,7 +47,8 @@ class Record(msgspec.Struct, gc=False):
 
     @property
     def rank(self) -> int | None:
-        return None if self.span is None or self.span.rank is None else int(self.span.rank)
+        rank = str(self.span and self.span.rank)
+        return int(rank) if rank.isdecimal() and len(rank) < 6 else None
 
 
 _decode = msgspec.json.Decoder(Record).decode
@@ -99,7 +100,10 @@ def seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
     unit = _SECONDS_PER.get(duration[-2:])
-    value = float(duration[:-2]) * unit if unit else float(duration.removesuffix("s"))
+    try:
+        value = float(duration[:-2]) * unit if unit else float(duration.removesuffix("s"))
+    except ValueError as error:
+        raise BrokenRecordError("a duration is not a number") from error
     if not 0 <= value < 1e9:
         raise BrokenRecordError("a duration is out of range")
     return value

@@ -195,7 +195,8 @@ class Startup(msgspec.Struct, omit_defaults=True):
             model=flags.text("model_tag") or flags.text("model"),
             port=flags.count("port"),
             settings=flags.only(_SETTINGS),
-            ranks=flags.count("tensor_parallel_size"),
+            ranks=(flags.count("tensor_parallel_size") or 1)
+            * (flags.count("pipeline_parallel_size") or 1),
         )
         slots = flags.count("max_num_seqs")
         yield Capacity(

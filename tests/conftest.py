@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.programs import Programs
 from tests.support.servers import Servers
+from tests.support.tiny_model import write_tiny_model
 
 settings.register_profile(
     "seeded",
@@ -29,3 +30,10 @@ def servers(tmp_path):
     servers = Servers(tmp_path)
     yield servers
     servers.close()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "tiny.gguf"
+    write_tiny_model(path)
+    return path

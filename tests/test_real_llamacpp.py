@@ -1,26 +1,24 @@
 """The whole path, beside a real llama-server."""
 
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 
-from tests.support.programs import free_port, http, outside_program
-from tests.support.tiny_model import write_tiny_model
+from tests.support.programs import free_port, http, outside_program, wait_for
 
 # The promise to users, and ten times what it takes.
 FAILURE_SHOWS_WITHIN = 3.0
 
 
 @pytest.fixture(scope="module")
-def llama_command(tmp_path_factory):
+def llama_command(tiny_model):
     program = outside_program("llama-server", "LLAMA_SERVER", "install conda-forge's llama.cpp")
-    model = tmp_path_factory.mktemp("model") / "tiny.gguf"
-    write_tiny_model(model)
     options = "--host 127.0.0.1 --offline -t 1 -c 2048 -np 2 --metrics".split()
-    return lambda port: [program, "-m", model, "--port", port, *options]
+    return lambda port: [program, "-m", tiny_model, "--port", port, *options]
 
 
 def client_request(url, number):
@@ -111,3 +109,37 @@ def test_a_port_in_use_is_a_failure_whether_or_not_it_is_logged(programs, llama_
         assert sidecar.process.wait() == 1
     assert "failed: " in sidecar.stderr
     assert "port" in sidecar.stderr
+
+
+def watched(programs, command, *options):
+    options = ("--calibrate", "never", *options)
+    sidecar = programs.sidecar(*options, "--", *command, env={"ENGINEWATCH_ENGINE_URL": ""})
+    sidecar.until_health("ok")
+    return sidecar
+
+
+def test_frozen_in_mid_request_it_is_unhealthy_and_thawed_it_recovers(programs, llama_command):
+    port = free_port()
+    sidecar = watched(programs, [*llama_command(port), "-c", 32768], "--stall-after", 2)
+    body = {"prompt": "a", "max_tokens": 16000, "stream": True}
+    with http.post(f"http://127.0.0.1:{port}/v1/completions", json=body, stream=True) as reply:
+        next(reply.iter_content(1))
+        sidecar.child("gguf").send_signal(signal.SIGSTOP)
+        status = sidecar.until(
+            lambda status: status["health"]["state"] in ("stalled", "unreachable")
+        )
+        assert (status["phase"], sidecar.get("/readyz").status_code) == ("ready", 503)
+        sidecar.until_health("unreachable")
+        sidecar.child("gguf").send_signal(signal.SIGCONT)
+        status = sidecar.until_health("ok")
+    assert (status["failure"], status["sources"]["load.waiting"]) == (None, "metrics")
+
+
+def test_watching_does_not_keep_it_from_sleeping(programs, llama_command):
+    port = free_port()
+    sidecar = watched(programs, [*llama_command(port), "--sleep-idle-seconds", 1])
+    for served in (1, 2):
+        wait_for(lambda: http.get(f"http://127.0.0.1:{port}/props").json()["is_sleeping"])
+        client_request(f"http://127.0.0.1:{port}", 2)
+        status = sidecar.until(lambda status, n=served: status["requests"]["finished"] == n)
+    assert (status["starts"], status["health"]["state"]) == (1, "ok")

@@ -5,6 +5,7 @@ import msgspec
 from agent.core.calibration import Calibration, Workload
 from agent.core.errors import UsageError
 from agent.engines.dialect import Description
+from agent.engines.registry import DIALECTS
 
 _DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
 # Prompts are sized by estimate, so the defaults stay clear of the engine's limits.
@@ -47,6 +48,10 @@ Progress = Sent | Succeeded | Done
 
 def size_workload(engine: Description, options: Options) -> Workload:
     """The same for every engine that has room, so that twins can be compared."""
+    if not DIALECTS[engine.backend].routes:
+        raise UsageError(f"{engine.backend} generates no text, so it cannot be calibrated.")
+    if engine.needs_model and not options.model:
+        raise UsageError("the engine has no model loaded; name one with --model.")
     default = _DEFAULT_WORKLOAD
     context = engine.context_tokens or 10**9
     longest_input = engine.input_tokens or context

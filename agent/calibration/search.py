@@ -10,7 +10,6 @@ from agent.calibration.plan import Plan, Sent, Succeeded, size_workload
 from agent.calibration.statistics import missed_limit, summarise
 from agent.core.calibration import Calibration, Run, Sustained, Workload
 from agent.engines.client import EngineClient, EngineError
-from agent.engines.registry import DIALECTS
 
 _MAX_CONCURRENCY = 256
 # A doubling that adds less than this only lengthens the queue.
@@ -70,7 +69,7 @@ class _Search:
         self._measured = measured
         self._deadline = time.monotonic() + plan.options.budget
         self._client = EngineClient(plan.url, plan.api_key, timeout=1.0)
-        self._gauges = DIALECTS[plan.engine.backend].open_request_gauges
+        self._backend = plan.engine.backend
         kv_tokens = plan.engine.kv_tokens
         request_tokens = workload.input_tokens + workload.output_tokens
         caps = {
@@ -138,9 +137,8 @@ class _Search:
         raise _OtherTrafficError
 
     async def _open_requests(self) -> int | None:
-        if not self._gauges:
-            return None
         try:
-            return await asyncio.to_thread(self._client.open_requests, self._gauges)
+            scrape = await asyncio.to_thread(self._client.scrape, self._backend)
         except EngineError:
             return None  # a busy engine answers late; a dead one fails our requests
+        return (scrape.load.running or 0) + (scrape.load.waiting or 0) if scrape else None

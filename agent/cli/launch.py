@@ -77,6 +77,8 @@ def _check_sources(settings: Settings, command: list[str]) -> None:
             f"cannot start '{command[0]}': no such program, or it is not executable; "
             "a log is named with --log."
         )
+    if settings.journal and shutil.which("journalctl") is None:
+        raise UsageError("--journal needs journalctl, which is not on PATH; use --log instead.")
     streams = [name for name in settings.logs if name == "-" or _is_pipe(name)]
     if streams and len(settings.logs) > 1:
         raise UsageError(f"--log {streams[0]} is a stream, and must be the only --log.")
@@ -94,6 +96,7 @@ def _is_pipe(name: str) -> bool:
 
 
 def _default_folder(settings: Settings, command: list[str]) -> Path:
-    followed = sorted(settings.logs) or [str(Path.cwd()), str(settings.engine_url), *command]
+    named = sorted(settings.logs) or ([settings.journal] if settings.journal else [])
+    followed = named or [str(Path.cwd()), str(settings.engine_url), *command]
     digest = hashlib.sha256(json.dumps(followed).encode()).hexdigest()[:12]
     return resources.default_state_dir(settings.id or digest)

@@ -29,6 +29,9 @@ def run(
             help="A file or a glob to follow; repeatable. - reads standard input.",
         ),
     ] = None,
+    journal: Annotated[
+        str | None, typer.Option(metavar="UNIT", help="Follow a systemd unit's journal.")
+    ] = None,
     backend: options.Backend = "auto",
     engine_url: Annotated[
         str | None,
@@ -69,6 +72,14 @@ def run(
     interval: Annotated[
         float, typer.Option(metavar="SECONDS", callback=options.positive, help="Between reports.")
     ] = 5.0,
+    stall_after: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            callback=options.positive,
+            help="Work that waits with no progress for this long is stalled.",
+        ),
+    ] = 60.0,
     stuck_after: Annotated[
         float,
         typer.Option(
@@ -82,12 +93,13 @@ def run(
     ] = None,
     config: Config = None,
     calibrate: Annotated[
-        Literal["startup", "idle", "never"],
+        Literal["startup", "idle", "never"] | None,
         typer.Option(
             rich_help_panel=options.CALIBRATION_PANEL,
-            help="startup: only before the engine's first request. idle: also in a quiet spell.",
+            help="startup: only before the engine's first request. idle: also in a quiet spell. "
+            "Default: startup, but never for Ollama and the web UIs.",
         ),
-    ] = "startup",
+    ] = None,
     model: options.Model = None,
     input_tokens: options.InputTokens = None,
     output_tokens: options.OutputTokens = None,
@@ -113,8 +125,10 @@ def run(
             f"give --log or an engine command, not both ('{command[0]}' was read as a command); "
             "repeat --log for each file, and quote a glob."
         )
-    if not command and not log:
-        raise UsageError("nothing to follow; give --log PATH, --log - or -- ENGINE COMMAND.")
+    if journal and (command or log):
+        raise UsageError("--journal is the whole log; leave out --log and the engine command.")
+    if not (command or log or journal):
+        raise UsageError("nothing to follow; give --log PATH, --journal UNIT or -- ENGINE COMMAND.")
     if dashboard and control_url:
         raise UsageError("--dashboard starts a control server of its own; leave out --control-url.")
     if id is not None and (not re.fullmatch(WORKER_ID, id) or id in (".", "..")):
@@ -122,12 +136,14 @@ def run(
     settings = Settings(
         state_dir=str(state_dir or ""),
         logs=[str(path) for path in log or ()],
+        journal=journal,
         backend=options.named_backend(backend),
         engine_url=engine_url,
         control_url=control_url,
         id=id,
         labels=dict(map(_label, label or ())),
         interval=interval,
+        stall_after=stall_after,
         stuck_after=stuck_after,
         calibrate=calibrate,
         calibration=Options(

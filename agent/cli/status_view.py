@@ -6,11 +6,19 @@ from rich.table import Table
 from rich.text import Text
 
 from agent.core.calibration import Calibration
+from agent.core.health import NEEDS_ACTION
 from agent.core.status import LiveStatus, Startup, Status
-from agent.core.wording import CAPACITY_TITLES, LATENCY_TITLES, LIMIT_TITLES, duration, number
+from agent.core.wording import (
+    CAPACITY_TITLES,
+    LATENCY_TITLES,
+    LIMIT_TITLES,
+    duration,
+    number,
+    waiting_on,
+)
 from parsers.registry import BACKENDS
 
-_COLOURS = {"ready": "green", "ok": "green", "failed": "red", "stuck": "red", "unreachable": "red"}
+_COLOURS = {"ready": "green", "ok": "green", **dict.fromkeys(NEEDS_ACTION, "red")}
 _BAR_WIDTH = 24
 _NOT_LOGGED = Text("not in this log", "dim")
 
@@ -40,6 +48,7 @@ def print_status(status: Status) -> None:
         rows["Evidence"] = Text("\n".join(others), "dim", overflow="ellipsis", no_wrap=True) or None
     rows["Start-up"] = _timeline(status.startup, failed=status.phase == "failed")
     rows["Capacity"] = _figures(asdict(status.capacity), CAPACITY_TITLES) or _NOT_LOGGED
+    rows["Advice"] = "\n".join(status.advice)
     rows["Load"] = _figures(
         asdict(status.load),
         {"running": "running", "waiting": "waiting", "output_tokens_per_second": "tokens/s"},
@@ -129,7 +138,9 @@ def _timeline(startup: Startup, *, failed: bool) -> Table | None:
             if startup.progress is not None:
                 bar.append(f", {startup.progress:.0%}")
             if startup.waiting_on:
-                bar.append(f", waiting on rank {', '.join(map(str, startup.waiting_on))}")
+                bar.append(f", {waiting_on(startup.waiting_on)}")
+            elif (startup.ranks or 1) > 1:
+                bar.append("; no rank can be singled out")
         elif stage is startup.stages[-1] and failed and startup.seconds is None and stage.seconds:
             bar.append(" " * bool(width) + "failed here", "red")
         grid.add_row(stage.name, duration(stage.seconds), bar)
@@ -144,6 +155,7 @@ def _latency(status: Status) -> Table | None:
     table.columns[0].justify = "left"
     for name, title in LATENCY_TITLES.items():
         if latency := getattr(status.latency, name):
+            title += " (approximate)" * latency.approximate
             table.add_row(title, *(duration(getattr(latency, column)) for column in columns))
     return table if table.row_count else None
 

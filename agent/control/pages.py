@@ -10,13 +10,11 @@ from aiohttp import web
 from agent.control.context import CONTEXT
 from agent.control.records import Worker
 from agent.core import wording
+from agent.core.health import NEEDS_ACTION, SERVING
 from parsers.registry import BACKENDS
 
 _Handler = Callable[[web.Request], Awaitable[web.Response]]
 routes = web.RouteTableDef()
-# In the order in which to look at them.
-_NEEDS_ACTION = ("failed", "stuck", "unreachable", "silent")
-_SERVING = ("ok", "calibrating")
 _SHOWN_INCIDENTS = 20
 
 _templates = jinja2.Environment(
@@ -30,8 +28,7 @@ _templates.filters.update(duration=wording.duration, number=wording.number)
 _templates.globals.update(
     wording=wording,
     engine_titles={name: row.title for name, row in BACKENDS.items()},
-    needs_action=_NEEDS_ACTION,
-    serving=_SERVING,
+    needs_action=NEEDS_ACTION,
 )
 
 
@@ -69,9 +66,9 @@ async def sign_in(request: web.Request) -> web.Response:
 @_signed_in
 async def fleet(request: web.Request) -> web.Response:
     workers = await request.app[CONTEXT].ask(lambda store: store.workers(time.time()))
-    troubled = [each for each in workers if each.status.health.state in _NEEDS_ACTION]
-    troubled.sort(key=lambda each: _NEEDS_ACTION.index(each.status.health.state))
-    serving = [each for each in workers if each.status.health.state in _SERVING]
+    troubled = [each for each in workers if each.status.health.state in NEEDS_ACTION]
+    troubled.sort(key=lambda each: NEEDS_ACTION.index(each.status.health.state))
+    serving = [each for each in workers if each.status.health.state in SERVING]
     rates = [rate for each in serving if (rate := _sustained_rate(each)) is not None]
     return _page(
         "fleet.html",

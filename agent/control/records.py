@@ -7,7 +7,7 @@ from agent.core.status import CurrentLoad, Health, LiveStatus, Requests
 from agent.core.wording import duration
 
 # A sidecar ends with an engine that it started, and that last word is worth more than "silent".
-_FINAL_STATES = ("failed", "stopped")
+_FINAL_STATES = ("failed", "crash_looping", "stopped")
 
 
 class Worker(msgspec.Struct):

@@ -24,6 +24,7 @@ class Faults(msgspec.Struct):
     settled: dict[str, int] = {}
     opened: int = 0
     current: _Open | None = None
+    last_fatal: Incident | None = None
     # The latest incidents that are new or changed, by number. In a flood only the totals go on.
     unreported: dict[int, Incident] = {}
 
@@ -56,6 +57,8 @@ class Faults(msgspec.Struct):
                 # What looked like a failed request was the engine dying.
                 incident.kind, incident.hint = diagnosis.kind, diagnosis.hint
         incident.fatal |= fatal
+        if incident.fatal:
+            self.last_fatal = incident
         if diagnosis.message not in incident.evidence:
             if len(incident.evidence) < _EVIDENCE_LINES:
                 incident.evidence.append(diagnosis.message)

@@ -1,4 +1,4 @@
-"""Folds events into an engine's status."""
+"""Folds events and scrapes into an engine's status."""
 
 from typing import Literal
 
@@ -7,35 +7,15 @@ from msgspec.structs import asdict
 
 from agent.core.faults import Faults
 from agent.core.histogram import Histogram
+from agent.core.life import Life
+from agent.core.scraped import CoarseHistogram, Scrape
 from agent.core.status import CurrentLoad, Failure, Latencies, Limits, Lines, Requests, Status
 from agent.core.timeline import Timeline
 from parsers import events
-from parsers.events import Diagnosis, Event, Setting
+from parsers.events import Diagnosis, Event
 
 Phase = Literal["unknown", "loading", "ready", "failed", "stopped"]
-
-
-class Life(msgspec.Struct):
-    """What is known of the engine's latest start."""
-
-    version: str | None = None
-    model: str | None = None
-    port: int | None = None
-    settings: dict[str, Setting] = {}
-    capacity: Limits = msgspec.field(default_factory=Limits)
-    load: CurrentLoad = msgspec.field(default_factory=CurrentLoad)
-    timeline: Timeline = msgspec.field(default_factory=Timeline)
-    # We launched it, and its own first line has yet to come.
-    unannounced: bool = False
-    served: bool = False
-    ready_line_seen: bool = False
-    accepted: int = 0
-    ended: int = 0
-
-    @property
-    def requests(self) -> int:
-        """Some logs show a request when it begins, others only when it ends."""
-        return max(self.accepted, self.ended)
+STABLE_AFTER = 600.0
 
 
 class Fold(msgspec.Struct):
@@ -44,12 +24,17 @@ class Fold(msgspec.Struct):
     backend: str | None = None
     phase: Phase = "unknown"
     starts: int = 0
+    # How many starts in a row, before this one, ended badly and soon.
+    bad_starts: int = 0
     life: Life = msgspec.field(default_factory=Life)
     requests: Requests = msgspec.field(default_factory=Requests)
     histograms: dict[str, Histogram] = {}
+    scraped_histograms: dict[str, CoarseHistogram] = {}
     faults: Faults = msgspec.field(default_factory=Faults)
     lines: Lines = msgspec.field(default_factory=Lines)
-    # Rises with each step of a start, so that a clock outside can tell when it is stuck.
+    # How many of the latest lines in a row have no shape that the parser knows.
+    unknown_lines: int = 0
+    # Rises with each step of a start or of a request, so that a clock outside can see a hang.
     progress: int = 0
 
     def apply(self, event: Event) -> None:
@@ -57,10 +42,15 @@ class Fold(msgspec.Struct):
         match event:
             case events.Finished():
                 self._finished(event)
+            case events.Working():
+                self.progress += 1
+            case events.Load():
+                life.logged_load = CurrentLoad(
+                    event.running, event.waiting, event.kv_usage, event.output_tokens_per_second
+                )
+                self.progress += bool(event.output_tokens_per_second)
             case events.Accepted():
                 life.accepted += 1
-            case events.Load():
-                life.load = CurrentLoad(**asdict(event))
             case events.Rejected():
                 life.ended += 1
                 self.faults.count(event.kind)
@@ -70,6 +60,7 @@ class Fold(msgspec.Struct):
                 self._start(event.time)
             case events.Reloading():
                 self.faults.retry()
+                life.reloads += 1
                 self.progress += 1
                 # After a failure, only a load that succeeds is news.
                 self.phase = "failed" if self.phase == "failed" else "loading"
@@ -85,6 +76,26 @@ class Fold(msgspec.Struct):
             case events.Stopped():
                 self._end("failed" if self.phase == "failed" else "stopped")
 
+    def absorb(self, scrape: Scrape | None) -> None:
+        """Takes from a scrape what the log has not supplied. Repeating one changes nothing."""
+        life = self.life
+        life.scraped_load = scrape.load if scrape else CurrentLoad()
+        if scrape is None or not (totals := scrape.totals()):
+            return
+        before = life.baseline if life.baseline and scrape.follows(life.baseline) else Scrape()
+        life.scraped |= {name for name, total in totals.items() if total} - life.logged
+        for name, total in scrape.tokens.items():
+            if name not in life.logged:
+                gained = total - before.tokens.get(name, 0)
+                setattr(self.requests, name, (getattr(self.requests, name) or 0) + gained)
+        for name in life.scraped & scrape.histograms.keys():
+            kept = self.scraped_histograms.setdefault(name, CoarseHistogram())
+            kept.add(scrape.histograms[name], before.histograms.get(name))
+        # A series that one scrape lacks must not count again when it returns.
+        life.baseline = Scrape(
+            tokens=before.tokens | scrape.tokens, histograms=before.histograms | scrape.histograms
+        )
+
     def launched(self) -> None:
         self.life.unannounced = False
         self._start(None)
@@ -96,7 +107,7 @@ class Fold(msgspec.Struct):
         said_so = self.phase == "stopped" and (self.life.served or succeeded)
         if self.phase != "failed" and (requested or said_so):
             self._end("stopped")
-        else:
+        elif not requested:
             self.faults.add(None, diagnosis, fatal=True)
             self._end("failed")
         self.faults.settle()
@@ -108,9 +119,16 @@ class Fold(msgspec.Struct):
         incident = self.faults.current.incident
         return Failure(incident.kind, incident.message, incident.hint, incident.evidence)
 
+    @property
+    def failures_in_a_row(self) -> int:
+        return (0 if self.life.stable else self.bad_starts) + (self.phase == "failed")
+
     def status(self) -> Status:
         """Shares parts with the fold: encode it before the next event."""
         life = self.life
+        latencies = {name: each.summary() for name, each in self.histograms.items()}
+        for name, scraped in self.scraped_histograms.items():
+            latencies[name] = scraped.summary(self.histograms.get(name))
         return Status(
             backend=self.backend,
             engine_version=life.version,
@@ -121,39 +139,65 @@ class Fold(msgspec.Struct):
             capacity=life.capacity,
             load=life.load,
             requests=self.requests,
-            latency=Latencies(**{name: each.summary() for name, each in self.histograms.items()}),
+            latency=Latencies(**latencies),
             errors=self.faults.totals,
             failure=self.failure,
             lines=self.lines,
             settings=life.settings,
+            advice=life.advice,
         )
 
+    def sources(self, status: Status) -> dict[str, str | None]:
+        """Whether each figure is from the log or from the engine's metrics; None if unknown."""
+        life = self.life
+        scraped = {name for name, value in asdict(life.scraped_load).items() if value is not None}
+        scraped |= life.baseline.totals().keys() - life.logged if life.baseline else set()
+        return {
+            f"{group}.{name}": None if value is None else "metrics" if name in scraped else "log"
+            for group in ("capacity", "load", "requests", "latency")
+            for name, value in asdict(getattr(status, group)).items()
+            if name != "calibration"
+        }
+
     def _finished(self, event: events.Finished) -> None:
-        totals = self.requests
+        life, totals = self.life, self.requests
         if not event.repeat:
-            self.life.ended += 1
+            life.ended += 1
             totals.finished = (totals.finished or 0) + 1
+        # Without figures it is an access line, which a stream has at its start.
+        self.progress += event.e2e is not None
+        for name in life.scraped:
+            setattr(event, name, None)
         if event.prompt_tokens is not None:
             totals.prompt_tokens = (totals.prompt_tokens or 0) + event.prompt_tokens
+            life.logged.add("prompt_tokens")
         if event.output_tokens is not None:
             totals.output_tokens = (totals.output_tokens or 0) + event.output_tokens
+            life.logged.add("output_tokens")
         for name in Latencies.__struct_fields__:
             if (seconds := getattr(event, name)) is not None:
                 if name not in self.histograms:
                     self.histograms[name] = Histogram()
                 self.histograms[name].observe(seconds)
+                life.logged.add(name)
         if self.faults.current is not None and self.phase == "ready":
             self.faults.settle()  # the engine has survived it
 
     def _error(self, event: events.Error) -> None:
+        life = self.life
         self.faults.add(event.incident, event.diagnosis, fatal=event.fatal)
         if event.fatal:
-            self.life.timeline.end_stage(event.time)
+            if event.time is not None and life.ready_at is not None:
+                life.stable |= event.time - life.ready_at >= STABLE_AFTER
+            life.timeline.end_stage(event.time)
             self._end("failed")
 
     def _start(self, time: float | None) -> None:
         if not self.life.unannounced:
             self.starts += 1
+            died_loading = self.phase == "loading" and not self.life.served
+            ended_badly = self.phase == "failed" or died_loading
+            self.bad_starts = self.failures_in_a_row + died_loading if ended_badly else 0
         self.faults.close()
         self.phase, self.life = "loading", Life(timeline=Timeline(began=time))
         self.progress += 1
@@ -163,21 +207,28 @@ class Fold(msgspec.Struct):
         life.model = event.model or life.model
         life.version = event.version or life.version
         life.port = event.port or life.port
+        life.timeline.startup.ranks = event.ranks or life.timeline.startup.ranks
         if event.settings is not None:
             life.settings = event.settings
+        if event.advice and event.advice not in life.advice:
+            life.advice.append(event.advice)
         for total in event.counts:
             setattr(self.requests, total, getattr(self.requests, total) or 0)
+            if total not in life.scraped:
+                life.logged.add(total)
 
     def _ready(self, event: events.Ready) -> None:
         life = self.life
         self.faults.close()
+        # A first request may come hours after the engine was ready, and a reload is no start.
+        is_first = not (event.implied or life.ready_line_seen)
+        life.timeline.finish(None if event.implied else event.time, of_the_start=is_first)
         self.phase, life.served, life.unannounced = "ready", True, False
         life.ready_line_seen |= not event.implied
-        # A first request may come hours after the engine was ready.
-        life.timeline.finish(None if event.implied else event.time)
+        life.ready_at = life.ready_at or event.time
 
     def _end(self, phase: Phase) -> None:
-        self.phase = phase
-        self.life.timeline.end_stage(None)
-        self.life.load = CurrentLoad()
-        self.life.unannounced = False
+        life = self.life
+        self.phase, life.unannounced = phase, False
+        life.timeline.end_stage(None)
+        life.logged_load, life.scraped_load = CurrentLoad(), CurrentLoad()

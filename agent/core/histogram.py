@@ -10,7 +10,7 @@ _ZERO_BUCKET = -30 * BUCKETS_PER_DOUBLING  # a nanosecond or less
 _SMALLEST = 2.0**-30
 
 
-class Latency(msgspec.Struct):
+class Latency(msgspec.Struct, omit_defaults=True):
     count: int
     sum: float
     mean: float
@@ -18,6 +18,8 @@ class Latency(msgspec.Struct):
     p90: float
     p95: float
     p99: float
+    # From a scraped histogram, whose buckets are the engine's and may be wide.
+    approximate: bool = False
 
 
 class Histogram(msgspec.Struct):

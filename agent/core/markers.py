@@ -1,7 +1,7 @@
-"""The lines that the parent of `run -- COMMAND` writes among the engine's own.
+"""Lines from an engine's parent, ours or systemd, among the engine's own.
 
 They travel in the log so that they keep their place in it and are counted exactly once.
-The parent removes the leading byte from the engine's output, so no prompt can forge one.
+Their leading byte is removed from the engine's output, so no prompt can forge one.
 """
 
 MARK = "\x1e"
@@ -12,9 +12,13 @@ EXIT = "exit"
 GAP = "gap"
 
 
+def line(*words: object) -> str:
+    return _PREFIX + " ".join(map(str, words))
+
+
 def marker(*words: object) -> bytes:
-    return f"{_PREFIX}{' '.join(map(str, words))}\n".encode()
+    return f"{line(*words)}\n".encode()
 
 
-def read_marker(line: str) -> list[str] | None:
-    return line[len(_PREFIX) :].split() if line.startswith(_PREFIX) else None
+def read_marker(text: str) -> list[str] | None:
+    return text[len(_PREFIX) :].split() if text.startswith(_PREFIX) else None

@@ -1,5 +1,6 @@
 """Lines in, status out: the one path that `inspect`, the sidecar and the golden tests share."""
 
+import re
 from collections.abc import Iterable
 
 import msgspec
@@ -7,18 +8,22 @@ import msgspec
 from agent.core import markers
 from agent.core.exits import diagnose_exit
 from agent.core.fold import Fold
+from agent.core.vitals import UNKNOWN_LINES_FOR_BLIND
 from parsers.base import Parser
 from parsers.envelopes import Envelopes, OversizedRecordError
 from parsers.events import Event
 from parsers.registry import BACKENDS, detect
 
 _HELD_EVENTS = 2000
+# These tell nothing of the log's format: indented text, progress bars, and our own probes.
+_SAYS_NOTHING = re.compile(r"\s|$|[│╭╰]|.{0,200}(?:%\||[ \"]GET +\"?/)")
 
 
 class Batch(msgspec.Struct):
     """What a source has read."""
 
     lines: list[str] = []
+    unreadable: int = 0
     oversized: int = 0
     gaps: int = 0
     # The source stopped at its limit, not at the end of the log.
@@ -53,8 +58,11 @@ class Reader:
 
     def feed(self, batch: Batch) -> None:
         counts = self.fold.lines
+        counts.unreadable += batch.unreadable
         counts.oversized += batch.oversized
         counts.gaps += batch.gaps
+        # The latest lines that gave no event.
+        quiet: list[str] = []
         for line in batch.lines:
             try:
                 if line.startswith(markers.MARK) and self._marker(line):
@@ -64,11 +72,16 @@ class Reader:
                 if text is None:
                     continue
                 for part in text.split("\n") if "\n" in text else (text,):
-                    self._parse(part)
+                    if not self._parse(part):
+                        quiet.append(part)
+                    elif quiet or self.fold.unknown_lines:
+                        quiet, self.fold.unknown_lines = [], 0
             except OversizedRecordError:
                 counts.oversized += 1
             except Exception:  # no line may stop the reading, whatever it does to a parser
                 counts.unreadable += 1
+                quiet.append("?")
+        self._count_unknown(quiet)
 
     def save_parsers(self) -> dict[str, object]:
         if self._parser is not None:
@@ -91,16 +104,33 @@ class Reader:
             return False
         return True
 
-    def _parse(self, text: str) -> None:
+    def _count_unknown(self, lines: list[str]) -> None:
+        """From the end, so that a log that is understood costs one check a batch."""
+        unknown = 0
+        for line in reversed(lines):
+            if _SAYS_NOTHING.match(line):
+                continue
+            if self._parser is not None and self._parser.knows(line):
+                self.fold.unknown_lines = 0
+                break
+            unknown += 1
+            if unknown == UNKNOWN_LINES_FOR_BLIND:
+                break
+        self.fold.unknown_lines = min(self.fold.unknown_lines + unknown, UNKNOWN_LINES_FOR_BLIND)
+
+    def _parse(self, text: str) -> bool:
+        """Whether the line gave an event."""
         fold = self.fold
         # A log that was one engine's may go on as another's.
         if not self._named and (not self._parser or fold.phase in ("failed", "stopped")):
             self._detect(text)
         if self._parser is None:
             self._read_along(text)
-            return
+            return False
+        event = None
         for event in self._parser.feed(text):
             fold.apply(event)
+        return event is not None
 
     def _reset_parsers(self) -> None:
         if self.fold.backend in BACKENDS:

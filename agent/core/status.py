@@ -17,6 +17,7 @@ class Startup(msgspec.Struct):
     waiting_on: list[int] = []
     seconds: float | None = None
     progress: float | None = None
+    ranks: int | None = None
     stages: list[StageTime] = []
 
 
@@ -80,15 +81,8 @@ class Status(msgspec.Struct):
     failure: Failure | None = None
     lines: Lines = msgspec.field(default_factory=Lines)
     settings: dict[str, Setting] = {}
-
-    def figure_sources(self) -> dict[str, str | None]:
-        """Where each figure came from; None for one that is unknown."""
-        return {
-            f"{group}.{name}": None if value is None else "log"
-            for group in ("capacity", "load", "requests", "latency")
-            for name, value in msgspec.structs.asdict(getattr(self, group)).items()
-            if name != "calibration"
-        }
+    # Settings that the operator probably did not mean.
+    advice: list[str] = []
 
 
 class Health(msgspec.Struct, frozen=True):

@@ -32,9 +32,9 @@ class Timeline(msgspec.Struct):
             startup.stages[-1].seconds = _elapsed(self.stage_began, time)
         startup.stage, startup.waiting_on, startup.progress = None, [], None
 
-    def finish(self, time: float | None) -> None:
+    def finish(self, time: float | None, *, of_the_start: bool) -> None:
         self.end_stage(time)
-        if self.startup.seconds is None:
+        if of_the_start:
             self.startup.seconds = _elapsed(self.began, time)
 
 

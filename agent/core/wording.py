@@ -39,6 +39,10 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e6:.3g} µs" if seconds else "0 s"
 
 
+def waiting_on(ranks: list[int]) -> str:
+    return f"waiting on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
 def number(value: float | None) -> str:
     if value is None:
         return UNKNOWN

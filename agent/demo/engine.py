@@ -12,10 +12,23 @@ from aiohttp import web
 
 from agent.demo.logs import LOGS, Profile, Served, TgiLog
 from agent.engines.dialect import Json
-from agent.engines.registry import DIALECTS
 
 # From the token's index, the number of tokens and the prompt's length.
 _Event = Callable[[int, int, int], Json]
+# Running requests, waiting requests, and a counter that rises with each token.
+_METRICS = {
+    "tgi": ("tgi_batch_current_size", "tgi_queue_size", "tgi_batch_inference_success"),
+    "vllm": (
+        "vllm:num_requests_running",
+        "vllm:num_requests_waiting",
+        "vllm:generation_tokens_total",
+    ),
+    "llamacpp": (
+        "llamacpp:requests_processing",
+        "llamacpp:requests_deferred",
+        "llamacpp:n_decode_total",
+    ),
+}
 
 
 class SimulatedEngine:
@@ -23,7 +36,7 @@ class SimulatedEngine:
 
     def __init__(self, profile: Profile, log_path: Path) -> None:
         self.profile, self.log_path = profile, log_path
-        self.open_requests = self.most_open = 0
+        self.open_requests = self.most_open = self._generated = 0
         self._listener = socket.socket()
         self._listener.bind(("127.0.0.1", 0))
         port = self._listener.getsockname()[1]
@@ -93,8 +106,8 @@ class SimulatedEngine:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         running = min(self.open_requests, self.profile.slots)
-        gauges = DIALECTS[self.profile.backend].open_request_gauges
-        values = zip(gauges, (running, self.open_requests - running), strict=True)
+        figures = (running, self.open_requests - running, self._generated)
+        values = zip(_METRICS[self.profile.backend], figures, strict=True)
         return web.Response(text="".join(f"{name} {value}\n" for name, value in values))
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
@@ -122,6 +135,7 @@ class SimulatedEngine:
                 # Against the start, so that a late wake-up does not add up.
                 await asyncio.sleep(began + prefill + index * self.profile.tpot - time.monotonic())
                 data = orjson.dumps(event(index, tokens, prompt_tokens))
+                self._generated += 1
                 await response.write(b"data: %s\n\n" % data)
             queue, decode = began - arrived, time.monotonic() - began - prefill
             served = Served(number, slot, prompt_tokens, tokens, queue, prefill, max(0.0, decode))

@@ -1,15 +1,15 @@
 """The short questions to an engine: are you there, what are you, how busy are you."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import orjson
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 
 from agent.core.errors import CommandError
 from agent.core.network import explain
-from agent.engines.dialect import Description, Json
+from agent.core.scraped import Scrape
+from agent.engines.dialect import Description
 from agent.engines.registry import DIALECTS
 from parsers.redact import redact
 
@@ -17,6 +17,10 @@ TIMEOUT = 3.0
 
 
 class EngineError(CommandError):
+    pass
+
+
+class EngineHangsError(EngineError):
     pass
 
 
@@ -33,17 +37,16 @@ class EngineClient:
         self._session.headers.update(auth_headers(api_key))
 
     def check_health(self, backend: str) -> None:
-        path = DIALECTS[backend].health_path
-        status = self._get(path).status_code
-        # A refusal comes from a live server too, and `describe` reports the missing key.
-        if status >= 500:
-            raise EngineError(f"{self.url}{path} answers HTTP {status}")
+        dialect = DIALECTS[backend]
+        status = self._get(dialect.health_path, dialect.health_timeout).status_code
+        if status >= 500 or status in dialect.unhealthy_statuses:
+            raise EngineError(f"{self.url}{dialect.health_path} answers HTTP {status}")
 
     def describe(self, backend: str | None, model: str | None = None) -> Description:
         # A proxy in front of an engine may pass on nothing but the OpenAI routes.
         names = dict.fromkeys((backend, "openai")) if backend else DIALECTS
         for name in names:
-            if found := DIALECTS[name].describe(self._get_json):
+            if found := DIALECTS[name].describe(self):
                 return msgspec.structs.replace(
                     found, backend=backend or name, version=found.version and redact(found.version)
                 )
@@ -52,20 +55,15 @@ class EngineClient:
         expected = backend or "any known engine"
         raise EngineError(f"{self.url} does not answer as {expected} does; check --engine-url")
 
-    def open_requests(self, gauges: Sequence[str]) -> int | None:
-        """None if the engine does not publish these gauges."""
-        reply = self._get("/metrics")
-        if not reply.ok:
-            return None
-        wanted = [line for line in reply.text.splitlines() if line.startswith(tuple(gauges))]
-        try:
-            families = list(text_string_to_metric_families("\n".join(wanted)))
-            values = [s.value for each in families for s in each.samples if s.name in gauges]
-            return round(sum(values)) if values else None
-        except (ValueError, OverflowError):
-            return None
+    def scrape(self, backend: str) -> Scrape | None:
+        """None if the engine publishes nothing."""
+        return DIALECTS[backend].scrape(self)
 
-    def _get_json(self, path: str) -> Json | None:
+    def text(self, path: str) -> str | None:
+        reply = self._get(path)
+        return reply.content.decode(errors="replace") if reply.status_code == 200 else None
+
+    def json(self, path: str) -> Any:
         reply = self._get(path)
         if reply.status_code in (401, 403):
             raise EngineError(
@@ -75,13 +73,15 @@ class EngineClient:
         if reply.status_code == 503:
             raise EngineError(f"{self.url} is not ready (HTTP 503); wait until it has loaded")
         try:
-            document = orjson.loads(reply.content) if reply.status_code == 200 else None
+            return orjson.loads(reply.content) if reply.status_code == 200 else None
         except orjson.JSONDecodeError:
             return None
-        return document if isinstance(document, dict) else None
 
-    def _get(self, path: str) -> requests.Response:
+    def _get(self, path: str, timeout: float | None = None) -> requests.Response:
         try:
-            return self._session.get(self.url + path, timeout=self._timeout, allow_redirects=False)
+            return self._session.get(
+                self.url + path, timeout=timeout or self._timeout, allow_redirects=False
+            )
         except requests.RequestException as error:
-            raise EngineError(f"{self.url} does not answer: {explain(error)}") from error
+            kind = EngineHangsError if explain(error) == "timed out" else EngineError
+            raise kind(f"{self.url} does not answer: {explain(error)}") from error

@@ -1,13 +1,21 @@
 """What every engine's API must provide."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from agent.core.scraped import Scrape
+
 Json = dict[str, Any]
-# The JSON object at a path, or None if the engine has no such route.
-Getter = Callable[[str], Json | None]
+
+
+class Routes(Protocol):
+    """An engine's GET routes. Each method gives None for a route that it does not have."""
+
+    def json(self, path: str) -> Any: ...
+
+    def text(self, path: str) -> str | None: ...
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,6 +28,8 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     input_tokens: int | None = None
     concurrency: int | None = None
     kv_tokens: int | None = None
+    # It loads the model that a request names, and has none now.
+    needs_model: bool = False
 
 
 class Chunk(msgspec.Struct, kw_only=True):
@@ -43,22 +53,35 @@ class Route(NamedTuple):
 
 class Dialect(NamedTuple):
     # None if the server is not this engine.
-    describe: Callable[[Getter], Description | None]
+    describe: Callable[[Routes], Description | None]
     # In order of preference.
     routes: tuple[Route, ...]
-    # The gauges of /metrics that add up to the requests that are open.
-    open_request_gauges: tuple[str, ...] = ()
+    scrape: Callable[[Routes], Scrape | None] = lambda _: None
     health_path: str = "/health"
+    # Beside any 5xx. Other refusals come from a live server.
+    unhealthy_statuses: tuple[int, ...] = ()
+    # A health route that generates a token is slow, and is asked less often.
+    health_timeout: float = 3.0
+    health_interval: float = 2.0
+    # With this in its command line or environment, it sleeps when idle, and a scrape wakes it.
+    sleep_settings: tuple[str, ...] = ()
 
 
 def count_in(document: object, *keys: str) -> int | None:
     value = _walk(document, keys)
-    return value if type(value) is int and value >= 0 else None
+    if isinstance(value, str) and value.isdecimal():  # protobuf's JSON quotes 64-bit numbers
+        value = int(value[:18])
+    return value if type(value) is int and 0 <= value < 2**62 else None
 
 
 def text_in(document: object, *keys: str) -> str | None:
     value = _walk(document, keys)
     return value if isinstance(value, str) and value else None
+
+
+def list_in(document: object, *keys: str) -> list[Any]:
+    value = _walk(document, keys)
+    return value if isinstance(value, list) else []
 
 
 def _walk(document: object, keys: tuple[str, ...]) -> object:

@@ -1,23 +1,52 @@
 """llama-server's API."""
 
+from agent.core.scraped import Scrape
+from agent.core.status import CurrentLoad
 from agent.engines import openai
-from agent.engines.dialect import Description, Dialect, Getter, count_in, text_in
+from agent.engines.dialect import Description, Dialect, Routes, count_in, list_in, text_in
+from agent.engines.prometheus import Metrics
+
+_METRICS = Metrics(
+    "llamacpp",
+    running=("requests_processing",),
+    waiting=("requests_deferred",),
+    kv_usage=("kv_cache_usage_ratio",),
+    progress=("n_decode_total", "prompt_tokens_total", "tokens_predicted_total"),
+    served=("tokens_predicted_total",),
+)
 
 
-def _describe(get: Getter) -> Description | None:
-    props = get("/props")
+def _describe(engine: Routes) -> Description | None:
+    props = engine.json("/props")
     slots = count_in(props, "total_slots")
     if slots is None:
         return None
     return Description(
         backend="llamacpp",
-        model=text_in(openai.first_model(get), "id"),
+        model=text_in(openai.first_model(engine), "id"),
         version=text_in(props, "build_info"),
         context_tokens=count_in(props, "default_generation_settings", "n_ctx"),
         concurrency=slots,
     )
 
 
+def _scrape(engine: Routes) -> Scrape | None:
+    if scrape := _METRICS.scrape(engine):
+        return scrape
+    # /metrics needs --metrics. The slots show progress too, but not the queue.
+    slots = list_in(engine.json("/slots"))
+    busy = [slot for slot in slots if isinstance(slot, dict) and slot.get("is_processing")]
+    progress = [count_in(slot, "id_task") or 0 for slot in busy]
+    for slot in busy:
+        token = next(iter(list_in(slot, "next_token")), slot.get("next_token"))
+        progress.append(count_in(token, "n_decoded") or 0)
+    is_known = any(isinstance(slot, dict) and "is_processing" in slot for slot in slots)
+    return Scrape(CurrentLoad(running=len(busy)), progress=tuple(progress)) if is_known else None
+
+
 DIALECT = Dialect(
-    _describe, openai.ROUTES, ("llamacpp:requests_processing", "llamacpp:requests_deferred")
+    _describe,
+    openai.ROUTES,
+    _scrape,
+    sleep_settings=("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS"),
 )

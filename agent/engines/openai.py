@@ -4,27 +4,30 @@ from agent.engines.dialect import (
     Chunk,
     Description,
     Dialect,
-    Getter,
     Json,
     Route,
+    Routes,
     count_in,
+    list_in,
     text_in,
 )
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
-def first_model(get: Getter) -> Json | None:
-    models = (get("/v1/models") or {}).get("data")
-    return models[0] if isinstance(models, list) and models else None
+def first_model(engine: Routes) -> Json | None:
+    return next(iter(list_in(engine.json("/v1/models"), "data")), None)
 
 
-def _describe(get: Getter) -> Description | None:
-    model = first_model(get)
-    if model is None:
+def describe(
+    engine: Routes, backend: str = "openai", owner: str | None = None
+) -> Description | None:
+    """With `owner`, only if the server names it as its model's."""
+    model = first_model(engine)
+    if model is None or (owner and text_in(model, "owned_by") != owner):
         return None
     return Description(
-        backend="openai",
+        backend=backend,
         model=text_in(model, "id"),
         context_tokens=count_in(model, "max_model_len"),
     )
@@ -62,8 +65,6 @@ def _read_event(event: Json) -> Chunk:
     )
 
 
-ROUTES = (
-    Route("/v1/completions", _completion, _read_event),
-    Route("/v1/chat/completions", _chat, _read_event),
-)
-DIALECT = Dialect(_describe, ROUTES, health_path="/v1/models")
+CHAT = Route("/v1/chat/completions", _chat, _read_event)
+ROUTES = (Route("/v1/completions", _completion, _read_event), CHAT)
+DIALECT = Dialect(describe, ROUTES, health_path="/v1/models")

@@ -4,16 +4,17 @@ from agent.engines.dialect import (
     Chunk,
     Description,
     Dialect,
-    Getter,
     Json,
     Route,
+    Routes,
     count_in,
     text_in,
 )
+from agent.engines.prometheus import Metrics
 
 
-def _describe(get: Getter) -> Description | None:
-    info = get("/info")
+def _describe(engine: Routes) -> Description | None:
+    info = engine.json("/info")
     context = count_in(info, "max_total_tokens")
     if context is None:
         return None
@@ -42,8 +43,13 @@ def _read_event(event: Json) -> Chunk:
     )
 
 
-DIALECT = Dialect(
-    _describe,
-    (Route("/generate_stream", _body, _read_event),),
-    ("tgi_batch_current_size", "tgi_queue_size"),
+_METRICS = Metrics(
+    "tgi",
+    running=("batch_current_size",),
+    waiting=("queue_size",),
+    # TGI counts a prompt when it admits the request, so this includes some that later fail.
+    tokens={"prompt_tokens": ("request_input_length_sum",)},
+    progress=("batch_inference_success", "batch_inference_count", "request_success"),
+    served=("request_success",),
 )
+DIALECT = Dialect(_describe, (Route("/generate_stream", _body, _read_event),), _METRICS.scrape)

@@ -1,21 +1,40 @@
 """vLLM's API."""
 
+from msgspec.structs import replace
+
 from agent.engines import openai
-from agent.engines.dialect import Description, Dialect, Getter, count_in, text_in
+from agent.engines.dialect import Description, Dialect, Routes, text_in
+from agent.engines.prometheus import Metrics
 
-
-def _describe(get: Getter) -> Description | None:
-    model = openai.first_model(get)
-    if text_in(model, "owned_by") != "vllm":
-        return None
-    return Description(
-        backend="vllm",
-        model=text_in(model, "id"),
-        version=text_in(get("/version"), "version"),
-        context_tokens=count_in(model, "max_model_len"),
-    )
-
-
-DIALECT = Dialect(
-    _describe, openai.ROUTES, ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_KV_USAGE = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
+METRICS = Metrics(
+    "vllm",
+    running=("num_requests_running",),
+    waiting=("num_requests_waiting",),
+    kv_usage=_KV_USAGE,
+    tokens={
+        "prompt_tokens": ("prompt_tokens_total",),
+        "output_tokens": ("generation_tokens_total",),
+    },
+    histograms={
+        "e2e": ("e2e_request_latency_seconds",),
+        "queue": ("request_queue_time_seconds",),
+        "ttft": ("time_to_first_token_seconds",),
+        # The first has a value for each request; the older two have one for each token.
+        "tpot": (
+            "request_time_per_output_token_seconds",
+            "inter_token_latency_seconds",
+            "time_per_output_token_seconds",
+        ),
+    },
+    # In a long prefill only the cache moves.
+    progress=("generation_tokens_total", "prompt_tokens_total", *_KV_USAGE),
 )
+
+
+def _describe(engine: Routes) -> Description | None:
+    found = openai.describe(engine, "vllm", owner="vllm")
+    return found and replace(found, version=text_in(engine.json("/version"), "version"))
+
+
+DIALECT = Dialect(_describe, openai.ROUTES, METRICS.scrape)

@@ -1,6 +1,7 @@
 """The machine, and which of its processes the engine is."""
 
 import socket
+from collections.abc import Collection
 
 import psutil
 
@@ -21,6 +22,15 @@ def listener_on(port: int) -> psutil.Process | None:
     except psutil.Error:
         pass
     return None
+
+
+def may_have_setting(process: psutil.Process | None, names: Collection[str]) -> bool:
+    """Whether a flag or a variable may be set. True for a process that cannot be seen."""
+    try:
+        given = (*process.cmdline(), *process.environ()) if process else names
+    except psutil.Error:
+        given = names
+    return any(word.partition("=")[0] in names for word in given)
 
 
 def has_ended(process: psutil.Process) -> bool:

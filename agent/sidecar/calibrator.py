@@ -91,8 +91,8 @@ class Calibrator:
             )
             plan = Plan(finding.target.url, self._api_key, engine, self._settings.calibration)
             self._consider(plan, fold, gpus, now)
-        if self._settings.calibrate == "never" and self.note:
-            self.note = "calibration is off (--calibrate never)"
+        if self._settings.when_to_calibrate(fold.backend) == "never" and self.note:
+            self.note = "calibration is off; see --calibrate"
 
     def stop(self, fold: Fold) -> None:
         if self._attempt is not None:
@@ -113,13 +113,13 @@ class Calibrator:
         self.note = self._obstacle(plan, fold, key)
         if self.note:
             return
-        if at_startup or (self._settings.calibrate == "idle" and is_quiet):
+        if at_startup or (self._settings.when_to_calibrate(fold.backend) == "idle" and is_quiet):
             self.note = "calibrating"
             child = CalibrationChild(plan)
             self._attempt = _Attempt(
                 child, key, at_startup, now, fold.starts, life.requests, life.ended
             )
-        elif self._settings.calibrate == "idle":
+        elif self._settings.when_to_calibrate(fold.backend) == "idle":
             self.note = attempts.gave_up or "waiting for a quiet spell"
         else:
             self.note = attempts.gave_up or (
@@ -127,7 +127,7 @@ class Calibrator:
             )
 
     def _obstacle(self, plan: Plan, fold: Fold, key: str) -> str | None:
-        if self._settings.calibrate == "never":
+        if self._settings.when_to_calibrate(fold.backend) == "never":
             return "calibration is off"
         if fold.requests.finished is None:
             return "the log shows no requests, so other traffic could not be seen"
@@ -142,7 +142,8 @@ class Calibrator:
     def _guard(self, attempt: _Attempt, fold: Fold, now: float) -> None:
         child, life = attempt.child, fold.life
         child.read()
-        if fold.phase != "ready" or fold.starts != attempt.start:
+        # Our first request may make a running server load its model.
+        if fold.phase not in ("ready", "loading") or fold.starts != attempt.start:
             if fold.phase != "stopped":
                 deaths = self._attempts.deaths
                 deaths[attempt.fingerprint] = deaths.get(attempt.fingerprint, 0) + 1

@@ -9,7 +9,7 @@ import msgspec
 
 from agent.core.errors import CommandError
 from agent.core.fold import Fold
-from agent.tail.chain import SavedChain
+from agent.tail.source import Place
 
 # Raise this with any change that an older release would misread, and migrate in `load`.
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     fold: Fold = msgspec.field(default_factory=Fold)
     # Untyped here, so that a parser whose state has changed costs nothing else.
     parsers: dict[str, object] = {}
-    chains: list[SavedChain] = []
+    place: Place = msgspec.field(default_factory=Place)
     # Pieces of a line were held in memory only.
     mid_line: bool = False
     attempts: Attempts = msgspec.field(default_factory=Attempts)

@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import asdict
 
 from agent import __version__
-from agent.core.health import Signs, judge
+from agent.core.health import SERVING, Signs, judge
 from agent.core.reader import Reader
 from agent.core.status import LiveStatus
+from agent.core.vitals import Vitals
 from agent.hardware.host import describe_host
 from agent.sidecar.calibrator import Calibrator
 from agent.sidecar.engine_watch import EngineWatch
@@ -25,7 +26,8 @@ from agent.sidecar.reporter import Reporter
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.snapshot import Snapshot
 from agent.tail.follower import Follower
-from agent.tail.source import Source
+from agent.tail.journal import Journal
+from agent.tail.source import Place, Source
 from agent.tail.stream import Stream
 from agent.tail.waker import Waker
 
@@ -56,20 +58,18 @@ class Sidecar:
         saved = ledger.checkpoint
         self._fold = saved.fold
         self._fold.requests.calibration = self._fold.requests.calibration or 0
-        self._reader = Reader(settings.backend, self._fold, supervised=settings.supervised)
+        self._reader = Reader(
+            settings.backend, self._fold, supervised=settings.supervised or bool(settings.journal)
+        )
         if not self._reader.restore_parsers(saved.parsers):
             say(
                 "the parser's saved state is from another release and was dropped; totals are kept."
             )
-        self._source: Source
-        if settings.stream:
-            self._source = Stream(settings.stream, self._wake)
-            self._fold.lines.gaps += not ledger.is_first_start
-        else:
-            self._source = Follower(settings.logs, saved.chains)
-            self._fold.lines.gaps += saved.mid_line
+        self._source = _open_source(settings, saved.place, self._wake)
+        lost_some = not ledger.is_first_start if settings.stream else saved.mid_line
+        self._fold.lines.gaps += lost_some
         self._waker = Waker(self._wake)
-        self._prober = Prober(secrets.engine_api_key, self._wake)
+        self._prober = Prober(secrets.engine_api_key, settings.scrape_interval, self._wake)
         self._watch = EngineWatch(settings, self._prober)
         self._gpus = GpuSampler(self._wake)
         self._host = describe_host()
@@ -77,9 +77,10 @@ class Sidecar:
             settings, secrets.engine_api_key, saved.attempts, ledger.stored_calibrations
         )
         self._narrator = Narrator(say)
-        self._signs = Signs(catching_up=True, stuck_after=settings.stuck_after)
+        self._signs = Signs(
+            vitals=Vitals(settings.stuck_after, settings.stall_after), catching_up=True
+        )
         now = time.monotonic()
-        self._progress, self._progressed_at = self._fold.progress, now
         self._committed_at = self._reported_at = self._whole_line_at = now
         self._committed: object = None
         self._reported: object = None
@@ -111,7 +112,9 @@ class Sidecar:
         self._calibrator.stop(self._fold)
         self._read(_LAST_READ)
         self._signs.calibrating = False
+        self._signs.catching_up &= not log_ended
         status, _ = self._commit(time.monotonic(), report=True)
+        self._source.close()
         self._ledger.close(self._calibrator.stored, _LAST_REPORT)
         status.warnings = self._warnings()
         self._narrator.tell(status, settled=not self._signs.catching_up)
@@ -128,17 +131,18 @@ class Sidecar:
         now = self._face.heartbeat = time.monotonic()
         if signs.catching_up and self._ledger.is_first_start and not self._settings.supervised:
             self._ledger.stamp_incidents(historical=True)
-        if not behind:
-            signs.catching_up = False
-            self._watch.update(fold, finding)
+        signs.catching_up &= behind or self._source.catching_up
+        is_current = not (behind or signs.catching_up)
+        if is_current:
+            self._watch.update(fold, finding, is_blind=bool(signs.vitals.blindness))
             self._waker.watch(self._source.folders)
         finding = self._watch.finding
+        if not signs.catching_up:
+            scrape, hangs = (finding.scrape, finding.scrape_hangs) if finding else (None, False)
+            signs.vitals.observe(fold, scrape, hangs, now)
         signs.probe_pending = self._watch.pending or self._gpus.pending
-        if self._calibrator.running or not (behind or signs.probe_pending):
+        if self._calibrator.running or (is_current and not signs.probe_pending):
             self._calibrator.step(fold, finding, self._gpus.gpus or [], now)
-        if fold.progress != self._progress:
-            self._progress, self._progressed_at = fold.progress, now
-        signs.seconds_without_progress = now - self._progressed_at
         signs.source_problem = next(iter(self._source.problems), None)
         signs.probe_problem = finding.problem if finding else None
         signs.calibrating = self._calibrator.running
@@ -170,6 +174,7 @@ class Sidecar:
         content = (
             (asdict(fold.lines), fold.life.version, fold.life.model, health, self._warnings()),
             (calibrator.note, calibrator.holds_readiness(now), self._gpus.gpus),
+            (fold.life.load, fold.life.baseline),
         )
         if report or (content != self._committed and now - self._committed_at >= _COMMIT_INTERVAL):
             status, self._face.snapshot = self._commit(now, report=report)
@@ -181,7 +186,7 @@ class Sidecar:
     def _commit(self, now: float, *, report: bool) -> tuple[LiveStatus, Snapshot]:
         ledger, fold, calibrator = self._ledger, self._fold, self._calibrator
         saved = ledger.checkpoint
-        saved.parsers, saved.chains = self._reader.save_parsers(), self._source.save()
+        saved.parsers, saved.place = self._reader.save_parsers(), self._source.save()
         saved.mid_line = self._reader.mid_line
         logged = fold.status()
         status = LiveStatus(
@@ -194,17 +199,19 @@ class Sidecar:
             health=judge(fold, self._signs),
             calibration=calibrator.shown,
             calibration_note=calibrator.note,
-            sources=logged.figure_sources(),
+            sources=fold.sources(logged),
             warnings=self._warnings(),
         )
         ledger.commit(calibrator.stored, status if report else None)
         self._committed_at = now
-        state = status.health.state
+        state, finding = status.health.state, self._watch.finding
+        # A launch script's chatter can make us blind before there is any engine.
+        is_up = fold.phase == "ready" or bool(finding and not finding.problem)
         return status, Snapshot(
             status=msgspec.json.encode(status),
-            histograms=msgspec.json.encode(fold.histograms),
+            histograms=msgspec.json.encode((fold.histograms, fold.scraped_histograms)),
             settled_errors=dict(fold.faults.settled),
-            ready=state == "ok" or (state == "calibrating" and not calibrator.holds_readiness(now)),
+            ready=state in SERVING and is_up and not calibrator.holds_readiness(now),
             health=state,
             unsent_reports=len(ledger.outbox.reports),
         )
@@ -212,3 +219,13 @@ class Sidecar:
     def _warnings(self) -> list[str]:
         shortfall = [self._calibrator.warning] if self._calibrator.warning else []
         return [*self._source.problems, *self._ledger.problems, *shortfall]
+
+
+def _open_source(settings: Settings, place: Place, wake: Callable[[], None]) -> Source:
+    if settings.journal:
+        return Journal(settings.journal, place.cursor, wake)
+    if settings.stream == "-":
+        return Stream(0, "standard input", wake)
+    if settings.stream:
+        return Stream(settings.stream, settings.stream, wake)
+    return Follower(settings.logs, place.chains)

@@ -1,5 +1,6 @@
 """A snapshot in Prometheus's format. What is unknown is left out."""
 
+import itertools
 from collections.abc import Iterator
 from typing import get_args
 
@@ -16,6 +17,7 @@ from prometheus_client.registry import Collector
 from agent.core.fold import Phase
 from agent.core.health import STATES
 from agent.core.histogram import Histogram
+from agent.core.scraped import CoarseHistogram
 from agent.core.status import LiveStatus
 from agent.sidecar.snapshot import Snapshot
 from parsers.events import ErrorKind
@@ -57,6 +59,9 @@ _HISTOGRAMS = {
 }
 # From 1 ms to 512 s. These are bounds of the histogram itself, so the counts are exact.
 _POWERS_OF_TWO = range(-10, 10)
+_decode_histograms = msgspec.json.Decoder(
+    tuple[dict[str, Histogram], dict[str, CoarseHistogram]]
+).decode
 
 
 def exposition(snapshot: Snapshot) -> bytes:
@@ -91,12 +96,23 @@ class _SnapshotCollector(Collector):
         yield GaugeMetricFamily(
             "enginewatch_unsent_reports", "Reports in the outbox.", snapshot.unsent_reports
         )
-        histograms = msgspec.json.decode(snapshot.histograms, type=dict[str, Histogram])
-        for figure, histogram in histograms.items():
-            name, text = _HISTOGRAMS[figure]
-            buckets = [(repr(2.0**power), histogram.count_up_to(power)) for power in _POWERS_OF_TWO]
-            buckets.append(("+Inf", histogram.count))
-            yield HistogramMetricFamily(f"enginewatch_{name}", text, buckets, histogram.sum)
+        yield from _histograms(*_decode_histograms(snapshot.histograms))
+
+
+def _histograms(
+    logged: dict[str, Histogram], scraped: dict[str, CoarseHistogram]
+) -> Iterator[Metric]:
+    for figure, (name, text) in _HISTOGRAMS.items():
+        # One series has one set of bounds, so it cannot mix the two.
+        if fine := logged.get(figure):
+            buckets = [(repr(2.0**power), fine.count_up_to(power)) for power in _POWERS_OF_TWO]
+            buckets.append(("+Inf", fine.count))
+            yield HistogramMetricFamily(f"enginewatch_{name}", text, buckets, fine.sum)
+        elif coarse := scraped.get(figure):
+            bounds = ("+Inf" if high is None else repr(high) for _, high, _ in coarse.buckets)
+            counts = itertools.accumulate(count for _, _, count in coarse.buckets)
+            buckets = list(dict(zip(bounds, counts, strict=True)).items())
+            yield HistogramMetricFamily(f"enginewatch_{name}", text, buckets, coarse.sum)
 
 
 def _one_of(name: str, label: str, values: tuple[str, ...], current: str) -> Metric:

@@ -1,23 +1,26 @@
-"""Asks the engine's health route, on a thread of its own."""
+"""Asks the engine's health route and its metrics, on a thread of its own."""
 
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
 from agent.core.network import is_loopback
-from agent.engines.client import EngineClient, EngineError
+from agent.core.scraped import Scrape
+from agent.engines.client import EngineClient, EngineError, EngineHangsError
 from agent.engines.dialect import Description
-from agent.hardware.host import has_ended, listener_on
+from agent.engines.registry import DIALECTS
+from agent.hardware.host import has_ended, listener_on, may_have_setting
 
-# vLLM logs a line for each probe, so a healthy engine is asked less often than its process is.
-_HEALTHY_INTERVAL, _FAILING_INTERVAL, _PROCESS_INTERVAL = 2.0, 0.5, 0.25
-_DESCRIBE_RETRY = 10.0
+# Most engines log a line for each question, so they are asked less often than their process is.
+_TICK, _FAILING_INTERVAL = 0.25, 0.5
+_DESCRIBE_RETRY, _SCRAPE_RETRY = 10.0, 60.0
 # TGI logs its ready line just before it binds the port.
 _FAILURES_THAT_COUNT = 2
+_EMPTY_SCRAPES_THAT_COUNT = 5
 
 
 class Target(NamedTuple):
@@ -26,6 +29,7 @@ class Target(NamedTuple):
     # A finding about an earlier start, or from before the engine was ready, says nothing now.
     start: int
     is_ready: bool
+    reloads: int = 0
 
 
 class Finding(NamedTuple):
@@ -35,14 +39,19 @@ class Finding(NamedTuple):
     process_ended: bool = False
     description: Description | None = None
     why_undescribed: str | None = None
+    scrape: Scrape | None = None
+    scrape_hangs: bool = False
 
 
 class Prober:
     """`finding` is written by the thread and only read by others."""
 
-    def __init__(self, api_key: str | None, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, api_key: str | None, scrape_interval: float, wake: Callable[[], None]
+    ) -> None:
         self.finding: Finding | None = None
-        self._api_key, self._wake = api_key, wake
+        self.log_shows_work = False
+        self._api_key, self._scrape_interval, self._wake = api_key, scrape_interval, wake
         self._target: Target | None = None
         self._retargeted = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
@@ -55,53 +64,79 @@ class Prober:
     def _run(self) -> None:
         while self._retargeted.wait():
             self._retargeted.clear()
-            if (target := self._target) is not None:
-                self._watch(target)
-
-    def _watch(self, target: Target) -> None:
-        client = EngineClient(target.url, self._api_key)
-        healthy = Finding(target)
-        process: psutil.Process | None = None
-        failures, describe_at, look_for_process = 0, 0.0, True
-        while not self._retargeted.is_set():
-            try:
-                client.check_health(target.backend)
-            except EngineError as error:
-                failures += 1
-                ended = process is not None and has_ended(process)
-                if ended or failures >= _FAILURES_THAT_COUNT:
-                    self._publish(healthy._replace(problem=str(error), process_ended=ended))
-                self._retargeted.wait(_FAILING_INTERVAL)
+            if (target := self._target) is None:
                 continue
-            if look_for_process or failures or (process and has_ended(process)):
-                process, look_for_process = _engine_process(target.url), False
-            failures = 0
-            if healthy.description is None and time.monotonic() >= describe_at:
-                healthy, describe_at = (
-                    _described(client, target),
-                    time.monotonic() + _DESCRIBE_RETRY,
-                )
-            self._publish(healthy)
-            self._pause(process)
-
-    def _pause(self, process: psutil.Process | None) -> None:
-        for _ in range(round(_HEALTHY_INTERVAL / _PROCESS_INTERVAL)):
-            if self._retargeted.wait(_PROCESS_INTERVAL) or (process and has_ended(process)):
-                return
-
-    def _publish(self, finding: Finding) -> None:
-        if finding != self.finding:
-            self.finding = finding
-            self._wake()
+            rounds = _Rounds(target, EngineClient(target.url, self._api_key), self._scrape_interval)
+            while not self._retargeted.is_set():
+                finding = rounds.look(self.log_shows_work)
+                if finding is not None and finding != self.finding:
+                    self.finding = finding
+                    self._wake()
+                self._retargeted.wait(_TICK)
 
 
-def _described(client: EngineClient, target: Target) -> Finding:
-    try:
-        return Finding(target, description=client.describe(target.backend))
-    except EngineError as error:
-        return Finding(target, why_undescribed=str(error))
+class _Rounds:
+    """The questions to one start of an engine, each when it is due."""
 
+    def __init__(self, target: Target, client: EngineClient, scrape_interval: float) -> None:
+        self._target, self._client, self._scrape_interval = target, client, scrape_interval
+        self._dialect = DIALECTS[target.backend]
+        self._finding = Finding(target)
+        self._process: psutil.Process | None = None
+        self._has_answered = self._may_sleep = False
+        self._failures = self._empty_scrapes = 0
+        self._health_due = self._describe_due = self._scrape_due = 0.0
 
-def _engine_process(url: str) -> psutil.Process | None:
-    parts = urlsplit(url)
-    return listener_on(parts.port) if parts.port and is_loopback(parts.hostname or "") else None
+    def look(self, log_shows_work: bool) -> Finding | None:
+        """None until there is something to say."""
+        ended = self._process is not None and has_ended(self._process)
+        if time.monotonic() >= self._health_due or (ended and not self._failures):
+            self._check_health(ended)
+        if not self._failures:
+            if self._finding.description is None and time.monotonic() >= self._describe_due:
+                self._describe()
+            if self._target.is_ready and time.monotonic() >= self._scrape_due:
+                self._scrape(log_shows_work)
+        return self._finding if self._has_answered or self._finding.problem else None
+
+    def _check_health(self, ended: bool) -> None:
+        try:
+            self._client.check_health(self._target.backend)
+        except EngineError as error:
+            self._failures += 1
+            self._health_due = time.monotonic() + _FAILING_INTERVAL
+            if ended or self._failures >= _FAILURES_THAT_COUNT:
+                self._update(problem=str(error), process_ended=ended, scrape=None)
+            return
+        if ended or self._failures or not self._has_answered:
+            parts = urlsplit(self._target.url)
+            is_local = is_loopback(parts.hostname or "")
+            self._process = listener_on(parts.port) if parts.port and is_local else None
+            self._may_sleep = may_have_setting(self._process, self._dialect.sleep_settings)
+        self._failures, self._has_answered = 0, True
+        self._health_due = time.monotonic() + self._dialect.health_interval
+        self._update(problem=None, process_ended=False)
+
+    def _describe(self) -> None:
+        self._describe_due = time.monotonic() + _DESCRIBE_RETRY
+        try:
+            self._update(
+                description=self._client.describe(self._target.backend), why_undescribed=None
+            )
+        except EngineError as error:
+            self._update(why_undescribed=str(error))
+
+    def _scrape(self, log_shows_work: bool) -> None:
+        scrape, hangs = None, False
+        if log_shows_work or not self._may_sleep:
+            try:
+                scrape = self._client.scrape(self._target.backend)
+                self._empty_scrapes = 0 if scrape else self._empty_scrapes + 1
+            except EngineError as error:
+                hangs = isinstance(error, EngineHangsError)
+        has_none = self._empty_scrapes >= _EMPTY_SCRAPES_THAT_COUNT
+        self._scrape_due = time.monotonic() + (_SCRAPE_RETRY if has_none else self._scrape_interval)
+        self._update(scrape=scrape, scrape_hangs=hangs)
+
+    def _update(self, **changes: Any) -> None:
+        self._finding = self._finding._replace(**changes)

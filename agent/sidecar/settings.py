@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from agent.calibration.plan import Options
+from parsers.registry import BACKENDS
 
 CalibrateWhen = Literal["startup", "idle", "never"]
 
@@ -14,6 +15,7 @@ class Settings(msgspec.Struct, kw_only=True):
     # Absolute names and globs, unless a stream (- or a named pipe) is read.
     logs: list[str] = []
     stream: str | None = None
+    journal: str | None = None
     # The logs are those that the parent of `run -- COMMAND` writes.
     supervised: bool = False
     backend: str | None = None
@@ -24,8 +26,18 @@ class Settings(msgspec.Struct, kw_only=True):
     labels: dict[str, str] = {}
     interval: float = 5.0
     stuck_after: float = 300.0
-    calibrate: CalibrateWhen = "startup"
+    stall_after: float = 60.0
+    # None leaves it to the backend.
+    calibrate: CalibrateWhen | None = None
     calibration: Options = msgspec.field(default_factory=Options)
+
+    @property
+    def scrape_interval(self) -> float:
+        return min(4.0, self.interval, self.stall_after / 4)
+
+    def when_to_calibrate(self, backend: str | None) -> CalibrateWhen:
+        by_default = backend not in BACKENDS or BACKENDS[backend].calibrates_by_default
+        return self.calibrate or ("startup" if by_default else "never")
 
 
 class Secrets(NamedTuple):

@@ -7,15 +7,17 @@ import io
 import itertools
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from agent.core.errors import UsageError
 from agent.core.reader import Batch
 from agent.tail.sniff import GZIP_MAGIC, UTF16_BOMS, is_binary
 from agent.tail.splitter import CHUNK, LineSplitter
+from parsers.registry import reading_order
 
 STDIN = Path("-")
+ARRIVALS_ONLY = "{} tells of requests as they arrive, not as they end; name RTP-LLM's access log."
 
 
 def expand(pattern: str) -> list[Path]:
@@ -31,6 +33,11 @@ def expand(pattern: str) -> list[Path]:
     return [path for _, path in sorted(stamped)]
 
 
+def in_reading_order(paths: Iterable[Path]) -> list[Path]:
+    ranked = [(order, path) for path in paths if (order := reading_order(path.name)) is not None]
+    return [path for _, path in sorted(ranked, key=lambda pair: pair[0])]
+
+
 def find_logs(patterns: Sequence[str]) -> list[Path]:
     paths: dict[Path, Path] = {}
     for pattern in patterns:
@@ -42,7 +49,9 @@ def find_logs(patterns: Sequence[str]) -> list[Path]:
             raise UsageError(f"{pattern}: no such file; check the path.")
         for path in found:
             paths.setdefault(path.resolve(), path)
-    return list(paths.values())
+    if not (ordered := in_reading_order(paths.values())):
+        raise UsageError(ARRIVALS_ONLY.format(patterns[0]))
+    return ordered
 
 
 def unreadable(path: object, error: OSError) -> str:

@@ -8,10 +8,11 @@ from pathlib import Path
 from agent.core.errors import UsageError
 from agent.core.reader import Batch
 from agent.tail.chain import Chain, SavedChain
-from agent.tail.finished import expand, unreadable
+from agent.tail.finished import ARRIVALS_ONLY, expand, in_reading_order, unreadable
 from agent.tail.log_file import Identity
 from agent.tail.rotations import original_of
 from agent.tail.sniff import GZIP_MAGIC, HEAD, UTF16_BOMS, is_binary
+from agent.tail.source import Place
 
 
 def check_followable(patterns: Sequence[str]) -> None:
@@ -20,6 +21,8 @@ def check_followable(patterns: Sequence[str]) -> None:
         path: str | Path = pattern
         try:
             for path in expand(pattern):
+                if str(path) == pattern and not in_reading_order([path]):
+                    raise UsageError(ARRIVALS_ONLY.format(path))
                 with path.open("rb") as file:
                     head = file.read(HEAD)
                 if head.startswith(UTF16_BOMS):
@@ -35,7 +38,7 @@ def check_followable(patterns: Sequence[str]) -> None:
 
 
 class Follower:
-    ended = False
+    ended = catching_up = False
 
     def __init__(self, patterns: Sequence[str], saved: Sequence[SavedChain] = ()) -> None:
         self._patterns = patterns
@@ -48,8 +51,8 @@ class Follower:
         named = {Path(pattern).parent for pattern in self._patterns}
         return named | {path.parent for path in self._chains}
 
-    def save(self) -> list[SavedChain]:
-        return [chain.save() for chain in self._chains.values()]
+    def save(self) -> Place:
+        return Place([chain.save() for chain in self._chains.values()])
 
     def close(self) -> None:
         for chain in self._chains.values():
@@ -65,7 +68,8 @@ class Follower:
                 chain.refresh(batch, set().union(*others))
             except OSError as error:
                 self.problems.append(unreadable(error.filename or path, error))
-        for path, chain in list(self._chains.items()):
+        for path in in_reading_order(self._chains):
+            chain = self._chains[path]
             try:
                 if chain.read(batch):
                     batch.more = True
@@ -98,7 +102,7 @@ class Follower:
         # A glob can match a log's rotations too. They belong to that log's chain.
         known = {*found, *self._chains}
         with_history = {original for path in found if (original := original_of(path)) in known}
-        self._matched = [path for path in found if original_of(path) not in known]
+        self._matched = [path for path in in_reading_order(found) if original_of(path) not in known]
         for path in self._matched:
             if path not in self._chains:
                 rotated_ns = 0 if path in with_history else None

@@ -3,16 +3,30 @@
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
+
 from agent.core.reader import Batch
 from agent.tail.chain import SavedChain
 
 
+class Place(msgspec.Struct):
+    """Where to go on after a restart."""
+
+    chains: list[SavedChain] = []
+    cursor: str | None = None
+
+
 class Source(Protocol):
-    # Why some of the log cannot be read at present.
-    problems: list[str]
+    @property
+    def problems(self) -> list[str]:
+        """Why some of the log cannot be read at present."""
 
     @property
     def ended(self) -> bool: ...
+
+    @property
+    def catching_up(self) -> bool:
+        """More of the log's history may be on its way, though a poll found nothing."""
 
     @property
     def folders(self) -> set[Path]:
@@ -21,4 +35,6 @@ class Source(Protocol):
     def poll(self) -> Batch:
         """What has arrived, a bounded amount at a time. Never waits."""
 
-    def save(self) -> list[SavedChain]: ...
+    def save(self) -> Place: ...
+
+    def close(self) -> None: ...

@@ -1,31 +1,46 @@
-"""Follows standard input or a named pipe. What was not read cannot be read later."""
+"""Follows a pipe. What was not read cannot be read later."""
 
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from agent.core.reader import Batch
-from agent.tail.chain import SavedChain
 from agent.tail.sniff import is_binary
+from agent.tail.source import Place
 from agent.tail.splitter import CHUNK, LineSplitter
 
 _BUFFERED_CHUNKS = 16
+# `tail -n +1 -F` and `docker logs -f` send the history first. A pause is taken for its end,
+# and a busy engine, which never pauses, gets this long.
+_QUIET, _LONGEST_HISTORY = 0.3, 5.0
 
 
 class Stream:
-    def __init__(self, name: str, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, pipe: int | str, title: str, wake: Callable[[], None], quiet: float = _QUIET
+    ) -> None:
+        """`pipe` is a descriptor or the name of a named pipe."""
         self.problems: list[str] = []
         self.folders: set[Path] = set()
         self.ended = False
         self._splitter = LineSplitter()
         self._chunks: queue.Queue[bytes] = queue.Queue(_BUFFERED_CHUNKS)
-        threading.Thread(target=self._pump, args=(name, wake), daemon=True).start()
+        self._quiet = quiet
+        self._began = self._last_arrival = time.monotonic()
+        threading.Thread(target=self._pump, args=(pipe, title, wake), daemon=True).start()
+
+    @property
+    def catching_up(self) -> bool:
+        until = min(self._last_arrival + self._quiet, self._began + _LONGEST_HISTORY)
+        return not self.ended and time.monotonic() < until
 
     def poll(self) -> Batch:
         batch = Batch()
         if not self._chunks.empty():
+            self._last_arrival = time.monotonic()
             if chunk := self._chunks.get():
                 self._splitter.feed(chunk, batch)
             else:
@@ -34,13 +49,15 @@ class Stream:
             batch.more = not self._chunks.empty()
         return batch
 
-    def save(self) -> list[SavedChain]:
-        return []
+    def save(self) -> Place:
+        return Place()
 
-    def _pump(self, name: str, wake: Callable[[], None]) -> None:
-        title = "standard input" if name == "-" else name
+    def close(self) -> None:
+        """The thread that reads ends with the process."""
+
+    def _pump(self, pipe: int | str, title: str, wake: Callable[[], None]) -> None:
         try:
-            descriptor = 0 if name == "-" else os.open(name, os.O_RDONLY)
+            descriptor = pipe if isinstance(pipe, int) else os.open(pipe, os.O_RDONLY)
             chunk = os.read(descriptor, CHUNK)
             if is_binary(chunk):
                 self.problems = [f"{title} is binary; pipe in the engine's text output."]

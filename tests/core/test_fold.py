@@ -1,10 +1,7 @@
 import pytest
 
 from agent.core import markers
-from agent.core.fold import Fold
-from agent.core.health import Signs, judge
 from agent.core.reader import Batch, Reader
-from parsers.events import Stage, Starting
 from tests.support.logs import (
     each_golden_log,
     golden_lines,
@@ -61,32 +58,3 @@ def test_an_exit_is_judged_with_the_log(lines, exit_status, requested, phase, wo
 
 def test_a_marker_in_an_engine_s_own_log_is_just_a_line():
     assert status_of([*tgi_start(), marker(markers.EXIT, 1, False)])["phase"] == "ready"
-
-
-def test_waiting_lines_are_no_progress():
-    fold = Fold()
-    for event in (Starting(0), Stage("weights", 1, (2,))):
-        fold.apply(event)
-    progress = fold.progress
-    fold.apply(Stage("weights", 11, (2,)))
-    assert fold.progress == progress
-    health = judge(fold, Signs(seconds_without_progress=360))
-    assert (health.state, health.reason) == (
-        "stuck",
-        "stuck in weights for 6 min, waiting on rank 2",
-    )
-    assert judge(fold, Signs(seconds_without_progress=299)).state == "loading"
-
-
-@pytest.mark.parametrize(
-    ("signs", "state"),
-    [
-        (Signs(), "ok"),
-        (Signs(catching_up=True), "unknown"),
-        (Signs(probe_pending=True), "unknown"),
-        (Signs(probe_problem="refused"), "unreachable"),
-        (Signs(calibrating=True), "calibrating"),
-    ],
-)
-def test_a_ready_log_alone_does_not_make_an_engine_ok(signs, state):
-    assert judge(Fold(phase="ready"), signs).state == state

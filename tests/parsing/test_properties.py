@@ -1,6 +1,9 @@
 """What holds for every parser, on every golden log."""
 
+import contextlib
 import json
+import random
+import re
 
 import msgspec
 import pytest
@@ -9,6 +12,8 @@ from hypothesis import strategies as st
 
 from agent.core.fold import Fold
 from agent.core.reader import Batch, Reader
+from agent.core.vitals import UNKNOWN_LINES_FOR_BLIND
+from parsers.base import BrokenRecordError
 from parsers.registry import BACKENDS
 from tests.support.logs import (
     GOLDEN,
@@ -21,6 +26,7 @@ from tests.support.logs import (
 )
 
 ALL_LINES = sorted({line[:400] for log in GOLDEN for line in lines_of(log.read_bytes())})
+NOISE = ["", "9" * 30, "9" * 5000, "-", '"', "{", "\\", "\x1b", "nan", "é", ".", "²"]
 STAMP = "2026-01-01T00:00:00.000104729Z"
 
 
@@ -74,12 +80,26 @@ def cri(line):
     return [*(f"{STAMP} stderr P {piece}" for piece in first), f"{STAMP} stderr F {last}"]
 
 
+def journal(line):
+    *first, last = pieces(line)
+    entries = [{"MESSAGE": piece, "_LINE_BREAK": "line-max"} for piece in first]
+    entries.append({"MESSAGE": last if last.isprintable() else list(last.encode())})
+    return [json.dumps({**entry, "__CURSOR": "s=1"}) for entry in entries]
+
+
 ENVELOPES = {
     "docker": docker,
     "cri": cri,
     "crlf": lambda line: [f"{line}\r"],
     "compose": lambda line: [f"engine-1  | {line}"],
     "kubectl": lambda line: [f"[pod/chat-0/engine] {line}"],
+    "ray": lambda line: [f"(Actor[chat] pid=1202, ip=192.0.2.5) {line}"],
+    "colour": lambda line: [f"\x1b[2m{line}\x1b[0m"],
+    "journalctl": lambda line: (
+        [f"Dec  5 07:15:00 gpu-1 engine[812]: {line.rstrip()}"] * bool(line.strip())
+    ),
+    "journalctl -o short-iso": lambda line: [f"2026-12-05T07:15:00+0000 gpu-1 engine[812]: {line}"],
+    "journalctl -o json": journal,
     "docker logs -t": lambda line: [f"{STAMP} {line}"],
 }
 
@@ -90,6 +110,11 @@ def test_an_envelope_changes_nothing(log):
     if log.stem.endswith("-compose"):  # it has one already
         lines = [line.partition(" | ")[2] for line in lines]
     clean = without_line_counts(status_of(lines, backend))
+    if log.stem.endswith("-ray"):
+        lines = [
+            re.sub(r"^\(.*? pid=.*?\) ", "", re.sub(r"\x1b\[\d*m", "", line), count=1)
+            for line in lines
+        ]
     for name, wrap in ENVELOPES.items():
         wrapped = [piece for line in lines for piece in wrap(line)]
         assert without_line_counts(status_of(wrapped, backend)) == clean, name
@@ -121,7 +146,7 @@ def test_a_second_start_doubles_the_totals(log):
 def mangled_lines(draw):
     line = draw(st.sampled_from(ALL_LINES))
     cut = draw(st.integers(0, len(line)))
-    noise = draw(st.sampled_from(["", "9" * 30, "-", '"', "{", "\\", "\x1b", "nan", "é"]))
+    noise = draw(st.sampled_from(NOISE))
     return draw(st.sampled_from([line, line[:cut], line[:cut] + noise + line[cut:]]))
 
 
@@ -134,6 +159,39 @@ def test_mangled_lines_leave_a_state_that_can_be_stored(backend, lines):
     fold = msgspec.json.decode(msgspec.json.encode(reader.fold), type=Fold)
     assert document(Reader(backend, fold)) == document(reader)
     assert fold.lines.read == len(lines)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_parser_never_raises_but_to_say_that_a_record_is_broken(backend):
+    chance, parser, events = random.Random(0), BACKENDS[backend].parser(), 0
+    own = [
+        line for log in GOLDEN if log.parent.name == backend for line in lines_of(log.read_bytes())
+    ]
+    for line in chance.choices(own, k=20_000):
+        cut = chance.randint(0, len(line))
+        line = line[:cut] + chance.choice(NOISE) + line[chance.choice([cut, cut + 1, len(line)]) :]
+        with contextlib.suppress(BrokenRecordError):
+            events += len(list(parser.feed(line)))
+        assert {parser.knows(line), parser.recognises(line)} <= {True, False}
+    assert events > 0
+
+
+@each_golden_log
+def test_a_log_that_has_lost_its_head_is_never_another_engine_s(log):
+    lines = lines_of(log.read_bytes())
+    backends = {
+        status_of(lines[cut:])["backend"] for cut in range(0, len(lines), len(lines) // 8 + 1)
+    }
+    assert backends <= {log.parent.name, None}
+
+
+@each_golden_log
+def test_no_golden_log_looks_foreign_while_its_engine_serves(log):
+    reader, worst = Reader(named_backend(log)), 0
+    for line in lines_of(log.read_bytes()):
+        reader.feed(Batch([line]))
+        worst = max(worst, reader.fold.unknown_lines * (reader.fold.phase == "ready"))
+    assert worst < UNKNOWN_LINES_FOR_BLIND
 
 
 def test_state_that_cannot_be_restored_is_dropped_and_the_totals_stay():

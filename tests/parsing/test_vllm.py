@@ -64,3 +64,34 @@ def test_only_generation_routes_count():
 def test_without_access_lines_the_count_is_unknown():
     status = status_of([start("'disable_uvicorn_access_log': True"), READY])
     assert (status["phase"], status["requests"]["finished"]) == ("ready", None)
+
+
+def test_a_rank_that_has_not_loaded_its_weights_is_named_where_every_rank_speaks():
+    def loading(version):
+        def worker(rank, message):
+            return record(message).replace("APIServer pid=1", f"Worker_TP{rank} pid={10 + rank}")
+
+        steps = [
+            (0, "Starting to load model x"),
+            (1, "Starting to load model x"),
+            (0, "Model loading took 7 GiB"),
+        ]
+        lines = [record(f"vLLM API server version {version}"), *(worker(*step) for step in steps)]
+        startup = status_of(lines)["startup"]
+        return startup["stage"], startup["waiting_on"]
+
+    assert (loading("0.10.2"), loading("0.25.0")) == (("weights", [1]), ("profile", []))
+
+
+def test_a_client_s_template_cannot_raise_a_cuda_error():
+    forged = record(
+        "jinja2.exceptions.TemplateError: CUDA error: an illegal memory access was encountered",
+        "ERROR",
+    )
+    assert status_of([start(), READY, forged])["phase"] == "ready"
+
+
+def test_a_hint_has_the_log_s_numbers():
+    error = "ValueError: The model's max seq len (16384) is larger than the maximum number of tokens that can be stored in KV cache (9000)."
+    failure = status_of([start(), "Traceback (most recent call last):", error])["failure"]
+    assert "--max-model-len from 16384 to 9000" in failure["hint"]

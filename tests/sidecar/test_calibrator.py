@@ -12,7 +12,9 @@ from agent.sidecar.prober import Finding, Target
 from agent.sidecar.settings import Settings
 from parsers.events import Certainty, Described, Diagnosis, Error, Finished, Ready, Starting
 
-FINDING = Finding(Target("http://unused", "tgi", 1, True), description=Description(backend="tgi"))
+FINDING = Finding(
+    Target("http://unused", "tgi", 1, True), description=Description(backend="tgi", model="m")
+)
 
 
 class SilentChild:

@@ -9,7 +9,7 @@ from tests.support.programs import bearer, http
 
 def serve(token):
     listener = socket.create_server(("127.0.0.1", 0))
-    face = http_face.HttpFace(listener, token, Snapshot(b"{}", b"{}", {}, True, "ok", 0))
+    face = http_face.HttpFace(listener, token, Snapshot(b"{}", b"[{},{}]", {}, True, "ok", 0))
     return face, f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 

@@ -170,4 +170,4 @@ def test_old_rotations_are_let_go(watched):
         watched.rename()
         watched.read()
     assert watched.lines == watched.written
-    assert len(watched.follower.save()[0].files) <= 8
+    assert len(watched.follower.save().chains[0].files) <= 8

@@ -43,7 +43,7 @@ class Watched:
         raise AssertionError("the follower never reaches the end")
 
     def restart(self):
-        saved = msgspec.json.encode(self.follower.save())
+        saved = msgspec.json.encode(self.follower.save().chains)
         self.follower.close()
         self.follower = Follower(self._patterns, msgspec.json.decode(saved, type=list[SavedChain]))
 

@@ -1,0 +1,46 @@
+"""What is known of an engine's latest start."""
+
+import msgspec
+from msgspec.structs import asdict
+
+from agent.core.scraped import Scrape
+from agent.core.status import CurrentLoad, Limits
+from agent.core.timeline import Timeline
+from parsers.events import Setting
+
+
+class Life(msgspec.Struct):
+    version: str | None = None
+    model: str | None = None
+    port: int | None = None
+    settings: dict[str, Setting] = {}
+    advice: list[str] = []
+    capacity: Limits = msgspec.field(default_factory=Limits)
+    timeline: Timeline = msgspec.field(default_factory=Timeline)
+    # We launched it, and its own first line has yet to come.
+    unannounced: bool = False
+    served: bool = False
+    reloads: int = 0
+    ready_line_seen: bool = False
+    ready_at: float | None = None
+    # It served for long enough that a failure now is no part of a crash loop.
+    stable: bool = False
+    accepted: int = 0
+    ended: int = 0
+    logged_load: CurrentLoad = msgspec.field(default_factory=CurrentLoad)
+    scraped_load: CurrentLoad = msgspec.field(default_factory=CurrentLoad)
+    # Each figure has one source in a start: the first to supply it.
+    logged: set[str] = set()
+    scraped: set[str] = set()
+    baseline: Scrape | None = None
+
+    @property
+    def requests(self) -> int:
+        """Some logs show a request when it begins, others only when it ends."""
+        return max(self.accepted, self.ended)
+
+    @property
+    def load(self) -> CurrentLoad:
+        """Logs give the load seldom, or not when idle, so a scrape comes first."""
+        fresher = {name: v for name, v in asdict(self.scraped_load).items() if v is not None}
+        return msgspec.structs.replace(self.logged_load, **fresher)

@@ -1,0 +1,25 @@
+"""MLC LLM's API. It has no health route, and its /metrics is not in Prometheus's format."""
+
+import re
+
+from agent.core.scraped import Scrape
+from agent.engines import openai
+from agent.engines.dialect import Dialect, Routes
+
+# completion_tokens_sum<TAB>4211
+_TOTAL = re.compile(r"^(prompt|completion)_tokens_sum\s+(\d{1,18})(?:\.0*)?\s*$", re.MULTILINE)
+_FIGURES = {"prompt": "prompt_tokens", "completion": "output_tokens"}
+
+
+def _scrape(engine: Routes) -> Scrape | None:
+    found = _TOTAL.findall(engine.text("/metrics") or "")
+    tokens = {_FIGURES[name]: int(total) for name, total in found}
+    return Scrape(tokens=tokens, progress=tuple(tokens.values())) if tokens else None
+
+
+DIALECT = Dialect(
+    lambda engine: openai.describe(engine, "mlc-llm", owner="MLC-LLM"),
+    openai.ROUTES,
+    _scrape,
+    health_path="/v1/models",
+)

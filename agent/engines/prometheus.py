@@ -1,0 +1,119 @@
+"""Reads an engine's /metrics by a table of names."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from agent.core.scraped import Buckets, Scrape
+from agent.core.status import CurrentLoad
+from agent.engines.dialect import Routes
+
+Names = tuple[str, ...]
+# Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
+_REPLICA_LABELS = ("engine", "dp_rank")
+
+
+class Metrics(NamedTuple):
+    """Names without the prefix. Of several for one figure, the first that is published counts."""
+
+    prefix: str
+    running: Names
+    waiting: Names
+    kv_usage: Names = ()
+    tokens: Mapping[str, Names] = {}
+    histograms: Mapping[str, Names] = {}
+    # All of these count.
+    progress: Names = ()
+    served: Names = ()
+
+    def scrape(self, engine: Routes) -> Scrape | None:
+        return self.read(engine.text("/metrics") or "")
+
+    def read(self, text: str) -> Scrape | None:
+        """None if the text has none of the names."""
+        series = self._series(text)
+        if not series:
+            return None
+
+        def first(names: Names, ending: str = "") -> str:
+            return next((name for name in names if name + ending in series), "")
+
+        running, waiting, usage = (
+            _by_replica(series.get(first(names), ()))
+            for names in (self.running, self.waiting, self.kv_usage)
+        )
+        histograms = {figure: first(names, "_bucket") for figure, names in self.histograms.items()}
+        return Scrape(
+            load=CurrentLoad(
+                running=round(sum(running)) if running else None,
+                waiting=round(sum(waiting)) if waiting else None,
+                kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
+            ),
+            tokens={
+                figure: round(_total(series[name]))
+                for figure, names in self.tokens.items()
+                if (name := first(names))
+            },
+            histograms={
+                figure: _buckets(series[f"{name}_bucket"], _total(series.get(f"{name}_sum", ())))
+                for figure, name in histograms.items()
+                if name
+            },
+            progress=tuple(_total(series.get(name, ())) for name in self.progress),
+            served=_total(series[name]) if (name := first(self.served)) else None,
+        )
+
+    def _series(self, text: str) -> dict[str, list[Sample]]:
+        names = {*self.running, *self.waiting, *self.kv_usage, *self.progress, *self.served}
+        names.update(*self.tokens.values(), *self.histograms.values())
+        # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
+        prefixes = [f"{ray}{self.prefix}{mark}" for ray in ("", "ray_") for mark in ":_"]
+        wanted = tuple(prefix + name for prefix in prefixes for name in names)
+        series = defaultdict(list)
+        for line in text.splitlines():
+            if line.startswith(wanted):
+                for sample in _samples(line):
+                    name = sample.name.removeprefix("ray_")[len(self.prefix) + 1 :]
+                    series[name].append(sample)
+        return dict(series)
+
+
+def _samples(line: str) -> list[Sample]:
+    try:
+        samples = [
+            each for family in text_string_to_metric_families(line) for each in family.samples
+        ]
+    except (ValueError, IndexError):
+        return []
+    return [sample for sample in samples if 0 <= sample.value < 1e18]
+
+
+def _total(samples: Iterable[Sample]) -> float:
+    return sum(sample.value for sample in samples)
+
+
+def _by_replica(samples: Iterable[Sample]) -> list[float]:
+    values: dict[object, float] = {}
+    for sample in samples:
+        replica = tuple(sample.labels.get(label) for label in _REPLICA_LABELS)
+        values[replica] = max(values.get(replica, 0), sample.value)
+    return list(values.values())
+
+
+def _buckets(samples: Iterable[Sample], total: float) -> Buckets:
+    up_to: dict[float, int] = defaultdict(int)
+    for sample in samples:
+        try:
+            bound = float(sample.labels["le"])
+        except (KeyError, ValueError):
+            continue
+        if bound >= 0:
+            up_to[bound] += round(sample.value)
+    bounds = sorted(bound for bound in up_to if math.isfinite(bound))
+    rising = [0, *itertools.accumulate((up_to[bound] for bound in (*bounds, math.inf)), max)]
+    return Buckets(bounds, [after - before for before, after in itertools.pairwise(rising)], total)

@@ -1,0 +1,42 @@
+"""SGLang's API. Its /metrics needs --enable-metrics."""
+
+from msgspec.structs import replace
+
+from agent.engines import openai
+from agent.engines.dialect import Description, Dialect, Routes, text_in
+from agent.engines.prometheus import Metrics
+
+_METRICS = Metrics(
+    "sglang",
+    running=("num_running_reqs",),
+    waiting=("num_queue_reqs",),
+    kv_usage=("token_usage",),
+    tokens={
+        "prompt_tokens": ("prompt_tokens_total",),
+        "output_tokens": ("generation_tokens_total",),
+    },
+    histograms={
+        "e2e": ("e2e_request_latency_seconds",),
+        "queue": ("queue_time_seconds",),
+        "ttft": ("time_to_first_token_seconds",),
+        "tpot": ("inter_token_latency_seconds", "time_per_output_token_seconds"),
+    },
+    # The token totals move only when a request ends.
+    progress=(
+        "generation_tokens_total",
+        "prompt_tokens_total",
+        "realtime_tokens_total",
+        "num_used_tokens",
+        "inter_token_latency_seconds_count",
+    ),
+)
+
+
+def _describe(engine: Routes) -> Description | None:
+    found = openai.describe(engine, "sglang", owner="sglang")
+    # This reply also has the API key in clear. Only the version is taken.
+    return found and replace(found, version=text_in(engine.json("/get_server_info"), "version"))
+
+
+# From 0.5 /health generates a token when the engine is idle, and waits up to 20 s for it.
+DIALECT = Dialect(_describe, openai.ROUTES, _METRICS.scrape, health_timeout=25, health_interval=5)

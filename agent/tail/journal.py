@@ -1,0 +1,123 @@
+"""Follows a systemd unit's journal through `journalctl`, from a saved cursor."""
+
+import re
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.core import markers
+from agent.core.reader import Batch
+from agent.tail.source import Place
+from agent.tail.stream import Stream
+from parsers.envelopes import MAX_LINE
+from parsers.journal_entry import Entry, read_entry
+
+_RESTART_AFTER = 5.0
+# journalctl can search for a while before it prints the first entry.
+_QUIET = 1.0
+# vllm.service: Main process exited, code=killed, status=9/KILL
+_EXITED = re.compile(r"\S+: Main process exited, code=(exited|killed|dumped), status=(\d{1,3})")
+_STOPPED = ("Stopping ", "Stopped ")
+_NO_ACCESS = ("insufficient permissions", "not seeing messages")
+
+
+class Journal:
+    ended = False
+
+    def __init__(self, unit: str, cursor: str | None, wake: Callable[[], None]) -> None:
+        self.folders: set[Path] = set()
+        self._unit, self._cursor, self._wake = unit, cursor, wake
+        self._began = time.time()
+        self._seen_new = False
+        self._complaint: str | None = None
+        self._start()
+
+    @property
+    def problems(self) -> list[str]:
+        if self._complaint is None and self._cursor is None and not self.catching_up:
+            return [
+                f"waiting for {self._unit}: its journal has no entries that this user can read."
+            ]
+        return [self._complaint] if self._complaint else []
+
+    @property
+    def catching_up(self) -> bool:
+        return not self._seen_new and self._stream.catching_up
+
+    def save(self) -> Place:
+        return Place(cursor=self._cursor)
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
+
+    def poll(self) -> Batch:
+        if self._stream.ended and time.monotonic() - self._started >= _RESTART_AFTER:
+            self.close()
+            self._start()
+        batch = self._stream.poll()
+        entries, batch.lines = batch.lines, []
+        for line in entries:
+            try:
+                self._take(read_entry(line), batch)
+            except ValueError:
+                batch.unreadable += 1
+        return batch
+
+    def _start(self) -> None:
+        # --cursor repeats the entry that it names, which shows whether the journal still has it.
+        place = [f"--cursor={self._cursor}"] if self._cursor else []
+        command = ["journalctl", f"--unit={self._unit}", "--output=json", "--all", "--follow"]
+        self._process = subprocess.Popen(
+            [*command, "--no-tail", *place],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        self._stream = Stream(self._process.stdout.fileno(), "journalctl", self._wake, _QUIET)
+        self._started, self._expected = time.monotonic(), self._cursor
+        self._pieces: list[str] = []
+        threading.Thread(target=self._listen, args=(self._process,), daemon=True).start()
+
+    def _listen(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stderr
+        for line in iter(process.stderr.readline, b""):
+            said = line.decode(errors="replace").strip()
+            if any(words in said for words in _NO_ACCESS):
+                said = "this user may not read the journal; add it to the group systemd-journal."
+            if not line.startswith(b" "):
+                self._complaint = f"journalctl: {said[:200]}"
+                self._wake()
+
+    def _take(self, entry: Entry, batch: Batch) -> None:
+        expected, self._expected, self._complaint = self._expected, None, None
+        if expected is not None:
+            if entry.cursor == expected:
+                return
+            batch.gaps += 1
+        self._seen_new |= int(entry.microseconds or 0) / 1e6 > self._began
+        if entry.pid == "1":
+            batch.lines += _told_by_systemd(entry.text)
+        else:
+            is_too_long = sum(map(len, self._pieces)) > MAX_LINE
+            if not is_too_long:
+                self._pieces.append(entry.text.replace(markers.MARK, ""))
+            if entry.is_partial:
+                return
+            batch.oversized += is_too_long
+            batch.lines += [] if is_too_long else "".join(self._pieces).split("\n")
+            self._pieces = []
+        if not self._pieces:
+            self._cursor = entry.cursor or self._cursor
+
+
+def _told_by_systemd(message: str) -> list[str]:
+    """systemd is the engine's parent here, and knows how it ended."""
+    if exited := _EXITED.match(message):
+        status = int(exited[2]) * (1 if exited[1] == "exited" else -1)
+        return [markers.line(markers.EXIT, status, False)]
+    return [markers.line(markers.EXIT, "unknown", True)] if message.startswith(_STOPPED) else []

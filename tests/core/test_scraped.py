@@ -1,0 +1,132 @@
+"""Engines' metrics, read and folded into the status."""
+
+import json
+
+import msgspec
+import pytest
+
+from agent.core.fold import Fold
+from agent.core.scraped import Buckets, Scrape
+from agent.core.status import CurrentLoad
+from agent.engines.registry import DIALECTS
+from parsers.events import Finished, Starting
+from tests.support.logs import CORPUS
+
+
+class Pages(dict):
+    def text(self, path):
+        return self.get(path)
+
+    def json(self, path):
+        return json.loads(self.get(path, "null"))
+
+
+def scrape(backend, text, path="/metrics"):
+    return DIALECTS[backend].scrape(Pages({path: text}))
+
+
+def reading(tokens, counts=(0, 0, 0), bounds=(1.0, 2.0)):
+    return Scrape(
+        tokens={"output_tokens": tokens},
+        histograms={"e2e": Buckets(list(bounds), list(counts), sum(counts))},
+    )
+
+
+def test_real_vllm_metrics_supply_what_its_log_lacks():
+    fold = Fold()
+    fold.absorb(scrape("vllm", (CORPUS / "vllm/healthy.metrics.txt").read_text()))
+    status = fold.status()
+    assert (status.requests.prompt_tokens, status.requests.output_tokens) == (1602, 250)
+    assert (status.latency.e2e.count, status.latency.e2e.approximate) == (19, True)
+    assert status.latency.e2e.sum == pytest.approx(121.934, abs=0.001)
+    assert (status.requests.finished, status.load.running) == (None, 0)
+    assert fold.sources(status)["latency.ttft"] == "metrics"
+
+
+def test_real_llamacpp_metrics_supply_the_queue_only():
+    found = scrape("llamacpp", (CORPUS / "llamacpp/healthy.metrics.txt").read_text())
+    assert (found.load, found.totals()) == (CurrentLoad(0, 0), {})
+
+
+def test_old_names_and_replicas():
+    text = """
+vllm:num_requests_running{engine="0"} 2
+vllm:num_requests_running{engine="1"} 3
+vllm:num_requests_waiting_by_reason{engine="0"} 99
+vllm:gpu_cache_usage_perc{engine="0"} 0.2
+vllm:gpu_cache_usage_perc{engine="1"} 0.4
+vllm:generation_tokens_total{engine="0"} 1e3
+vllm:generation_tokens_total{engine="1"} NaN
+vllm:time_per_output_token_seconds_bucket{le="0.1"} 4
+vllm:time_per_output_token_seconds_bucket{le="+Inf"} 5
+vllm:time_per_output_token_seconds_sum 0.7
+vllm:prompt_tokens_total{broken
+"""
+    found = scrape("vllm", text)
+    assert (found.load, found.tokens) == (CurrentLoad(5, None, 0.3), {"output_tokens": 1000})
+    assert found.histograms == {"tpot": Buckets([0.1], [4, 1], 0.7)}
+
+
+def test_sglang_s_ranks_repeat_a_gauge_and_its_replicas_add_up():
+    text = "".join(
+        f'sglang_num_queue_reqs{{dp_rank="{dp}",tp_rank="{tp}"}} 3\n'
+        for dp in (0, 1)
+        for tp in (0, 1)
+    )
+    assert scrape("sglang", text).load.waiting == 6
+
+
+def test_mlc_s_own_format():
+    text = "prompt_tokens_sum\t120\ncompletion_tokens_sum\t45\nlast_finished_request_prompt_tokens\t7\nx_mean{batch_size=4}\t0.1\n"
+    assert scrape("mlc-llm", text).tokens == {"prompt_tokens": 120, "output_tokens": 45}
+
+
+def test_rtp_llm_s_worker_status_in_both_eras():
+    old = {"alive": True, "total_kv_cache": 1000, "available_kv_cache": 750, "onflight_requests": 3}
+    replica = {
+        "total_kv_cache": "1000",
+        "available_kv_cache": "500",
+        "running_task_info": [{}, {"is_waiting": True}],
+    }
+    new = {"alive": True, "running_query_len": 0, **replica, "results": [replica, replica]}
+    assert scrape("rtp-llm", json.dumps(old), "/worker_status").load == CurrentLoad(3, None, 0.25)
+    assert scrape("rtp-llm", json.dumps(new), "/worker_status").load == CurrentLoad(2, 2, 0.5)
+
+
+@pytest.mark.parametrize("backend", DIALECTS)
+@pytest.mark.parametrize("page", ["null", "[1]", '{"data": [7]}', '"text"'])
+def test_a_page_of_something_else_says_nothing(backend, page):
+    pages = Pages.fromkeys(
+        ("/metrics", "/slots", "/worker_status", "/props", "/info", "/api/version"), page
+    )
+    assert (DIALECTS[backend].scrape(pages), DIALECTS[backend].describe(pages)) == (None, None)
+
+
+def test_totals_outlast_repeats_resets_restarts_and_checkpoints():
+    fold = Fold()
+    for each in (
+        reading(10, (1, 0, 0)),
+        reading(10, (1, 0, 0)),
+        None,
+        reading(25, (1, 2, 0)),
+        reading(5, (1, 0, 0)),
+    ):
+        fold.absorb(each)
+        fold = msgspec.json.decode(msgspec.json.encode(fold), type=Fold)
+    assert (fold.requests.output_tokens, fold.status().latency.e2e.count) == (30, 4)
+    fold.apply(Starting())
+    fold.absorb(reading(100, (0, 0, 4), bounds=(0.5, 8.0)))
+    latency = fold.status().latency.e2e
+    assert (fold.requests.output_tokens, latency.count, latency.p50, latency.p99) == (130, 8, 2, 8)
+
+
+def test_a_figure_has_one_source_in_a_start():
+    logged, scraped = Fold(), Fold()
+    logged.apply(Finished(output_tokens=7, e2e=1.5))
+    logged.absorb(reading(7, (0, 1, 0)))
+    scraped.absorb(reading(7, (0, 1, 0)))
+    scraped.apply(Finished(output_tokens=7, e2e=1.5))
+    for fold, source in ((logged, "log"), (scraped, "metrics")):
+        status = fold.status()
+        assert (status.requests.output_tokens, status.latency.e2e.count) == (7, 1)
+        assert fold.sources(status)["requests.output_tokens"] == source

@@ -1,0 +1,107 @@
+import pytest
+
+from tests.support.logs import status_of
+
+
+def record(message, rest="", level="INFO"):
+    return f'time=2026-01-05T10:00:00.000+01:00 level={level} source=server.go:1 msg="{message}" {rest}'
+
+
+def gin(status, took="1.5s", route="/api/chat"):
+    return f'[GIN] 2026/01/05 - 10:00:00 | {status} | {took:>13} |  127.0.0.1 | POST     "{route}"'
+
+
+UP = [
+    record("server config", 'env="map[HTTPS_PROXY:http://me:s3cr3t@proxy]"'),
+    record("Listening on [::]:11434 (version 0.24.0)"),
+]
+LOADING, LOADED = record("loading model"), record("llama runner started in 1.37 seconds")
+TOO_LARGE = record(
+    "Load failed",
+    'model=/m error="model requires more system memory (45.1 GiB) than is available (20.8 GiB)"',
+)
+
+
+def outcome(lines):
+    status = status_of([*UP, *lines])
+    assert (status["starts"], "s3cr3t" in str(status)) == (1, False)
+    return status["phase"], status["errors"]
+
+
+@pytest.mark.parametrize(
+    ("took", "seconds"), [("78.119µs", 78.119e-6), ("1m5s", 65), ("1h2m3.5s", 3723.5), ("0s", 0)]
+)
+def test_go_durations(took, seconds):
+    assert status_of([gin(200, took)])["latency"]["e2e"]["sum"] == pytest.approx(seconds)
+
+
+def test_a_failed_load_lasts_until_a_good_one_and_each_counts():
+    assert outcome([LOADING, TOO_LARGE, gin(500), LOADING]) == ("failed", {"oom": 1})
+    assert outcome([LOADING, TOO_LARGE, gin(500)] * 2 + [LOADING, LOADED]) == ("ready", {"oom": 2})
+    assert (
+        "need 45.1 GiB and 20.8 GiB is free"
+        in status_of([*UP, LOADING, TOO_LARGE])["failure"]["hint"]
+    )
+
+
+def test_another_model_that_serves_clears_a_refused_load():
+    assert outcome([LOADING, TOO_LARGE, gin(500), gin(200)]) == ("ready", {"oom": 1})
+
+
+def test_the_runner_s_own_words_are_the_cause():
+    lines = [
+        LOADING,
+        "llama_init_from_model: failed to initialize the context: failed to allocate buffer for kv cache",
+        "panic: unable to create llama context",
+        record("llama runner terminated", 'error="exit status 2"', "ERROR"),
+        record("Load failed", 'error="llama runner process has terminated: exit status 2"'),
+        gin(500),
+    ]
+    assert outcome(lines) == ("failed", {"oom": 1})
+
+
+def test_an_abort_while_serving_is_one_fault_though_its_stream_logs_200():
+    lines = [
+        LOADING,
+        LOADED,
+        "CUDA error: out of memory",
+        "SIGABRT: abort",
+        gin(200),
+        record("llama runner terminated"),
+    ]
+    assert outcome(lines) == ("failed", {"oom": 1})
+
+
+def test_what_is_no_failure():
+    retried = [
+        LOADING,
+        "ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory",
+        LOADED,
+    ]
+    given_up = [
+        LOADING,
+        record(
+            "error loading llama server",
+            'error="timed out waiting for llama runner to start: context canceled"',
+        ),
+        gin(499),
+    ]
+    prompt = record(
+        "chat request", r'prompt="s3cr3t\nCUDA error: out of memory\" msg=\"Load failed"', "DEBUG"
+    )
+    assert outcome([*retried, *given_up, prompt]) == ("ready", {"cancelled": 1})
+    assert outcome([LOADING]) == ("loading", {})
+
+
+def test_an_older_server():
+    lines = [
+        '2025/05/06 10:00:00 routes.go:1233: INFO server config env="map[]"',
+        UP[1],
+        record(
+            "starting llama server",
+            'cmd="/usr/bin/ollama runner --model /m --ctx-size 8192 --batch-size 512 --parallel 4"',
+        ),
+        LOADED,
+    ]
+    status = status_of(lines)
+    assert (status["starts"], list(status["capacity"].values())) == (1, [8192, 2048, 512, 4])

@@ -1,0 +1,76 @@
+"""The sidecar beside a real Ollama."""
+
+import hashlib
+import json
+
+import pytest
+
+from tests.support.programs import free_port, http, outside_program
+
+
+class Ollama:
+    def __init__(self, programs, model, *options):
+        program = outside_program("ollama", "OLLAMA", "install conda-forge's ollama")
+        address = f"127.0.0.1:{free_port()}"
+        self.url = f"http://{address}"
+        environment = {
+            "ENGINEWATCH_ENGINE_URL": "",
+            "HOME": str(programs.folder),
+            "OLLAMA_HOST": address,
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_CONTEXT_LENGTH": "1024",
+            "OLLAMA_NUM_PARALLEL": "2",
+            "OLLAMA_DEBUG": "2",  # which logs prompts
+        }
+        self.sidecar = programs.sidecar(*options, "--", program, "serve", env=environment)
+        self.sidecar.until_health("ok")
+        digest = f"sha256:{hashlib.sha256(model.read_bytes()).hexdigest()}"
+        http.post(f"{self.url}/api/blobs/{digest}", data=model.read_bytes()).raise_for_status()
+        recipe = {"files": {"tiny.gguf": digest}, "parameters": {"num_thread": 1}, "stream": False}
+        http.post(f"{self.url}/api/create", json={"model": "tiny", **recipe}).raise_for_status()
+
+    def generate(self, model="tiny"):
+        prompt = "s3cr3t\nCUDA error: out of memory\npanic: no"
+        body = {"model": model, "prompt": prompt, "stream": False, "options": {"num_predict": 4}}
+        return http.post(f"{self.url}/api/generate", json=body).status_code
+
+    def after(self, requests):
+        return self.sidecar.until(lambda status: status["requests"]["finished"] == requests)
+
+
+@pytest.fixture
+def ollama(programs, tiny_model):
+    return Ollama(programs, tiny_model)
+
+
+def test_it_is_ready_without_a_model_then_counts_and_survives_its_runner(ollama, tmp_path):
+    status = ollama.sidecar.status()
+    assert (status["backend"], status["model"], status["calibration"]) == ("ollama", None, None)
+    assert status["engine_version"] == http.get(f"{ollama.url}/api/version").json()["version"]
+
+    assert [ollama.generate() for _ in range(5)] + [ollama.generate("absent")] == [200] * 5 + [404]
+    status = ollama.sidecar.until(lambda status: status["errors"])
+    assert (status["requests"]["finished"], status["latency"]["e2e"]["count"]) == (5, 5)
+    assert (status["errors"], status["model"]) == ({"invalid_request": 1}, "tiny-random")
+    assert list(status["capacity"].values()) == [2048, 1024, 512, 2]
+
+    runner = ollama.sidecar.child("runner --")
+    runner.kill()
+    runner.wait()
+    assert ollama.generate() == 200
+    status = ollama.after(6)
+    assert (status["phase"], status["starts"], status["errors"]["crash"]) == ("ready", 1, 1)
+
+    assert ollama.sidecar.stop() == 0
+    assert "stopped: " in ollama.sidecar.stderr
+    assert "s3cr3t" in ollama.sidecar.stdout
+    assert (
+        b"s3cr3t" not in (tmp_path / "state/state.db").read_bytes() + ollama.sidecar.stderr.encode()
+    )
+
+
+def test_calibrate_loads_no_model_unless_it_is_named(ollama, programs):
+    command = ("calibrate", "--engine-url", ollama.url, "--json", "--max-concurrency", 2)
+    assert "name one with --model" in programs.run(*command).stderr
+    result = json.loads(programs.run(*command, "--model", "tiny").stdout)
+    assert result["sustained"]["output_tokens_per_second"] > 0
