@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
-from parsers.base import BrokenRecordError
 from parsers.journal_entry import read_entry
+from parsers.json_text import JsonReader
 
 MAX_LINE = 8 * 1024 * 1024
 
@@ -42,7 +42,7 @@ class _DockerRecord(msgspec.Struct):
 
 # Docker writes "log" first; a tool that has rewritten the file may not.
 _DOCKER_OPENINGS = ('{"log":', '{"stream":', '{"time":', '{"attrs":')
-_decode_docker = msgspec.json.Decoder(_DockerRecord).decode
+_decode_docker = JsonReader(_DockerRecord).read
 
 
 class Envelopes:
@@ -71,10 +71,7 @@ class Envelopes:
 
     def _unwrap_json(self, line: str) -> str | None:
         if line.startswith(_DOCKER_OPENINGS):
-            try:
-                record = _decode_docker(line)
-            except msgspec.DecodeError as error:
-                raise BrokenRecordError("a Docker record is not JSON") from error
+            record = _decode_docker(line)
             if record.log is not None:
                 text = record.log.removesuffix("\n")
                 return self._join(record.stream == "stderr", text, last=text != record.log)

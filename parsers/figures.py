@@ -1,13 +1,19 @@
 """Checks on the numbers in a request's record."""
 
+import re
+
 from parsers.base import BrokenRecordError
+
+_NUMBER = re.compile(r"\d{1,15}(?:\.\d{1,30})?")
 
 
 def plausible(value: object, scale: float = 1.0) -> float | None:
     """None for what is not a number, since engines leave timings out or null."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value):  # as a log shipper may rewrite it
+        value = float(value)
     if not isinstance(value, int | float) or isinstance(value, bool) or value < 0:
         return None
-    if not value < 1e12:
+    if not value < 1e15:
         raise BrokenRecordError("a figure is out of range")
     return value * scale
 

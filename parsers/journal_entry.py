@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from parsers.base import BrokenRecordError
+from parsers.json_text import JsonReader
 
 
 class Entry(msgspec.Struct):
@@ -33,11 +33,4 @@ class Entry(msgspec.Struct):
         return self.message or ""
 
 
-_decode = msgspec.json.Decoder(Entry).decode
-
-
-def read_entry(line: str) -> Entry:
-    try:
-        return _decode(line)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise BrokenRecordError("a journal entry is not JSON") from error
+read_entry = JsonReader(Entry).read

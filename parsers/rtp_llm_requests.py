@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from parsers.base import BrokenRecordError
 from parsers.clock import seconds_of
 from parsers.events import Described, ErrorKind, Event, Finished, Rejected
 from parsers.figures import plausible, time_per_output_token, whole
+from parsers.json_text import JsonReader
 from parsers.tally import RecentIds
 
 _CODES: dict[ErrorKind, tuple[int, ...]] = {
@@ -84,22 +84,15 @@ class _Access(msgspec.Struct):
     request: msgspec.Raw
     response: _Response
     log_time: str
-    id: int | str | None = None
+    id: int | float | str | None = None
 
 
-_decode = msgspec.json.Decoder(_Access).decode
-
-
-def read_access(line: str) -> _Access:
-    try:
-        return _decode(line)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise BrokenRecordError("an access record is broken") from error
+read_access = JsonReader(_Access).read
 
 
 def kind_of(code: object, name: str, words: str) -> ErrorKind:
-    if isinstance(code, int) and code not in _VAGUE_CODES:
-        return _KINDS_BY_CODE.get(code, "server_error")
+    if (number := whole(code)) and number not in _VAGUE_CODES:
+        return _KINDS_BY_CODE.get(number, "server_error")
     by_name = (kind for pattern, kind in _KINDS_BY_NAME if pattern.search(name))
     by_words = (kind for pattern, kind in _KINDS_BY_WORDS if pattern.search(words[:300]))
     return next(by_name, None) or next(by_words, "server_error")

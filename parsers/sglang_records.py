@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
-from parsers.base import BrokenRecordError
 from parsers.clock import seconds_of
+from parsers.json_text import JsonReader
 
 # [2026-03-02 09:00:09 DP1 TP3 EP3] text   or   [2026-12-01 10:00:09.123 TP0 PID77] text
 _PREFIX = re.compile(
@@ -44,7 +44,7 @@ class _Configured(msgspec.Struct):
     exc_info: str | None = None
 
 
-_decode_configured = msgspec.json.Decoder(_Configured).decode
+_decode_configured = JsonReader(_Configured).read
 
 
 def read_record(line: str) -> Record:
@@ -60,10 +60,7 @@ def read_record(line: str) -> Record:
 def _unprefixed(line: str) -> Record:
     if not line.startswith("{") or line.startswith("{'"):
         return Record(line)
-    try:
-        fields = _decode_configured(line)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise BrokenRecordError("a record is not JSON") from error
+    fields = _decode_configured(line)
     message = fields.message or fields.msg
     if message is None:
         return Record(line, "")  # a request's record

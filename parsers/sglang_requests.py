@@ -11,6 +11,7 @@ from parsers.base import BrokenRecordError
 from parsers.debug_text import read_fields, read_raw_fields
 from parsers.events import Accepted, Described, Event, Finished, Rejected
 from parsers.figures import plausible, time_per_output_token, whole
+from parsers.json_text import JsonReader
 from parsers.tally import Tally
 
 COUNTS = ("finished", "prompt_tokens", "output_tokens")
@@ -63,7 +64,7 @@ class _Json(_Meta):
     request_parameters: msgspec.Raw = msgspec.Raw()
 
 
-_decode = msgspec.json.Decoder(_Json).decode
+_read_json = JsonReader(_Json).read
 
 
 def is_request_record(message: str) -> bool:
@@ -78,13 +79,6 @@ def is_request_json(message: str) -> bool:
     except BrokenRecordError:
         return False
     return bool(record.request_parameters) or (record.event or "").startswith("request.")
-
-
-def _read_json(message: str) -> _Json:
-    try:
-        return _decode(message)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise BrokenRecordError("a request's record is not JSON") from error
 
 
 class Requests(msgspec.Struct, omit_defaults=True):

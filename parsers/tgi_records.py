@@ -7,6 +7,7 @@ import msgspec
 from parsers.base import BrokenRecordError
 from parsers.clock import seconds_of
 from parsers.debug_text import read_span
+from parsers.json_text import JsonReader
 
 # 2026-12-25T05:59:06.685173Z  INFO text_generation_router::server: router/src/server.rs:2298: Connected
 _HEADER = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]{8,18}Z) +(TRACE|DEBUG|INFO|WARN|ERROR) ")
@@ -51,16 +52,13 @@ class Record(msgspec.Struct, gc=False):
         return int(rank) if rank.isdecimal() and len(rank) < 6 else None
 
 
-_decode = msgspec.json.Decoder(Record).decode
+_decode = JsonReader(Record).read
 
 
 def read_record(line: str) -> Record | None:
     """The record that starts on this line; None for a continuation or a bare line."""
     if line.startswith(('{"', '{ "')):
-        try:
-            record = _decode(line)
-        except msgspec.DecodeError as error:
-            raise BrokenRecordError("a record is not JSON") from error
+        record = _decode(line)
         if record.fields is not None:
             record.message = record.fields.message
         return record

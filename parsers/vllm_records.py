@@ -1,11 +1,12 @@
 """vLLM's line shapes, text and JSON, as one kind of record."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
-import orjson
 
-from parsers.base import BrokenRecordError
+from parsers.json_text import JsonReader
 
 # (EngineCore_DP0 pid=452) text; tags can stack, and the last is the writer's.
 _TAGS = re.compile(r"(?:\(([^()]{1,100}) pid=(\d{1,10})[^()]{0,60}\) ?){1,4}")
@@ -24,6 +25,12 @@ _JSON_TIME = re.compile(r"(\d\d-\d\d)[ T](\d\d:\d\d:\d\d)")
 _MESSAGE_KEYS = ("message", "msg", "event", "text")
 _LEVEL_KEYS = ("levelname", "level", "severity")
 _TIME_KEYS = ("asctime", "timestamp", "time")
+_TRACEBACK_KEYS = ("exc_info", "exception")
+_PROCESS_KEYS = ("vllm_process_name", "processName")
+_KEYS = (*_MESSAGE_KEYS, *_LEVEL_KEYS, *_TIME_KEYS, *_TRACEBACK_KEYS, *_PROCESS_KEYS, "process")
+_read_fields: Callable[[str], Any] = JsonReader(
+    msgspec.defstruct("_Fields", [(key, object, None) for key in _KEYS])
+).read
 
 
 class Record(msgspec.Struct, gc=False):
@@ -58,20 +65,17 @@ def read_record(line: str) -> Record:
 
 
 def _read_json(line: str, record: Record) -> None:
-    try:
-        fields = orjson.loads(line)
-    except orjson.JSONDecodeError as error:
-        raise BrokenRecordError("a record is not JSON") from error
+    fields = _read_fields(line)
 
     def text(*keys: str) -> str:
-        return next((fields[key] for key in keys if isinstance(fields.get(key), str)), "")
+        return next((value for key in keys if isinstance(value := getattr(fields, key), str)), "")
 
     record.message, _, rest = text(*_MESSAGE_KEYS).lstrip("\n").partition("\n")
-    traceback = text("exc_info", "exception")
+    traceback = text(*_TRACEBACK_KEYS)
     record.further = f"{rest}\n{traceback}".strip()
     record.level = text(*_LEVEL_KEYS).upper() or ("ERROR" if traceback else "INFO")
-    record.process = text("vllm_process_name", "processName")[:100] or record.process
-    if isinstance(fields.get("process"), int):
-        record.pid = fields["process"]
+    record.process = text(*_PROCESS_KEYS)[:100] or record.process
+    if isinstance(fields.process, int):
+        record.pid = fields.process
     if stamp := _JSON_TIME.search(text(*_TIME_KEYS), 0, 40):
         record.stamp = f"{stamp[1]} {stamp[2]}"

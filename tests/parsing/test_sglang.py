@@ -312,3 +312,8 @@ def test_vllm_s_lines_in_its_log_do_not_flip_the_backend():
         *SERVING,
     ]
     assert status_of(lines)["backend"] == "sglang"
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("-inf"), "\ud83d", "NaN"])
+def test_a_client_cannot_hide_its_request_with_what_python_writes_as_json(value):
+    assert totals([json_finish(rid=value, temperature=value, completion_tokens="5")]) == (1, 5, {})
