@@ -9,7 +9,7 @@ def seconds_of(stamp: str) -> float | None:
     """Of an ISO 8601 stamp. One without a zone is read alike wherever we run."""
     try:
         time = datetime.fromisoformat(stamp)
-        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+        return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
     except ValueError:
         return None
 

@@ -17,7 +17,7 @@ _NESTING = rf"(?P<string>{_STRING})|(?P<open>[(\[{{])|(?P<close>[)\]}}])"
 _COMMAS = re.compile(rf"{_NESTING}|(?P<separator>,)", re.DOTALL)
 _SPAN_KEYS = re.compile(rf"{_NESTING}|(?P<separator>(?<=[ {{])[\w.]++=)", re.DOTALL)
 # max_total_tokens: Some(256)   or   'max_model_len': 8192   or   port=8000
-_FIELD_NAME = re.compile(r"\s*+'?(\w++)'?[:=]")
+_FIELD_NAME = re.compile(r"\s*+'?(\w++)'?[:=] ?")
 _ESCAPE = re.compile(r"\\(?:u\{([0-9a-f]{1,6})\}|(.))", re.DOTALL)
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "0": "\0"}
 _INTEGER = re.compile(r"-?\d{1,18}")
@@ -42,26 +42,26 @@ def _outermost(tokens: re.Pattern[str], text: str, start: int) -> Iterator[re.Ma
             yield token
 
 
-def _items(text: str, start: int) -> Iterator[str]:
+def _items(text: str, start: int) -> Iterator[slice]:
     for token in _outermost(_COMMAS, text, start):
-        yield text[start : token.start()]
+        yield slice(start, token.start())
         if token.lastgroup == "close":
             return
         start = token.end()
-    yield text[start:]
+    yield slice(start, len(text))
 
 
-def read_raw_fields(text: str, start: int, wanted: Collection[str]) -> dict[str, str]:
-    """The unread values of the struct whose body begins at `start`."""
-    names = ((_FIELD_NAME.match(item), item) for item in _items(text, start))
+def find_fields(text: str, start: int, wanted: Collection[str]) -> dict[str, slice]:
+    """Where the wanted values are, in the struct whose body begins at `start`."""
+    names = ((_FIELD_NAME.match(text, item.start, item.stop), item) for item in _items(text, start))
     return {
-        name[1]: item[name.end() :].strip() for name, item in names if name and name[1] in wanted
+        name[1]: slice(name.end(), item.stop) for name, item in names if name and name[1] in wanted
     }
 
 
 def read_fields(text: str, start: int, wanted: Collection[str]) -> dict[str, Setting]:
     """The wanted scalars of the struct whose body begins at `start`. Unset ones are left out."""
-    values = {name: read_scalar(raw) for name, raw in read_raw_fields(text, start, wanted).items()}
+    values = {name: read_scalar(text[at]) for name, at in find_fields(text, start, wanted).items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -85,7 +85,7 @@ def read_scalar(text: str) -> Setting | None:
     """A number, boolean, string or enum name, also inside `Some(...)`; otherwise None."""
     text = text.strip()
     if text.startswith("Some("):
-        text = next(_items(text, len("Some("))).strip()
+        text = text[next(_items(text, len("Some(")))].strip()
     if text in _CONSTANTS:
         return _CONSTANTS[text]
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":

@@ -4,10 +4,20 @@ import re
 
 import msgspec
 
+from parsers.base import BrokenRecordError
 from parsers.journal_entry import read_entry
 from parsers.json_text import JsonReader
 
 MAX_LINE = 8 * 1024 * 1024
+LONG_LINE = 512 * 1024
+_MICRO_SIGNS = ("\u00b5".encode(), "\u03bc".encode())
+_RECORD_OPENINGS = (
+    '{"timestamp":',
+    '{"log":',
+    '{"asctime":',
+    '{"request": {"request_',
+    '{"request_parameters":',
+)
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 # Runtimes write nanoseconds, which tells their timestamps from TGI's own microseconds.
@@ -61,11 +71,13 @@ class Envelopes:
 
         A journal entry can hold several lines.
         """
+        if line.startswith('{"'):
+            return line if line.startswith("timestamp", 2) else self._unwrap_json(line)
+        if line.startswith('{{"'):
+            raise BrokenRecordError("a record follows a fragment")
         if line.startswith("\ufeff"):
-            line = line[1:]
-        if line.startswith("{"):
-            return self._unwrap_json(line)
-        if cri := _CRI.match(line):
+            return self.unwrap(line.lstrip("\ufeff"))
+        if line[10:11] == "T" and (cri := _CRI.match(line)):
             return self._join(cri[1] == "stderr", line[cri.end() :], last=cri[2] == "F")
         return _plain(line)
 
@@ -75,8 +87,8 @@ class Envelopes:
             if record.log is not None:
                 text = record.log.removesuffix("\n")
                 return self._join(record.stream == "stderr", text, last=text != record.log)
-        # A request's body may have such keys too, so only the outermost level counts.
-        if '"MESSAGE"' in line and (entry := read_entry(line)).is_from_journal:
+        # The journal's keys are upper case, and no engine's are.
+        if not line[2:3].islower() and (entry := read_entry(line)).is_from_journal:
             return self._join(False, entry.text, last=not entry.is_partial)
         return line
 
@@ -91,7 +103,31 @@ class Envelopes:
         del self._pieces[stream], self._lengths[stream]
         if length > MAX_LINE:
             raise OversizedRecordError
-        return _plain("".join(pieces))
+        return _plain("".join(pieces if length < LONG_LINE else map(_narrowed, pieces)))
+
+
+def narrowed(data: bytearray) -> str:
+    """A long line as ASCII. One emoji would make Python keep four bytes for each character.
+
+    What goes is a request's text, which is never used. Durations keep their unit.
+    """
+    for micro in _MICRO_SIGNS:
+        if micro in data:
+            data[:] = data.replace(micro, b"u")
+    return data.decode("ascii", "ignore")
+
+
+def _narrowed(piece: str) -> str:
+    return piece if piece.isascii() else narrowed(bytearray(piece, "utf-8", "replace"))
+
+
+def after_fragment(line: str) -> str | None:
+    """The JSON record that was written straight after a dead writer's half line, if any.
+
+    Inside a string its quotes would be escaped, so no request's text can be taken for it.
+    """
+    start = max(line.rfind(opening) for opening in _RECORD_OPENINGS)
+    return line[start:] if start > 0 else None
 
 
 def _plain(line: str) -> str:

@@ -1,5 +1,6 @@
 """What may leave the machine."""
 
+import functools
 import re
 
 MAX_LENGTH = 300
@@ -32,7 +33,12 @@ def redact(text: str) -> str:
     This cannot recognise a prompt: never pass it text that a request may have supplied.
     """
     # Cut generously first, which bounds the patterns' work, and exactly last.
-    text = _PYDANTIC_INPUT.sub("", _CONTROL.sub(" ", text[: 4 * MAX_LENGTH])).strip()
+    return _redacted(text[: 4 * MAX_LENGTH])
+
+
+@functools.lru_cache(maxsize=64)  # a flood of errors repeats a few lines
+def _redacted(text: str) -> str:
+    text = _PYDANTIC_INPUT.sub("", _CONTROL.sub(" ", text)).strip()
     for secret in _SECRETS:
         text = secret.sub(rf"\g<1>{MASK}", text)
     return text if len(text) <= MAX_LENGTH else text[: MAX_LENGTH - 1] + "…"

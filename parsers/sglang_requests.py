@@ -8,7 +8,7 @@ import msgspec
 
 from parsers.access import Access, kind_of_status
 from parsers.base import BrokenRecordError
-from parsers.debug_text import read_fields, read_raw_fields
+from parsers.debug_text import find_fields, read_fields
 from parsers.events import Accepted, Described, Event, Finished, Rejected
 from parsers.figures import plausible, time_per_output_token, whole
 from parsers.json_text import JsonReader
@@ -81,6 +81,10 @@ def is_request_json(message: str) -> bool:
     return bool(record.request_parameters) or (record.event or "").startswith("request.")
 
 
+def _value(text: str, start: int, name: str) -> str:
+    return text[find_fields(text, start, {name}).get(name, slice(0))]
+
+
 class Requests(msgspec.Struct, omit_defaults=True):
     """Once there are records, they count the successes: a stream's 200 only marks its start."""
 
@@ -137,19 +141,18 @@ class Requests(msgspec.Struct, omit_defaults=True):
 
     def _finish_text(self, message: str) -> Iterator[Event]:
         # Finish: obj=GenerateReqInput(rid='a', stream=False), out={'text': '...', 'meta_info': {'id': 'a', ...}}
-        parts = read_raw_fields(message, len("Finish: "), {"obj", "out"})
-        request = parts.get("obj", "")
-        asked = read_fields(request, request.find("(") + 1, {"rid", "stream"})
-        info = read_raw_fields(parts.get("out", ""), 1, {"meta_info"}).get("meta_info", "")
-        if "out" in parts and not info.endswith("}"):
+        asked = read_fields(message, message.find("(") + 1, {"rid", "stream"})
+        out = find_fields(message, len("Finish: "), {"out"}).get("out")
+        info = _value(message, out.start + 1, "meta_info") if out else ""
+        if out and not info.endswith("}"):
             raise BrokenRecordError("a request's record is cut off")
-        reason = read_raw_fields(info, 1, {"finish_reason"}).get("finish_reason", "")
+        reason = _value(info, 1, "finish_reason")
         meta = _Meta(finish_reason=_Reason(), id=asked.get("rid"))
         for name, value in read_fields(info, 1, _Meta.__struct_fields__).items():
             if name != "finish_reason":
                 setattr(meta, name, value)
         # 'status_code': <HTTPStatus.BAD_REQUEST: 400>
-        code = read_raw_fields(reason, 1, {"status_code"}).get("status_code", "").rstrip(">")[-3:]
+        code = _value(reason, 1, "status_code").rstrip(">")[-3:]
         kind = read_fields(reason, 1, {"type"}).get("type")
         meta.finish_reason = _Reason(str(kind), int(code) if code.isdecimal() else None)
         yield from self._ended("log", meta, streamed=asked.get("stream") is True)

@@ -133,13 +133,11 @@ class TgiParser(Parser):
     def _success(self, record: Record) -> Iterable[Event]:
         span = record.span or Span()
         inference, per_token = seconds(span.inference_time), seconds(span.time_per_token)
-        finished = Finished(
-            # TGI divides the one by the count to get the other; max_new_tokens is only a ceiling.
-            output_tokens=round(inference / per_token) if inference and per_token else None,
-            e2e=seconds(span.total_time),
-            queue=seconds(span.queue_time),
-            time_per_token=per_token,
-        )
+        finished = Finished()
+        # TGI divides the one by the count to get the other; max_new_tokens is only a ceiling.
+        finished.output_tokens = round(inference / per_token) if inference and per_token else None
+        finished.e2e, finished.queue = seconds(span.total_time), seconds(span.queue_time)
+        finished.time_per_token = per_token
         if self.faults.writers:
             self.faults.served(record)
         if self.life in ("unknown", "loading"):

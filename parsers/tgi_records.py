@@ -16,8 +16,8 @@ _SPAN_NAME = re.compile(r"[\w-]{1,80}+(?=[{:])")
 _TARGET = re.compile(r"(text_generation_\w++(?:::\w++)*+): (?:[\w./-]{1,200}\.rs:\d+: )?")
 # Starting shard rank=0
 _RANK = re.compile(r" rank=(\d{1,5})$")
-# 353.901µs; Unicode normalisation turns Rust's micro sign into a Greek mu.
-_SECONDS_PER = {"ns": 1e-9, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3}
+# 353.901µs; Unicode normalisation turns Rust's micro sign into a Greek mu, and a long line has u.
+_SECONDS_PER = {"n": 1e-9, "\u00b5": 1e-6, "\u03bc": 1e-6, "u": 1e-6, "m": 1e-3}
 
 
 class Span(msgspec.Struct, gc=False):
@@ -97,10 +97,10 @@ def split_rank(text: str) -> tuple[str, int | None]:
 def seconds(duration: str | None) -> float | None:
     if duration is None:
         return None
-    unit = _SECONDS_PER.get(duration[-2:])
     try:
+        unit = _SECONDS_PER.get(duration[-2])
         value = float(duration[:-2]) * unit if unit else float(duration.removesuffix("s"))
-    except ValueError as error:
+    except (ValueError, IndexError) as error:
         raise BrokenRecordError("a duration is not a number") from error
     if not 0 <= value < 1e9:
         raise BrokenRecordError("a duration is out of range")

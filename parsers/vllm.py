@@ -97,10 +97,10 @@ class VllmParser(Parser):
             return self._bare(record)
         if record.source is None and (access := read_access(record.message)):
             return self._access(access)
-        if record.stamp is not None:
-            self.clock.advance(record.stamp)
         if private := _PRIVATE.match(record.message):
             return self._private(record, private.lastgroup)
+        if record.stamp is not None:
+            self.clock.advance(record.stamp)
         if record.level == "DEBUG" or record.source in self.private_sources:
             return ()
         return self._logged(record, record.level)

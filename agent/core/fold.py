@@ -38,10 +38,11 @@ class Fold(msgspec.Struct):
     progress: int = 0
 
     def apply(self, event: Event) -> None:
+        if type(event) is events.Finished:  # most are, and a match is slow
+            self._finished(event)
+            return
         life = self.life
         match event:
-            case events.Finished():
-                self._finished(event)
             case events.Working():
                 self.progress += 1
             case events.Load():
@@ -160,6 +161,7 @@ class Fold(msgspec.Struct):
         }
 
     def _finished(self, event: events.Finished) -> None:
+        """This runs for nearly every line of a busy log, which is why it is spelt out."""
         life, totals = self.life, self.requests
         if not event.repeat:
             life.ended += 1
@@ -174,12 +176,19 @@ class Fold(msgspec.Struct):
         if event.output_tokens is not None:
             totals.output_tokens = (totals.output_tokens or 0) + event.output_tokens
             life.logged.add("output_tokens")
-        for name in Latencies.__struct_fields__:
-            if (seconds := getattr(event, name)) is not None:
-                if name not in self.histograms:
-                    self.histograms[name] = Histogram()
-                self.histograms[name].observe(seconds)
-                life.logged.add(name)
+        logged, histograms = life.logged, self.histograms
+        for name, seconds in (
+            ("e2e", event.e2e),
+            ("queue", event.queue),
+            ("ttft", event.ttft),
+            ("tpot", event.tpot),
+            ("time_per_token", event.time_per_token),
+        ):
+            if seconds is not None:
+                if name not in logged:
+                    logged.add(name)
+                    histograms.setdefault(name, Histogram())
+                histograms[name].observe(seconds)
         if self.faults.current is not None and self.phase == "ready":
             self.faults.settle()  # the engine has survived it
 

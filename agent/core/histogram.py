@@ -1,6 +1,6 @@
 """The one histogram: exponential buckets that merge by addition."""
 
-import math
+from math import ceil, log2
 
 import msgspec
 
@@ -31,10 +31,11 @@ class Histogram(msgspec.Struct):
         return sum(self.buckets.values())
 
     def observe(self, seconds: float) -> None:
-        index = _ZERO_BUCKET
-        if seconds > _SMALLEST:
-            index = math.ceil(math.log2(seconds) * BUCKETS_PER_DOUBLING)
-        self.buckets[index] = self.buckets.get(index, 0) + 1
+        index = ceil(log2(seconds) * BUCKETS_PER_DOUBLING) if seconds > _SMALLEST else _ZERO_BUCKET
+        try:
+            self.buckets[index] += 1
+        except KeyError:
+            self.buckets[index] = 1
         self.sum += seconds
 
     def count_up_to(self, power_of_two: int) -> int:
@@ -45,7 +46,7 @@ class Histogram(msgspec.Struct):
         count = self.count
         if not count:
             return None
-        p50, p90, p95, p99 = (self._ranked(math.ceil(count * p / 100)) for p in (50, 90, 95, 99))
+        p50, p90, p95, p99 = (self._ranked(ceil(count * p / 100)) for p in (50, 90, 95, 99))
         return Latency(count, round(self.sum, 9), round(self.sum / count, 9), p50, p90, p95, p99)
 
     def _ranked(self, rank: int) -> float:

@@ -1,5 +1,6 @@
 """Lines in, status out: the one path that `inspect`, the sidecar and the golden tests share."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 
@@ -9,8 +10,8 @@ from agent.core import markers
 from agent.core.exits import diagnose_exit
 from agent.core.fold import Fold
 from agent.core.vitals import UNKNOWN_LINES_FOR_BLIND
-from parsers.base import Parser
-from parsers.envelopes import Envelopes, OversizedRecordError
+from parsers.base import BrokenRecordError, Parser
+from parsers.envelopes import Envelopes, OversizedRecordError, after_fragment
 from parsers.events import Event
 from parsers.registry import BACKENDS, detect
 
@@ -57,7 +58,7 @@ class Reader:
         return self._envelopes.mid_line
 
     def feed(self, batch: Batch) -> None:
-        counts = self.fold.lines
+        fold, counts, unwrap = self.fold, self.fold.lines, self._envelopes.unwrap
         counts.unreadable += batch.unreadable
         counts.oversized += batch.oversized
         counts.gaps += batch.gaps
@@ -65,23 +66,37 @@ class Reader:
         quiet: list[str] = []
         for line in batch.lines:
             try:
-                if line.startswith(markers.MARK) and self._marker(line):
+                if line[:1] == markers.MARK and self._marker(line):
                     continue
                 counts.read += 1
-                text = self._envelopes.unwrap(line)
+                text = unwrap(line)
                 if text is None:
                     continue
-                for part in text.split("\n") if "\n" in text else (text,):
-                    if not self._parse(part):
-                        quiet.append(part)
-                    elif quiet or self.fold.unknown_lines:
-                        quiet, self.fold.unknown_lines = [], 0
+                if self._parse(text) if text is line else self._parse_unwrapped(text):
+                    quiet.clear()
+                    fold.unknown_lines = 0
+                else:
+                    quiet.append(text)
             except OversizedRecordError:
                 counts.oversized += 1
+            except BrokenRecordError:
+                counts.unreadable += 1
+                quiet.append("?")
+                self._recover(line)
             except Exception:  # no line may stop the reading, whatever it does to a parser
                 counts.unreadable += 1
                 quiet.append("?")
         self._count_unknown(quiet)
+
+    def rebuild_split_lines(self, lines: Iterable[str]) -> None:
+        """Takes the pieces from lines that were counted before a restart."""
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                self._envelopes.unwrap(line)
+
+    def drop_split_lines(self) -> None:
+        self._envelopes = Envelopes()
+        self.fold.lines.gaps += 1
 
     def save_parsers(self) -> dict[str, object]:
         if self._parser is not None:
@@ -104,6 +119,11 @@ class Reader:
             return False
         return True
 
+    def _recover(self, broken: str) -> None:
+        with contextlib.suppress(Exception):  # the line is counted as unreadable already
+            if (rest := after_fragment(broken)) and (text := self._envelopes.unwrap(rest)):
+                self._parse_unwrapped(text)
+
     def _count_unknown(self, lines: list[str]) -> None:
         """From the end, so that a log that is understood costs one check a batch."""
         unknown = 0
@@ -117,6 +137,9 @@ class Reader:
             if unknown == UNKNOWN_LINES_FOR_BLIND:
                 break
         self.fold.unknown_lines = min(self.fold.unknown_lines + unknown, UNKNOWN_LINES_FOR_BLIND)
+
+    def _parse_unwrapped(self, text: str) -> bool:
+        return sum(map(self._parse, text.split("\n"))) > 0
 
     def _parse(self, text: str) -> bool:
         """Whether the line gave an event."""

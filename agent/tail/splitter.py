@@ -1,10 +1,13 @@
 """Cuts bytes into lines, in bounded memory."""
 
-from agent.core.reader import Batch
-from parsers.envelopes import MAX_LINE
+import io
 
-# Smaller than MAX_LINE, so only a line that spans chunks can be too long.
-CHUNK = 256 * 1024
+from agent.core.reader import Batch
+from parsers.envelopes import LONG_LINE, MAX_LINE, narrowed
+
+# Smaller than MAX_LINE, so only a line that spans chunks can be too long; and small enough
+# that the allocator reuses its memory instead of asking the kernel each time.
+CHUNK = 96 * 1024
 
 
 class LineSplitter:
@@ -20,14 +23,14 @@ class LineSplitter:
         if b"\0" in chunk:
             # A writer that keeps its offset after a truncation leaves zeros in front of its line.
             chunk = chunk.replace(b"\0", b"")
-        first, newline, rest = chunk.partition(b"\n")
-        self._hold(first)
-        if newline:
+        # This finds line ends several times as fast as split() does.
+        lines = io.BytesIO(chunk).readlines()
+        unfinished = lines.pop() if lines and not chunk.endswith(b"\n") else b""
+        if lines:
+            self._hold(lines[0][:-1])
             self._end_line(batch)
-            whole, newline, unfinished = rest.rpartition(b"\n")
-            if newline:
-                batch.lines += whole.decode(errors="replace").split("\n")
-            self._hold(unfinished)
+            batch.lines += [line[:-1].decode("utf-8", "replace") for line in lines[1:]]
+        self._hold(unfinished)
 
     def finish(self, batch: Batch) -> None:
         """The input is over, so its last line needs no newline."""
@@ -45,6 +48,8 @@ class LineSplitter:
     def _end_line(self, batch: Batch) -> None:
         if self._too_long:
             batch.oversized += 1
+        elif len(self._unfinished) >= LONG_LINE:
+            batch.lines.append(narrowed(self._unfinished))
         else:
             batch.lines.append(self._unfinished.decode(errors="replace"))
         self._unfinished.clear()
