@@ -48,10 +48,10 @@ def as_seen_now(status: LiveStatus, silent_for: float) -> LiveStatus:
     return status
 
 
-def point_of(report: Report) -> Point:
+def point_of(report: Report, time: float) -> Point:
     status = report.status
     return Point(
-        time=report.time,
+        time=time,
         epoch=str(report.epoch),
         phase=status.phase,
         health=status.health.state,

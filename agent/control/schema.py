@@ -42,6 +42,7 @@ incidents = Table(
     Column("time", Double, nullable=False, index=True),
     Column("kind", Text, nullable=False),
     Column("fatal", Boolean, nullable=False),
+    Column("count", BigInteger, nullable=False),
     Column("historical", Boolean, nullable=False),
     Column("message", Text, nullable=False),
     Column("hint", Text, nullable=False),

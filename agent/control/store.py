@@ -17,6 +17,8 @@ from agent.core.status import LiveStatus
 
 HISTORY_DAYS = 7
 INCIDENT_DAYS = 90
+# A report that seems older has a wrong clock.
+_LONGEST_OUTAGE = 30 * 86400
 _LISTED = [column for column in workers.c if column.name != "histograms"]
 
 
@@ -79,9 +81,12 @@ def _add(connection: Connection, report: Report, now: float) -> None:
     if reached is not None and report.sequence <= reached:
         return
     _upsert(connection, epochs, worker=name, epoch=epoch, sequence=report.sequence)
+    sent = report.time if 0 <= now - report.time < _LONGEST_OUTAGE else now
     for incident in report.incidents:
         fields = msgspec.structs.asdict(incident)
-        fields.update(time=incident.time or report.time, evidence=_json(incident.evidence))
+        # By its age, since a box's clock may be wrong, or jump.
+        age = max(0.0, report.time - (incident.time or report.time))
+        fields.update(time=sent - age, evidence=_json(incident.evidence))
         _upsert(connection, incidents, worker=name, epoch=epoch, **fields)
     known = connection.execute(
         select(*workers.c["epoch", "first_seen", "last_seen", "report_interval"]).where(
@@ -104,8 +109,8 @@ def _add(connection: Connection, report: Report, now: float) -> None:
         status=_json(report.status),
         histograms=_json(report.histograms),
     )
-    minute = int(min(report.time, now) // 60)
-    _upsert(connection, history, worker=name, minute=minute, point=_json(point_of(report)))
+    minute = int(sent // 60)
+    _upsert(connection, history, worker=name, minute=minute, point=_json(point_of(report, sent)))
 
 
 def _upsert(connection: Connection, table: Table, **values: object) -> None:
@@ -123,7 +128,7 @@ def _worker(row: Row[*tuple[Any, ...]], now: float) -> Worker:
 
 
 def _incident(row: Row[*tuple[Any, ...]]) -> PastIncident:
-    fields = {name: getattr(row, name) for name in PastIncident.__struct_fields__}
+    fields = {name: row._mapping[name] for name in PastIncident.__struct_fields__}
     return PastIncident(**fields | {"evidence": msgspec.json.decode(row.evidence)})
 
 

@@ -7,6 +7,7 @@ from parsers.events import Certainty, Diagnosis
 
 _EVIDENCE_LINES = 5
 _UNREPORTED = 50
+_REPEATED_MESSAGES = 16
 
 
 class _Open(msgspec.Struct):
@@ -27,6 +28,9 @@ class Faults(msgspec.Struct):
     last_fatal: Incident | None = None
     # The latest incidents that are new or changed, by number. In a flood only the totals go on.
     unreported: dict[int, Incident] = {}
+    reported_through: int = 0
+    # The latest faults that the engine survived, by message, for their repeats to join.
+    survived: dict[str, Incident] = {}
 
     @property
     def totals(self) -> dict[str, int]:
@@ -66,9 +70,12 @@ class Faults(msgspec.Struct):
                 incident.evidence[-1] = diagnosis.message
         if current.certainty == Certainty.CAUSE:
             self.settle()
-        self.unreported[incident.number] = incident
-        if len(self.unreported) > _UNREPORTED:
-            del self.unreported[min(self.unreported)]
+        self._mark_unreported(incident)
+
+    def take_unreported(self) -> list[Incident]:
+        incidents, self.unreported = list(self.unreported.values()), {}
+        self.reported_through = self.opened
+        return incidents
 
     def retry(self) -> None:
         self.settle()
@@ -82,4 +89,26 @@ class Faults(msgspec.Struct):
 
     def close(self) -> None:
         self.settle()
+        if self.current is not None and not self.current.incident.fatal:
+            self._aggregate(self.current.incident)
         self.current = None
+
+    def _aggregate(self, incident: Incident) -> None:
+        earlier = self.survived.setdefault(incident.message, incident)
+        if earlier is not incident and incident.number > self.reported_through:
+            earlier.count += 1
+            self.unreported.pop(incident.number, None)
+            self._mark_unreported(earlier)
+        elif len(self.survived) > _REPEATED_MESSAGES:
+            del self.survived[next(iter(self.survived))]
+
+    def _mark_unreported(self, incident: Incident) -> None:
+        self.unreported[incident.number] = incident
+        if len(self.unreported) > _UNREPORTED:
+            least = min(self.unreported.values(), key=importance)
+            del self.unreported[least.number]
+
+
+def importance(incident: Incident) -> tuple[bool, int]:
+    """Where not all can be kept: the fatal ones, then the latest."""
+    return incident.fatal, incident.number

@@ -24,6 +24,8 @@ class Incident(msgspec.Struct):
     hint: str = ""
     evidence: list[str] = []
     fatal: bool = False
+    # A fault that the engine survives is one incident with its repeats.
+    count: Counter = 1
     # When the sidecar read it.
     time: UnixTime | None = None
     # It was already in the log when the sidecar started.

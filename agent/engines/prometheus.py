@@ -1,7 +1,9 @@
 """Reads an engine's /metrics by a table of names."""
 
+import functools
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -72,17 +74,15 @@ class Metrics(NamedTuple):
         names = {*self.running, *self.waiting, *self.kv_usage, *self.progress, *self.served}
         names.update(*self.tokens.values(), *self.histograms.values())
         # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
-        prefixes = [f"{ray}{self.prefix}{mark}" for ray in ("", "ray_") for mark in ":_"]
-        wanted = tuple(prefix + name for prefix in prefixes for name in names)
+        name = rf"(?:{'|'.join(sorted(names))})(?:_bucket|_sum)?"
+        wanted = rf"\n((?:ray_)?{self.prefix}[:_]({name})[{{ ][^\r\n]*)"
         series = defaultdict(list)
-        for line in text.splitlines():
-            if line.startswith(wanted):
-                for sample in _samples(line):
-                    name = sample.name.removeprefix("ray_")[len(self.prefix) + 1 :]
-                    series[name].append(sample)
-        return dict(series)
+        for line, name in re.findall(wanted, f"\n{text}"):
+            series[name].extend(_samples(line))
+        return {name: samples for name, samples in series.items() if samples}
 
 
+@functools.lru_cache(maxsize=512)  # most lines are as they were at the last scrape
 def _samples(line: str) -> list[Sample]:
     try:
         samples = [

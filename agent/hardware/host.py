@@ -35,6 +35,6 @@ def may_have_setting(process: psutil.Process | None, names: Collection[str]) -> 
 
 def has_ended(process: psutil.Process) -> bool:
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import msgspec
 
+from agent.core.calibration import Calibration
 from agent.core.errors import CommandError
 from agent.core.fold import Fold
+from agent.core.report import Report
 from agent.tail.source import Place
 
 # Raise this with any change that an older release would misread, and migrate in `load`.
@@ -20,6 +22,7 @@ CREATE TABLE outbox (key INTEGER PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE calibrations (key TEXT PRIMARY KEY, body BLOB NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
+PRAGMA journal_mode = WAL;
 """
 
 
@@ -34,6 +37,13 @@ class Attempts(msgspec.Struct):
     deaths: dict[str, int] = {}
 
 
+class Rewind(msgspec.Struct):
+    """Where to find again the pieces of a line that a runtime split. They may hold a prompt."""
+
+    place: Place
+    lines: int = 0
+
+
 class Checkpoint(msgspec.Struct, kw_only=True):
     worker: str
     epoch: str
@@ -42,9 +52,11 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     # Untyped here, so that a parser whose state has changed costs nothing else.
     parsers: dict[str, object] = {}
     place: Place = msgspec.field(default_factory=Place)
-    # Pieces of a line were held in memory only.
-    mid_line: bool = False
+    rewind: Rewind | None = None
     attempts: Attempts = msgspec.field(default_factory=Attempts)
+
+
+_TABLES = {"checkpoint": Checkpoint, "outbox": Report, "calibrations": Calibration}
 
 
 class Stored(msgspec.Struct):
@@ -76,14 +88,13 @@ class StateFile:
     def commit(
         self, checkpoint: Checkpoint, outbox: Mapping[int, bytes], calibrations: Mapping[str, bytes]
     ) -> None:
-        """Raises sqlite3.Error, and then nothing has changed."""
-        assert self._connection is not None
+        """Raises sqlite3.Error or OSError, and then nothing has changed."""
         tables: dict[str, dict[int | str, bytes]] = {
             "checkpoint": {0: msgspec.json.encode(checkpoint)},
             "outbox": dict(outbox.items()),
             "calibrations": dict(calibrations.items()),
         }
-        with self._connection as connection:
+        with self._connection or self._create() as connection:
             for table, rows in tables.items():
                 written = self._written[table]
                 gone = [(key,) for key in written if key not in rows]
@@ -100,27 +111,53 @@ class StateFile:
             self._connection = None
 
     def _read(self) -> Stored:
-        self._path.touch(0o600)
-        connection = self._connection = sqlite3.connect(self._path)
+        self._written = {table: {} for table in _TABLES}
+        if not self._path.exists():
+            return Stored()  # the first commit makes it, when the disk has room
+        try:
+            return self._read_tables(self._connect())
+        except sqlite3.OperationalError:
+            # On a full disk there is no room for the index that readers share.
+            self.close()
+            return self._read_tables(self._connect("PRAGMA locking_mode = EXCLUSIVE"))
+
+    def _read_tables(self, connection: sqlite3.Connection) -> Stored:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise CommandError(
                 f"{self._path} was written by a newer enginewatch (format {version}; this one "
                 f"reads {FORMAT_VERSION}); upgrade, or choose another --state-dir."
             )
-        connection.execute("PRAGMA journal_mode = WAL")
-        # A power cut may undo the last commits, but whole: their lines are then read again.
-        connection.execute("PRAGMA synchronous = NORMAL")
-        if version == 0:
-            connection.executescript(_SCHEMA)
+        if version == 0 or connection.execute("PRAGMA quick_check").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it is empty" if version == 0 else "its pages are broken")
         rows = {
             table: dict(connection.execute(f"SELECT key, body FROM {table} ORDER BY key"))
-            for table in ("checkpoint", "outbox", "calibrations")
+            for table in _TABLES
         }
+        for table, shape in _TABLES.items():
+            for body in rows[table].values():
+                msgspec.json.decode(body, type=shape)
         self._written = {table: dict(content) for table, content in rows.items()}
         body = rows["checkpoint"].get(0)
         checkpoint = msgspec.json.decode(body, type=Checkpoint) if body is not None else None
         return Stored(checkpoint, rows["outbox"], rows["calibrations"])
+
+    def _connect(self, *pragmas: str) -> sqlite3.Connection:
+        connection = self._connection = sqlite3.connect(self._path)
+        # A power cut may undo the last commits, but whole: their lines are then read again.
+        for pragma in (*pragmas, "PRAGMA synchronous = NORMAL", "PRAGMA cache_size = 64"):
+            connection.execute(pragma)
+        return connection
+
+    def _create(self) -> sqlite3.Connection:
+        """Under another name first, so that a state file without tables is always damage."""
+        draft = self._path.with_suffix(".new")
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600)
+        with contextlib.closing(sqlite3.connect(draft)) as connection:
+            connection.executescript(_SCHEMA)
+        draft.replace(self._path)
+        return self._connect()
 
     def _set_aside(self) -> Path:
         self.close()

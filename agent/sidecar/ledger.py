@@ -58,7 +58,7 @@ class Ledger:
         try:
             self._file.commit(self.checkpoint, self.outbox.reports, calibrations)
             self._disk_problem = None
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             self._disk_problem = (
                 f"cannot save state in {self._settings.state_dir} ({error}); going on from memory."
             )
@@ -74,9 +74,6 @@ class Ledger:
     def _next_report(self, status: LiveStatus) -> Report:
         checkpoint = self.checkpoint
         checkpoint.sequence += 1
-        faults = checkpoint.fold.faults
-        incidents = list(faults.unreported.values())
-        faults.unreported = {}
         return Report(
             version=REPORT_VERSION,
             worker=checkpoint.worker,
@@ -85,7 +82,7 @@ class Ledger:
             time=time.time(),
             status=status,
             histograms=checkpoint.fold.histograms,
-            incidents=incidents,
+            incidents=checkpoint.fold.faults.take_unreported(),
             interval=self._settings.interval,
         )
 

@@ -11,7 +11,6 @@ from msgspec.structs import asdict
 
 from agent import __version__
 from agent.core.health import SERVING, Signs, judge
-from agent.core.reader import Reader
 from agent.core.status import LiveStatus
 from agent.core.vitals import Vitals
 from agent.hardware.host import describe_host
@@ -19,22 +18,17 @@ from agent.sidecar.calibrator import Calibrator
 from agent.sidecar.engine_watch import EngineWatch
 from agent.sidecar.gpu_sampler import GpuSampler
 from agent.sidecar.http_face import HttpFace
+from agent.sidecar.intake import Intake
 from agent.sidecar.ledger import Ledger
 from agent.sidecar.narrator import Narrator
 from agent.sidecar.prober import Prober
 from agent.sidecar.reporter import Reporter
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.snapshot import Snapshot
-from agent.tail.follower import Follower
-from agent.tail.journal import Journal
-from agent.tail.source import Place, Source
-from agent.tail.stream import Stream
 from agent.tail.waker import Waker
 
-_POLL_INTERVAL = 0.25
+_POLL_INTERVAL, _IDLE_POLL_INTERVAL = 0.25, 2.5
 _COMMIT_INTERVAL = 1.0
-# How long a commit waits for the rest of a line that a container runtime has split.
-_SPLIT_LINE_WAIT = 2.0
 # Together well under the 5 s that a stop may take.
 _LAST_READ, _LAST_REPORT = 1.0, 2.5
 
@@ -58,16 +52,8 @@ class Sidecar:
         saved = ledger.checkpoint
         self._fold = saved.fold
         self._fold.requests.calibration = self._fold.requests.calibration or 0
-        self._reader = Reader(
-            settings.backend, self._fold, supervised=settings.supervised or bool(settings.journal)
-        )
-        if not self._reader.restore_parsers(saved.parsers):
-            say(
-                "the parser's saved state is from another release and was dropped; totals are kept."
-            )
-        self._source = _open_source(settings, saved.place, self._wake)
-        lost_some = not ledger.is_first_start if settings.stream else saved.mid_line
-        self._fold.lines.gaps += lost_some
+        self._intake = Intake(settings, saved, self._wake, say)
+        self._source = self._intake.source
         self._waker = Waker(self._wake)
         self._prober = Prober(secrets.engine_api_key, settings.scrape_interval, self._wake)
         self._watch = EngineWatch(settings, self._prober)
@@ -81,8 +67,9 @@ class Sidecar:
             vitals=Vitals(settings.stuck_after, settings.stall_after), catching_up=True
         )
         now = time.monotonic()
-        self._committed_at = self._reported_at = self._whole_line_at = now
+        self._committed_at = self._reported_at = now
         self._committed: object = None
+        self._has_changes = True
         self._reported: object = None
         self._face = HttpFace(listener, secrets.token, self._commit(now, report=False)[1])
 
@@ -101,16 +88,18 @@ class Sidecar:
         while not self._stopping:
             # Taken before the read: the log is complete only if that read finds its end.
             log_is_complete = self._log_is_complete
+            lines_before = self._fold.lines.read
+            self._waker.before_read()
             behind = self._step()
             if not behind and (log_is_complete or self._source.ended):
                 break
             with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=0 if behind else _POLL_INTERVAL)
+                self._wakes.get(timeout=0 if behind else self._pause(lines_before))
                 while True:
                     self._wakes.get_nowait()
         log_ended = not self._stopping
         self._calibrator.stop(self._fold)
-        self._read(_LAST_READ)
+        self._intake.read(_LAST_READ)
         self._signs.calibrating = False
         self._signs.catching_up &= not log_ended
         status, _ = self._commit(time.monotonic(), report=True)
@@ -123,11 +112,27 @@ class Sidecar:
     def _wake(self) -> None:
         self._wakes.put(None)
 
+    def _pause(self, lines_before: int) -> float:
+        """Waking up is most of what an idle sidecar costs."""
+        found_lines = self._fold.lines.read != lines_before
+        will_be_woken = self._waker.after_read(self._source.watched, found_lines=found_lines)
+        if not will_be_woken or self._signs.catching_up or self._calibrator.running:
+            return _POLL_INTERVAL
+        settings, now = self._settings, time.monotonic()
+        due = [
+            self._reported_at + settings.interval - now,
+            settings.stall_after / 4,
+            settings.stuck_after / 4,
+        ]
+        if self._has_changes:
+            due.append(self._committed_at + _COMMIT_INTERVAL - now)
+        return max(0.01, min(_IDLE_POLL_INTERVAL, *due))
+
     def _step(self) -> bool:
         """True if the log has more to read."""
         fold, signs = self._fold, self._signs
         finding = self._prober.finding
-        behind = self._read(_POLL_INTERVAL)
+        behind = self._intake.read(_POLL_INTERVAL)
         now = self._face.heartbeat = time.monotonic()
         if signs.catching_up and self._ledger.is_first_start and not self._settings.supervised:
             self._ledger.stamp_incidents(historical=True)
@@ -135,7 +140,6 @@ class Sidecar:
         is_current = not (behind or signs.catching_up)
         if is_current:
             self._watch.update(fold, finding, is_blind=bool(signs.vitals.blindness))
-            self._waker.watch(self._source.folders)
         finding = self._watch.finding
         if not signs.catching_up:
             scrape, hangs = (finding.scrape, finding.scrape_hangs) if finding else (None, False)
@@ -149,22 +153,8 @@ class Sidecar:
         self._commit_if_due(now)
         return behind
 
-    def _read(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while True:
-            batch = self._source.poll()
-            self._reader.feed(batch)
-            if not batch.more or (time.monotonic() > deadline and not self._reader.mid_line):
-                return batch.more
-            if time.monotonic() > deadline + _SPLIT_LINE_WAIT:
-                return True
-
     def _commit_if_due(self, now: float) -> None:
         fold, signs, calibrator = self._fold, self._signs, self._calibrator
-        if not self._reader.mid_line:
-            self._whole_line_at = now
-        elif now - self._whole_line_at < _SPLIT_LINE_WAIT:
-            return
         health = judge(fold, signs)
         settled = not (signs.catching_up or (signs.probe_pending and health.state == "unknown"))
         # What is sent at once. History and a verdict that is about to change are no news.
@@ -176,18 +166,18 @@ class Sidecar:
             (calibrator.note, calibrator.holds_readiness(now), self._gpus.gpus),
             (fold.life.load, fold.life.baseline),
         )
-        if report or (content != self._committed and now - self._committed_at >= _COMMIT_INTERVAL):
+        self._has_changes = content != self._committed
+        if report or (self._has_changes and now - self._committed_at >= _COMMIT_INTERVAL):
             status, self._face.snapshot = self._commit(now, report=report)
             self._narrator.tell(status, settled=settled)
-            self._committed = content
+            self._committed, self._has_changes = content, False
             if report:
                 self._reported, self._reported_at = headline, now
 
     def _commit(self, now: float, *, report: bool) -> tuple[LiveStatus, Snapshot]:
         ledger, fold, calibrator = self._ledger, self._fold, self._calibrator
         saved = ledger.checkpoint
-        saved.parsers, saved.place = self._reader.save_parsers(), self._source.save()
-        saved.mid_line = self._reader.mid_line
+        self._intake.save()
         logged = fold.status()
         status = LiveStatus(
             **asdict(logged),
@@ -219,13 +209,3 @@ class Sidecar:
     def _warnings(self) -> list[str]:
         shortfall = [self._calibrator.warning] if self._calibrator.warning else []
         return [*self._source.problems, *self._ledger.problems, *shortfall]
-
-
-def _open_source(settings: Settings, place: Place, wake: Callable[[], None]) -> Source:
-    if settings.journal:
-        return Journal(settings.journal, place.cursor, wake)
-    if settings.stream == "-":
-        return Stream(0, "standard input", wake)
-    if settings.stream:
-        return Stream(settings.stream, settings.stream, wake)
-    return Follower(settings.logs, place.chains)

@@ -2,10 +2,12 @@
 
 import msgspec
 
+from agent.core.faults import importance
 from agent.core.report import Report
 
 MOST_REPORTS = 256
-_MOST_INCIDENTS = 50
+MOST_BYTES = 2 * 1024 * 1024
+_MOST_INCIDENTS = 200
 
 
 class Outbox:
@@ -13,9 +15,15 @@ class Outbox:
         # By sequence, oldest first.
         self.reports = reports
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.reports.values()))
+
     def add(self, report: Report) -> None:
         self.reports[report.sequence] = msgspec.json.encode(report)
-        if len(self.reports) > MOST_REPORTS:
+        while len(self.reports) > MOST_REPORTS or (
+            len(self.reports) > 3 and self.size > MOST_BYTES
+        ):
             self._thin()
 
     def confirm(self, through: int) -> None:
@@ -23,11 +31,12 @@ class Outbox:
 
     def _thin(self) -> None:
         """Drops every other old report. Totals are cumulative; incidents move to the next one."""
-        older = list(self.reports)[: MOST_REPORTS // 2]
+        older = list(self.reports)[: len(self.reports) // 4 * 2]
         for dropped, kept in zip(older[::2], older[1::2], strict=True):
             carried = msgspec.json.decode(self.reports.pop(dropped), type=Report).incidents
             if carried:
                 report = msgspec.json.decode(self.reports[kept], type=Report)
                 merged = {each.number: each for each in (*carried, *report.incidents)}
-                report.incidents = list(merged.values())[-_MOST_INCIDENTS:]
+                kept_incidents = sorted(merged.values(), key=importance)[-_MOST_INCIDENTS:]
+                report.incidents = sorted(kept_incidents, key=lambda each: each.number)
                 self.reports[kept] = msgspec.json.encode(report)

@@ -16,7 +16,7 @@ from agent.engines.registry import DIALECTS
 from agent.hardware.host import has_ended, listener_on, may_have_setting
 
 # Most engines log a line for each question, so they are asked less often than their process is.
-_TICK, _FAILING_INTERVAL = 0.25, 0.5
+_PROCESS_INTERVAL = _FAILING_INTERVAL = 0.5
 _DESCRIBE_RETRY, _SCRAPE_RETRY = 10.0, 60.0
 # TGI logs its ready line just before it binds the port.
 _FAILURES_THAT_COUNT = 2
@@ -72,7 +72,7 @@ class Prober:
                 if finding is not None and finding != self.finding:
                     self.finding = finding
                     self._wake()
-                self._retargeted.wait(_TICK)
+                self._retargeted.wait(min(_PROCESS_INTERVAL, self._scrape_interval))
 
 
 class _Rounds:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 import requests
+from urllib3 import Retry
+from urllib3.exceptions import InvalidHeader
 
 from agent.core.network import explain, is_loopback
 from parsers.redact import redact
@@ -21,15 +23,33 @@ class _NotDeliveredError(Exception):
         self.retry_after = retry_after
 
 
+def pause(failures: int, asked: float) -> float:
+    """With jitter, or a whole fleet would return to a restarted server at one instant."""
+    back_off = min(_FIRST_RETRY * 2.0 ** min(failures, 16), _LONGEST_RETRY)
+    return asked + back_off * random.uniform(0.5, 1)
+
+
+def _asked_wait(retry_after: str) -> float:
+    try:
+        return min(Retry().parse_retry_after(retry_after), _LONGEST_RETRY_AFTER)
+    except InvalidHeader:
+        return 0.0
+
+
 class Reporter:
     """`delivered` and `problem` are written by the thread and only read by others."""
 
     def __init__(self, url: str, token: str) -> None:
         self.delivered = -1
         self.problem: str | None = None
-        self._url, self._token = url, token
+        self._url = url
         self._session = requests.Session()
         self._session.trust_env = not is_loopback(urlsplit(url).hostname or "")
+        # Prepared once, since that is half the cost of a report. This also keeps an entry in
+        # ~/.netrc from replacing the token.
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
+        self._request = requests.Request("POST", f"{url}/api/v1/reports", headers).prepare()
+        self._transport = self._session.merge_environment_settings(url, {}, None, None, None)
         self._reports: dict[int, bytes] = {}
         self._changed = threading.Condition()
         self._last_try = threading.Event()
@@ -51,19 +71,18 @@ class Reporter:
         return [item for item in self._reports.items() if item[0] > self.delivered][:_BATCH]
 
     def _run(self) -> None:
-        delay = _FIRST_RETRY
+        failures = 0
         while not self._gave_up:
             with self._changed:
                 batch = self._changed.wait_for(self._due)
             is_last_try = self._last_try.is_set()
             try:
                 self.problem = self._post([body for _, body in batch])
-                self.delivered, delay = batch[-1][0], _FIRST_RETRY
+                self.delivered, failures = batch[-1][0], 0
             except _NotDeliveredError as error:
                 self.problem, self._gave_up = str(error), is_last_try
-                # Jitter, or a whole fleet would return to a restarted server at one instant.
-                self._last_try.wait(max(error.retry_after, delay * random.uniform(0.5, 1)))
-                delay = min(2 * delay, _LONGEST_RETRY)
+                self._last_try.wait(pause(failures, error.retry_after))
+                failures += 1
             with self._changed:
                 self._changed.notify_all()
 
@@ -71,13 +90,9 @@ class Reporter:
         """Returns why the server turned down a report, if it did. It is not sent again."""
         server = f"the control server at {self._url}"
         try:
-            reply = self._session.post(
-                f"{self._url}/api/v1/reports",
-                data=b'{"reports":[%s]}' % b",".join(bodies),
-                headers={"Content-Type": "application/json"},
-                auth=self._authorise,
-                timeout=_TIMEOUT,
-                allow_redirects=False,
+            self._request.prepare_body(b'{"reports":[%s]}' % b",".join(bodies), None)
+            reply = self._session.send(
+                self._request, timeout=_TIMEOUT, allow_redirects=False, **self._transport
             )
         except OSError as error:  # requests' own errors among them
             problem = f"cannot reach {server}: {explain(error)}; reports are kept until it answers."
@@ -93,8 +108,7 @@ class Reporter:
             problems = self._post(bodies[:half]), self._post(bodies[half:])
             return problems[0] or problems[1]
         if status == 429 or status >= 500:
-            asked = reply.headers.get("Retry-After", "")
-            wait = min(float(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else 0.0
+            wait = _asked_wait(reply.headers.get("Retry-After", ""))
             raise _NotDeliveredError(f"{server} answers HTTP {status}; reports are kept.", wait)
         try:
             receipt = reply.json() if 200 <= status < 300 else None
@@ -108,8 +122,3 @@ class Reporter:
         raise _NotDeliveredError(
             f"{self._url} does not answer as a control server (HTTP {status}); check --control-url."
         )
-
-    def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        """As `auth`, since a plain header would be replaced by an entry in ~/.netrc."""
-        request.headers["Authorization"] = f"Bearer {self._token}"
-        return request

@@ -91,6 +91,10 @@ class Chain:
         return {link.file.identity for link in self._links if link.file}
 
     @property
+    def live_file(self) -> tuple[Path, int] | None:
+        return (self._target, self._live[1]) if self._live else None
+
+    @property
     def is_spent(self) -> bool:
         return self._live is None and all(link.saved.closed for link in self._links)
 

@@ -13,6 +13,7 @@ from agent.tail.log_file import Identity
 from agent.tail.rotations import original_of
 from agent.tail.sniff import GZIP_MAGIC, HEAD, UTF16_BOMS, is_binary
 from agent.tail.source import Place
+from agent.tail.waker import Watched
 
 
 def check_followable(patterns: Sequence[str]) -> None:
@@ -42,14 +43,16 @@ class Follower:
 
     def __init__(self, patterns: Sequence[str], saved: Sequence[SavedChain] = ()) -> None:
         self._patterns = patterns
+        self._folders = {Path(pattern).parent for pattern in patterns}
         self._chains = {Path(each.path): Chain(each) for each in saved if self._wants(each.path)}
         self._matched: list[Path] = []
         self.problems: list[str] = []
 
     @property
-    def folders(self) -> set[Path]:
-        named = {Path(pattern).parent for pattern in self._patterns}
-        return named | {path.parent for path in self._chains}
+    def watched(self) -> set[Watched]:
+        files = {live for chain in self._chains.values() if (live := chain.live_file)}
+        folders = self._folders | {path.parent for path, _ in files}
+        return {*files, *((folder, None) for folder in folders)}
 
     def save(self) -> Place:
         return Place([chain.save() for chain in self._chains.values()])

@@ -5,12 +5,12 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from agent.core import markers
 from agent.core.reader import Batch
 from agent.tail.source import Place
 from agent.tail.stream import Stream
+from agent.tail.waker import Watched
 from parsers.envelopes import MAX_LINE
 from parsers.journal_entry import Entry, read_entry
 
@@ -27,7 +27,7 @@ class Journal:
     ended = False
 
     def __init__(self, unit: str, cursor: str | None, wake: Callable[[], None]) -> None:
-        self.folders: set[Path] = set()
+        self.watched: set[Watched] = set()
         self._unit, self._cursor, self._wake = unit, cursor, wake
         self._began = time.time()
         self._seen_new = False

@@ -67,7 +67,8 @@ class LogFile:
 
     @property
     def age(self) -> float:
-        return time.time() - self.stat().st_mtime
+        """Never negative, so that a clock that jumps back cannot keep a file young for ever."""
+        return abs(time.time() - self.stat().st_mtime)
 
     @property
     def mid_line(self) -> bool:

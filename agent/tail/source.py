@@ -1,12 +1,12 @@
 """What the sidecar needs from a source of lines."""
 
-from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
 from agent.core.reader import Batch
 from agent.tail.chain import SavedChain
+from agent.tail.waker import Watched
 
 
 class Place(msgspec.Struct):
@@ -29,8 +29,8 @@ class Source(Protocol):
         """More of the log's history may be on its way, though a poll found nothing."""
 
     @property
-    def folders(self) -> set[Path]:
-        """Where a new or renamed file should wake the reader."""
+    def watched(self) -> set[Watched]:
+        """What should wake the reader when it changes. A pipe does that by itself."""
 
     def poll(self) -> Batch:
         """What has arrived, a bounded amount at a time. Never waits."""

@@ -5,12 +5,12 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from agent.core.reader import Batch
 from agent.tail.sniff import is_binary
 from agent.tail.source import Place
 from agent.tail.splitter import CHUNK, LineSplitter
+from agent.tail.waker import Watched
 
 _BUFFERED_CHUNKS = 16
 # `tail -n +1 -F` and `docker logs -f` send the history first. A pause is taken for its end,
@@ -24,7 +24,7 @@ class Stream:
     ) -> None:
         """`pipe` is a descriptor or the name of a named pipe."""
         self.problems: list[str] = []
-        self.folders: set[Path] = set()
+        self.watched: set[Watched] = set()
         self.ended = False
         self._splitter = LineSplitter()
         self._chunks: queue.Queue[bytes] = queue.Queue(_BUFFERED_CHUNKS)
