@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import subprocess
 
 import pytest
@@ -181,12 +180,3 @@ def test_a_dashboard_of_its_own_lives_as_long_as_the_sidecar(programs, log):
     wait_for(lambda: "acme/chat" in http.get(link).text)
     sidecar.kill()
     wait_for(lambda: not sidecar.descendants())
-
-
-def test_a_damaged_state_file_is_set_aside(programs, log, tmp_path):
-    (tmp_path / "state").mkdir()
-    (tmp_path / "state" / "state.db").write_bytes(b"\0" * 5000)
-    sidecar = programs.sidecar("--log", log)
-    sidecar.until_health("ok")
-    assert re.search("state.db is damaged", sidecar.stderr)
-    assert (tmp_path / "state" / "state.damaged").stat().st_size == 5000

@@ -1,77 +1,152 @@
-"""The checkpoint, the outbox and the sender."""
+"""The checkpoint and the outbox."""
 
+import resource
 import sqlite3
+import time
 
 import msgspec
 import pytest
-from aiohttp import web
 
+from agent.control.store import Store
+from agent.core.reader import Batch, Reader
 from agent.core.report import Incident, Report
-from agent.core.status import LiveStatus
+from agent.core.status import LiveStatus, Requests
 from agent.sidecar.checkpoint import Checkpoint, StateFile
-from agent.sidecar.ledger import Ledger
-from agent.sidecar.outbox import MOST_REPORTS, Outbox
-from agent.sidecar.reporter import Reporter
-from agent.sidecar.settings import Settings
-from tests.support.programs import wait_for
+from agent.sidecar.outbox import MOST_BYTES, MOST_REPORTS, Outbox
+from tests.support.logs import append, tgi_record, tgi_start, tgi_success
+from tests.support.programs import free_port, http, wait_for
 
 
-def test_a_commit_that_fails_changes_nothing(tmp_path):
-    state = StateFile(tmp_path)
+def report(sequence, time=0, incidents=(), **status):
+    status = LiveStatus(requests=Requests(finished=sequence), **status)
+    return Report(1, "box", "e", sequence, time, status, incidents=list(incidents))
+
+
+def reports_in(outbox):
+    return [msgspec.json.decode(body, type=Report) for body in outbox.reports.values()]
+
+
+def test_offset_ahead_of_delivery__position_and_report_are_stored_together_or_not_at_all(tmp_path):
+    state, first = StateFile(tmp_path), {1: msgspec.json.encode(report(1))}
     state.load(pytest.fail)
-    state.commit(Checkpoint(worker="box", epoch="e", sequence=1), {1: b"one"}, {})
+    state.commit(Checkpoint(worker="box", epoch="e", sequence=1), first, {})
     with pytest.raises(sqlite3.Error):
-        state.commit(
-            Checkpoint(worker="box", epoch="e", sequence=2),
-            {2: b"two"},
-            {"key": None, "other": object()},
-        )
+        state.commit(Checkpoint(worker="box", epoch="e", sequence=2), {2: b"{}"}, {"a": object()})
     stored = StateFile(tmp_path).load(pytest.fail)
-    assert (stored.checkpoint.sequence, stored.outbox) == (1, {1: b"one"})
-
-
-def test_with_a_full_disk_it_goes_on_says_so_and_recovers(tmp_path):
-    ledger = Ledger(Settings(state_dir=str(tmp_path)), None, pytest.fail)
-    large, database = {"key": b"x" * 100_000}, ledger._file._connection
-    database.execute("PRAGMA max_page_count = 8")
-    ledger.commit(large, None)
-    assert "disk is full" in ledger.problems[0]
-    database.execute("PRAGMA max_page_count = 9999")
-    ledger.commit(large, None)
-    assert (ledger.problems, StateFile(tmp_path).load(pytest.fail).calibrations) == ([], large)
-
-
-def test_a_long_outage_costs_resolution_and_no_incident():
-    outbox = Outbox({})
-    for sequence in range(1, 5001):
-        incidents = [Incident(sequence, "oom")] if sequence % 200 == 1 else []
-        outbox.add(Report(1, "box", "e", sequence, 0, LiveStatus(), incidents=incidents))
-    reports = [msgspec.json.decode(body, type=Report) for body in outbox.reports.values()]
-    assert (len(reports) <= MOST_REPORTS, reports[-1].sequence) == (True, 5000)
-    assert [each.number for report in reports for each in report.incidents] == list(
-        range(1, 5001, 200)
-    )
+    assert (stored.checkpoint.sequence, stored.outbox) == (1, first)
 
 
 @pytest.mark.parametrize(
-    ("refusal", "words"),
+    "damage",
     [
-        ({"status": 503}, "HTTP 503"),
-        ({"status": 429}, "HTTP 429"),
-        ({"text": "<html>"}, "--control-url"),
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: bytes(len(data)),
+        lambda data: data.replace(b'"epoch"', b"\xff" * 7),
+        lambda data: data[:4096] + b"\x07" * 4096 + data[8192:],
     ],
+    ids=["empty", "cut short", "all zeros", "a broken row", "a broken page"],
 )
-def test_a_report_is_sent_until_a_control_server_confirms_it(servers, refusal, words):
-    received, accepting = [], []
+def test_corrupt_checkpoint__it_is_set_aside_and_a_new_epoch_has_the_same_totals(
+    programs, tmp_path, damage
+):
+    append(tmp_path / "engine.log", [*tgi_start(), tgi_success()])
+    server, state, epochs = programs.server(), tmp_path / "state/state.db", set()
+    for run in (1, 2):
+        sidecar = programs.sidecar(
+            "--log", tmp_path / "engine.log", "--id", "box", "--control-url", server.url
+        )
+        sidecar.until_health("ok")
+        sidecar.stop()
+        worker = server.get("/api/v1/workers/box").json()
+        epochs.add(worker["epoch"])
+        assert (len(epochs), worker["status"]["requests"]["finished"]) == (run, 1)
+        state.write_bytes(damage(state.read_bytes()))
+    assert sidecar.stderr.count("state.db is damaged") == 1
+    assert state.with_suffix(".damaged").exists()
 
-    async def handler(request):
-        received.append(await request.json())
-        return web.json_response({"accepted": 1}) if accepting else web.Response(**refusal)
 
-    reporter = Reporter(servers.scripted(handler), "token")
-    reporter.offer({7: b'{"sequence": 7}'})
-    assert words in wait_for(lambda: reporter.problem)
-    assert reporter.delivered < 7
-    accepting.append(True)
-    wait_for(lambda: reporter.delivered == 7)
-    assert (reporter.problem, received[-1]) == (None, {"reports": [{"sequence": 7}]})
+@pytest.mark.parametrize("has_state", [False, True])
+def test_disk_full__it_reports_from_memory_and_recovers_without_a_restart(
+    programs, tmp_path, has_state
+):
+    log, server, port = tmp_path / "engine.log", programs.server(), free_port()
+    append(log, [*tgi_start(), tgi_success()])
+    arguments = (
+        "--log",
+        log,
+        "--id",
+        "box",
+        "--control-url",
+        server.url,
+        "--listen",
+        f"127.0.0.1:{port}",
+    )
+    if has_state:
+        earlier = programs.sidecar(*arguments)
+        earlier.until_health("ok")
+        earlier.stop()
+    no_room, room = (0, resource.RLIM_INFINITY), (resource.RLIM_INFINITY,) * 2
+    sidecar = programs.sidecar(
+        *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, no_room)
+    )
+    append(log, [tgi_success()])
+    status = server.until(
+        "box", lambda status: status["warnings"] and status["requests"]["finished"] == 2
+    )
+    assert "going on from memory" in status["warnings"][0]
+    resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE, room)
+    wait_for(lambda: not http.get(f"http://127.0.0.1:{port}/status").json()["warnings"])
+    sidecar.kill()
+    epoch = server.get("/api/v1/workers/box").json()["epoch"]
+    append(log, [tgi_success()])
+    programs.sidecar(*arguments)
+    server.until("box", lambda status: status["requests"]["finished"] == 3)
+    assert server.get("/api/v1/workers/box").json()["epoch"] == epoch
+
+
+def test_a_simulated_week_without_a_server_costs_resolution_and_nothing_else(tmp_path):
+    outbox, last, daily = Outbox({}), 7 * 86400 // 5, 86400 // 5
+    for sequence in range(1, last + 1):
+        incidents = [Incident(sequence, "oom", fatal=True, time=5 * sequence)] * (
+            sequence % daily == 1
+        )
+        outbox.add(report(sequence, 5 * sequence, incidents))
+        assert len(outbox.reports) <= MOST_REPORTS
+    store = Store(tmp_path / "server.db")
+    store.add(reports_in(outbox), 5 * last)
+    assert store.worker("box", 5 * last).status.requests.finished == last
+    assert [each.time // 86400 for each in store.incidents("box", 99)] == [6, 5, 4, 3, 2, 1, 0]
+
+
+def test_large_reports_are_held_to_the_size_limit():
+    outbox = Outbox({})
+    for sequence in range(1, 200):
+        outbox.add(report(sequence, model="x" * 50_000))
+        assert outbox.size <= MOST_BYTES
+    assert reports_in(outbox)[-1].sequence == 199
+
+
+def test_an_error_flood_is_one_incident_with_a_count():
+    reader = Reader()
+    failed = tgi_record(
+        "Request failed during generation: Server error: CUDA out of memory.", "ERROR"
+    )
+    flood = [failed.replace("T00:00:00", f"T00:{n // 60:02}:{n % 60:02}") for n in range(3000)]
+    reader.feed(Batch([*tgi_start(), *flood]))
+    incidents = reader.fold.faults.take_unreported()
+    assert (reader.fold.status().errors, [each.count for each in incidents]) == (
+        {"oom": 3000},
+        [2999, 1],
+    )
+
+
+def test_a_box_s_clock_may_jump_either_way(tmp_path):
+    store, now = Store(tmp_path / "server.db"), time.time()
+    for sequence, clock in enumerate((now + 10**8, 100.0, now), 1):
+        store.add([report(sequence, clock, [Incident(sequence, "oom", time=clock - 3)])], now)
+        assert store.worker("box", now).status.requests.finished == sequence
+    store.prune(now)
+    assert [each.time for each in store.incidents("box", 9)] == pytest.approx(
+        [now - 3] * 3, abs=0.01
+    )

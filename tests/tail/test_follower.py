@@ -1,7 +1,10 @@
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from agent.tail.log_file import LogFile
 from parsers.envelopes import MAX_LINE
 from tests.tail.watched import Watched
 
@@ -30,7 +33,7 @@ def test_a_restart_goes_on_where_it_was(watched):
     assert (watched.read(), watched.gaps) == (watched.written, 0)
 
 
-def test_half_a_line_waits_for_its_end_even_across_a_restart(watched):
+def test_half_written_line__half_a_line_waits_for_its_end_even_across_a_restart(watched):
     watched.write_bytes(b"half a s3cr3t")
     assert watched.read() == watched.written
     assert "s3cr3t" not in str(watched.follower.save())
@@ -39,20 +42,20 @@ def test_half_a_line_waits_for_its_end_even_across_a_restart(watched):
     assert watched.read()[3:] == ["half a s3cr3t line"]
 
 
-def test_a_new_file_does_not_inherit_the_offset_of_a_deleted_one(watched):
+def test_inode_reuse__a_new_file_does_not_inherit_the_offset_of_a_deleted_one(watched):
     watched.restart()
     watched.log.unlink()
     watched.write(9)
     assert (watched.read(), watched.gaps) == (watched.written, 1)
 
 
-def test_tiny_files_with_the_same_lines_are_two_files(watched):
+def test_same_prefix__tiny_files_with_the_same_lines_are_two_files(watched):
     watched.rename()
     watched.write_bytes(watched.rotation(1).read_bytes())
     assert watched.read() == watched.written * 2
 
 
-def test_a_writer_that_never_reopens_is_still_followed(watched):
+def test_rename__a_writer_that_never_reopens_is_still_followed(watched):
     watched.rename()
     watched.read()
     watched.write(2, watched.rotation(1))
@@ -80,7 +83,7 @@ def test_lines_read_between_the_copy_and_the_truncation_count_once(watched):
     assert watched.read() == watched.written
 
 
-def test_a_file_that_regrew_past_the_offset_is_read_from_its_head(watched):
+def test_truncation__a_file_that_regrew_past_the_offset_is_read_from_its_head(watched):
     watched.truncate()
     watched.write(20)
     assert (watched.read(), watched.gaps) == (watched.written, 1)
@@ -98,7 +101,7 @@ def test_rotations_while_down_are_read_in_order(watched, compress):
     assert (watched.read(), watched.gaps) == (watched.written, 0)
 
 
-def test_a_half_written_archive_is_tried_again(watched):
+def test_compressed_rotations__a_half_written_archive_is_tried_again(watched):
     watched.restart()
     watched.write(5000)
     watched.rename()
@@ -137,7 +140,7 @@ def test_a_file_renamed_within_a_glob_is_not_read_again(tmp_path):
     assert (watched.read(), watched.gaps) == (watched.written, 0)
 
 
-def test_a_link_is_followed_to_where_its_target_rotates(tmp_path):
+def test_kubelet_symlinks__a_link_is_followed_to_where_its_target_rotates(tmp_path):
     (tmp_path / "pods").mkdir()
     target, watched = tmp_path / "pods" / "0.log", Watched(tmp_path)
     watched.log.symlink_to(target)
@@ -152,16 +155,42 @@ def test_a_link_is_followed_to_where_its_target_rotates(tmp_path):
     assert (watched.read(), watched.gaps) == (watched.written, 0)
 
 
-def test_zeros_in_front_of_a_line_are_skipped(watched):
+def test_nul_holes__zeros_in_front_of_a_line_are_skipped(watched):
     watched.truncate()
     os.truncate(watched.log, 3 * MAX_LINE)
     watched.write(1)
     assert (watched.read(), watched.oversized) == (watched.written, 0)
 
 
-def test_a_huge_line_is_counted_and_invalid_bytes_are_replaced(watched):
-    watched.write_bytes(b"x" * (MAX_LINE + 1) + b"\nbad \xff byte\n")
-    assert (watched.read()[3:], watched.oversized) == (["bad \ufffd byte"], 1)
+def test_huge_line__it_is_counted_and_the_next_is_read(watched):
+    watched.write_bytes(b"x" * (MAX_LINE + 1) + b"\nnext\n")
+    assert (watched.read()[3:], watched.oversized) == (["next"], 1)
+
+
+def test_invalid_utf8__it_is_replaced_and_the_line_is_kept(watched):
+    watched.write_bytes(b"bad \xff byte\n")
+    assert watched.read()[3:] == ["bad \ufffd byte"]
+
+
+def test_remote_mounts__a_stale_size_is_no_truncation(watched, monkeypatch):
+    def cached(file):
+        fresh = os.fstat(file._file.fileno())
+        return SimpleNamespace(
+            **{name: getattr(fresh, name) for name in dir(fresh) if name.startswith("st_")}
+            | {"st_size": 0}
+        )
+
+    monkeypatch.setattr(LogFile, "stat", cached)
+    watched.write(2)
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_disk_full__a_deleted_log_is_let_go_even_if_the_clock_has_jumped_back(watched):
+    os.utime(watched.log, (2**33, 2**33))
+    watched.log.unlink()
+    watched.read()
+    assert not [file for file in psutil.Process().open_files() if str(watched.log) in file.path]
+    assert all(file.closed for chain in watched.follower.save().chains for file in chain.files)
 
 
 def test_old_rotations_are_let_go(watched):

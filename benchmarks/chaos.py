@@ -1,0 +1,133 @@
+"""Writes requests while killing the sidecar and the server and rotating the log.
+
+Run it with `make chaos`. It exits with 1 if anything was lost or counted twice.
+"""
+
+import argparse
+import gzip
+import itertools
+import json
+import random
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.programs import Box, running_box
+
+_RECORD = (
+    '{{"timestamp":"2026-01-01T00:00:00Z","level":"INFO","message":"Success",'
+    '"target":"text_generation_router::server","span":{{"total_time":"1s",'
+    '"inference_time":"{tokens}ms","time_per_token":"1ms","seed":"Some({number})"}}}}\n'
+)
+_LAST_LINE = _RECORD.replace("Success", "Shard 0 crashed").replace("INFO", "ERROR")
+_LONGEST_PAUSE = 0.6
+
+
+@dataclass
+class Outcome:
+    written: int = 0
+    counted: int = 0
+    # Each request has its own length, so a loss and a repeat cannot cancel out here.
+    tokens_written: int = 0
+    tokens_counted: int = 0
+    scrapes: int = 0
+    steps_back: int = 0
+
+    @property
+    def is_exact(self) -> bool:
+        counts, tokens = (self.written, self.counted), (self.tokens_written, self.tokens_counted)
+        return len(set(counts)) == len(set(tokens)) == 1 and not self.steps_back
+
+
+class _Chaos:
+    def __init__(self, box: Box, seed: int) -> None:
+        self.outcome = Outcome()
+        self._box, self._chance = box, random.Random(seed)
+        self._highest: dict[object, float] = {}
+        self._rotations = itertools.count(1)
+        self._server_is_down = False
+        self._unwritten = ""
+
+    def write(self, count: int) -> None:
+        """Stops in the middle of a line, as a writer may at any moment."""
+        lengths = [self._chance.randint(1, 2000) for _ in range(count)]
+        numbered = enumerate(lengths, self.outcome.written)
+        text = self._unwritten + "".join(_RECORD.format(tokens=n, number=i) for i, n in numbered)
+        cut = len(text) - self._chance.randint(0, 100) if count else len(text)
+        with self._box.log.open("a") as log:
+            log.write(text[:cut])
+        self._unwritten = text[cut:]
+        self.outcome.written += count
+        self.outcome.tokens_written += sum(lengths)
+
+    def kill_sidecar(self) -> None:
+        self._box.sidecar.kill()
+        self._box.sidecar.start()
+
+    def rotate(self) -> None:
+        self.write(0)
+        log = self._box.log
+        rotated = log.rename(log.with_name(f"{log.name}-{20260000 + next(self._rotations)}"))
+        log.touch()
+        if self._chance.random() < 0.5:
+            archive = rotated.with_name(f"{rotated.name}.gz")
+            archive.write_bytes(gzip.compress(rotated.read_bytes(), 1))
+            rotated.unlink()
+
+    def toggle_server(self) -> None:
+        self._server_is_down = not self._server_is_down
+        (self._box.server.kill if self._server_is_down else self._box.server.start)()
+
+    def pause(self) -> None:
+        time.sleep(self._chance.uniform(0, _LONGEST_PAUSE))
+        if reply := self._box.sidecar.get("/metrics"):
+            self.outcome.scrapes += 1
+            for family in text_string_to_metric_families(reply.text):
+                for sample in family.samples if family.type in ("counter", "histogram") else ():
+                    key = (sample.name, *sample.labels.values())
+                    self.outcome.steps_back += sample.value < self._highest.get(key, 0)
+                    self._highest[key] = max(sample.value, self._highest.get(key, 0))
+
+
+def run(folder: Path, events: int, kills: int, rotations: int, outages: int, seed: int) -> Outcome:
+    log = folder / "engine.log"
+    log.touch()
+    with running_box(folder, log, "--interval", 0.2) as box:
+        box.until(lambda status: status)
+        chaos = _Chaos(box, seed)
+        actions = [chaos.kill_sidecar] * kills + [chaos.rotate] * rotations
+        actions += [chaos.toggle_server] * (2 * outages) + [chaos.pause] * (2 * kills)
+        random.Random(seed).shuffle(actions)
+        for done, action in enumerate(actions, 1):
+            chaos.write(events * done // len(actions) - chaos.outcome.written)
+            chaos.pause()
+            action()
+        chaos.write(0)
+        # Totals that pass through the right value on their way to a wrong one must not count.
+        box.append(_LAST_LINE.format(tokens=0, number=0).strip())
+        requests = box.until(lambda status: status["phase"] == "failed")["requests"]
+        chaos.pause()
+    chaos.outcome.counted, chaos.outcome.tokens_counted = (
+        requests["finished"],
+        requests["output_tokens"],
+    )
+    return chaos.outcome
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    defaults = {"events": 1_000_000, "kills": 100, "rotations": 100, "outages": 10, "seed": 1}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    with tempfile.TemporaryDirectory() as folder:
+        outcome = run(Path(folder), **vars(parser.parse_args()))
+    print(json.dumps(asdict(outcome)))
+    return 0 if outcome.is_exact else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

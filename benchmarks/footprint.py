@@ -1,0 +1,173 @@
+"""The sidecar's memory, its CPU when idle, and how soon a failure reaches the server."""
+
+import contextlib
+import json
+import math
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+from benchmarks import logs
+from benchmarks.programs import Box, running_box
+from benchmarks.speed import LINES
+
+_IDLE_SECONDS = 30
+_FAILURES = 100
+_METRICS = Path(__file__).parent.parent / "tests/corpus/vllm/healthy.metrics.txt"
+_START = [
+    "(APIServer pid=1) INFO 03-04 10:00:00 [api.py:1] non-default args: {'model': 'acme/chat'}",
+    "INFO:     Application startup complete.",
+]
+_CRASH = "(EngineCore pid=2) ERROR 03-04 10:00:09 [core.py:1] EngineCore failed to start."
+_META = {"finish_reason": {"type": "stop"}, "completion_tokens": 1, "e2e_latency": 1.0}
+
+
+def _tgi_line(text: str) -> str:
+    span = {"parameters": text, "total_time": "5µs"}
+    record = {
+        "timestamp": "",
+        "message": "Success",
+        "target": "text_generation_router",
+        "span": span,
+    }
+    return json.dumps(record, ensure_ascii=False)
+
+
+def _as_docker_splits_it(line: str) -> list[str]:
+    pieces = [line[start : start + 16384] for start in range(0, len(line), 16384)]
+    pieces[-1] += "\n"
+    return [json.dumps({"log": piece, "stream": "stdout"}, ensure_ascii=False) for piece in pieces]
+
+
+def _sglang_json(size: int) -> str:
+    record = {"event": "request.finished", "obj": {"input_ids": [12345] * (size // 7)}}
+    return f"[2026-01-01 00:00:00] {json.dumps(record | {'out': {'meta_info': _META}})}"
+
+
+def _sglang_text(size: int) -> str:
+    request, out = f"GenerateReqInput(text='{'x' * size}')", {"meta_info": _META}
+    return f"[2026-01-01 00:00:00] Finish: obj={request}, out={out}"
+
+
+_LONG_LINES: dict[str, Callable[[int], list[str]]] = {
+    "TGI JSON with an emoji": lambda size: [_tgi_line("x" * size + "\N{GRINNING FACE}")],
+    "the same in Docker's pieces": lambda size: _as_docker_splits_it(
+        _tgi_line("x" * size + "\N{GRINNING FACE}")
+    ),
+    "SGLang JSON token ids": lambda size: [_sglang_json(size)],
+    "SGLang text": lambda size: [_sglang_text(size)],
+}
+
+
+@contextlib.contextmanager
+def _box(*options: object) -> Iterator[Box]:
+    with tempfile.TemporaryDirectory() as name:
+        log = Path(name, "engine.log")
+        log.touch()
+        with running_box(Path(name), log, *options) as box:
+            yield box
+
+
+class _IdleVllm(BaseHTTPRequestHandler):
+    """A simulated engine: it logs each probe, and answers scrapes with a real vLLM's page."""
+
+    protocol_version = "HTTP/1.1"
+    box: Box | None = None
+
+    def do_GET(self) -> None:
+        models = json.dumps({"data": [{"id": "acme/chat", "owned_by": "vllm"}]}).encode()
+        body = _METRICS.read_bytes() if self.path == "/metrics" else models
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+        if self.box is not None:
+            self.box.append(f'INFO:     127.0.0.1:1 - "GET {self.path} HTTP/1.1" 200 OK')
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def _idle(*options: object) -> str:
+    with _box(*options) as box:
+        _IdleVllm.box = box
+        box.append(*_START)
+        box.until(lambda status: status["health"]["state"] == "ok")
+        time.sleep(5)
+        before = box.sidecar.cpu_seconds
+        time.sleep(_IDLE_SECONDS)
+        share = (box.sidecar.cpu_seconds - before) / _IDLE_SECONDS
+        return f"{share:.2%} of a core, {box.sidecar.peak_mebibytes:.1f} MiB at peak"
+
+
+def _has_read(lines: int) -> Callable[[Any], bool]:
+    return lambda status: bool(status["lines"]["read"] == lines)
+
+
+def _ten_times_the_log(folder: Path) -> str:
+    """Each copy is deleted once it is read, to spare the disk."""
+    source = folder / "tgi.log"
+    if not source.exists():
+        logs.write_log(source, logs.tgi_lines, LINES)
+    with _box("--interval", 1) as box:
+        for copy in range(1, 11):
+            with box.log.open("ab") as log, source.open("rb") as lines:
+                log.writelines(lines)
+            box.until(_has_read(copy * LINES), every=0.25)
+            box.log.unlink()
+        return f"{box.sidecar.peak_mebibytes:.1f} MiB at peak"
+
+
+def _long_lines(lines_of: Callable[[int], list[str]]) -> str:
+    with _box("--interval", 0.5) as box:
+        for size in (8_000_000, 50_000_000, 8_000_000, 8_000_000):
+            box.append(*lines_of(size))
+        box.until(
+            lambda status: (status["requests"]["finished"], status["lines"]["oversized"]) == (3, 1)
+        )
+        return f"{box.sidecar.peak_mebibytes:.1f} MiB at peak"
+
+
+def _time_to_failed() -> str:
+    delays, chance = [], random.Random(1)
+    with _box() as box:
+        for _ in range(_FAILURES):
+            box.append(*_START)
+            box.until(lambda status: status["phase"] == "ready")
+            time.sleep(chance.uniform(0, 0.25))
+            written = time.monotonic()
+            box.append(_CRASH)
+            box.until(lambda status: status["phase"] == "failed", every=0.005)
+            delays.append(time.monotonic() - written)
+    p50, p99 = (sorted(delays)[math.ceil(_FAILURES * share) - 1] for share in (0.5, 0.99))
+    return f"p50 {p50:.2f} s, p99 {p99:.2f} s"
+
+
+def _time_to_stop() -> str:
+    with _box() as box:
+        box.until(lambda status: status)
+        box.server.process.send_signal(signal.SIGSTOP)
+        asked = time.monotonic()
+        box.sidecar.process.terminate()
+        box.sidecar.process.wait()
+        return f"{time.monotonic() - asked:.1f} s"
+
+
+def measure(folder: Path) -> Iterator[tuple[str, str]]:
+    yield "idle, logs only", _idle()
+    with ThreadingHTTPServer(("127.0.0.1", 0), _IdleVllm) as engine:
+        threading.Thread(target=engine.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{engine.server_port}"
+        yield "idle, with probes and scrapes (simulated engine)", _idle("--engine-url", url)
+        engine.shutdown()
+    for name, lines_of in _LONG_LINES.items():
+        yield f"lines of 8 and 50 MB, {name}", _long_lines(lines_of)
+    yield "fatal line to failed at the server", _time_to_failed()
+    yield "SIGTERM to exit, with a frozen server", _time_to_stop()
+    yield f"{10 * LINES:,} lines", _ten_times_the_log(folder)

@@ -1,0 +1,108 @@
+"""A real sidecar and a real control server, on loopback, in a scratch folder."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import requests
+
+ENGINEWATCH = str(Path(sys.executable).with_name("enginewatch"))
+_TOKENS = {"ENGINEWATCH_TOKEN": "benchmark-report", "ENGINEWATCH_ADMIN_TOKEN": "benchmark-admin"}
+_PATIENCE = 180.0
+_Value = TypeVar("_Value")
+
+
+def wait_for(condition: Callable[[], _Value | None], every: float = 0.02) -> _Value:
+    deadline = time.monotonic() + _PATIENCE
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {_PATIENCE} s")
+        time.sleep(every)
+    return value
+
+
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+class Program:
+    def __init__(self, *arguments: object) -> None:
+        address = _free_address()
+        self.url = f"http://{address}"
+        self._command = [ENGINEWATCH, *map(str, arguments), "--listen", address]
+        self._session = requests.Session()
+        self._session.trust_env = False
+        self._session.headers["Authorization"] = f"Bearer {_TOKENS['ENGINEWATCH_ADMIN_TOKEN']}"
+        self.start()
+
+    def start(self) -> None:
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("ENGINEWATCH_")}
+        self.process = subprocess.Popen(
+            self._command, env={**environment, **_TOKENS}, stderr=subprocess.DEVNULL
+        )
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def get(self, path: str) -> requests.Response | None:
+        """None while it is down."""
+        try:
+            reply = self._session.get(self.url + path, timeout=10)
+        except requests.RequestException:
+            return None
+        return reply if reply.ok else None
+
+    @property
+    def cpu_seconds(self) -> float:
+        """Of all its threads, from the scheduler: the usual counters move in steps of 10 ms."""
+        clock = (~self.process.pid << 3) | 2  # Linux's id for another process's CPU clock
+        return time.clock_gettime(clock)
+
+    @property
+    def peak_mebibytes(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+class Box:
+    """One log, its sidecar and their server."""
+
+    def __init__(self, folder: Path, log: Path, *options: object) -> None:
+        self.log = log
+        self.server = Program("server", "--db", folder / "server.db")
+        wait_for(lambda: self.server.get("/healthz"))
+        self.sidecar = Program(
+            *("run", "--log", log, "--id", "box", "--state-dir", folder / "state"),
+            *("--control-url", self.server.url, "--engine-url", "none", "--calibrate", "never"),
+            *options,
+        )
+
+    def append(self, *lines: str) -> None:
+        with self.log.open("a", encoding="utf-8") as log:
+            log.writelines(f"{line}\n" for line in lines)
+
+    def status(self) -> Any:
+        """As the server has it."""
+        reply = self.server.get("/api/v1/workers/box")
+        return reply.json()["status"] if reply else None
+
+    def until(self, condition: Callable[[Any], object], every: float = 0.02) -> Any:
+        return wait_for(lambda: (now := self.status()) and condition(now) and now, every)
+
+
+@contextlib.contextmanager
+def running_box(folder: Path, log: Path, *options: object) -> Iterator[Box]:
+    box = Box(folder, log, *options)
+    try:
+        yield box
+    finally:
+        box.sidecar.kill()
+        box.server.kill()

@@ -1,0 +1,110 @@
+"""The sidecar against a control server that misbehaves."""
+
+import asyncio
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from agent.sidecar import reporter
+from benchmarks import chaos
+from tests.support.logs import append, tgi_record, tgi_start, tgi_success
+from tests.support.programs import wait_for
+
+
+class Faulty:
+    """Stands in front of a real server."""
+
+    def __init__(self, programs, servers):
+        self.server, self.fault, self.faults_served = programs.server(), None, 0
+        self.log = programs.folder / "engine.log"
+        append(self.log, tgi_start())
+        self._target = self.server.url
+        url = servers.scripted(self._answer)
+        self.sidecar = programs.sidecar("--log", self.log, "--id", "box", "--control-url", url)
+        self.server.until("box", lambda status: status["phase"] == "ready")
+
+    async def _answer(self, request):
+        fault, body = self.fault, await request.read()
+        self.faults_served += fault is not None
+        if isinstance(fault, dict):
+            return web.Response(**fault)
+        while self.fault == "slow":
+            await asyncio.sleep(0.05)
+        headers = {"Authorization": request.headers["Authorization"]}
+        async with aiohttp.request(
+            "POST", self._target + request.path, data=body, headers=headers
+        ) as reply:
+            answer = await reply.read()
+        if fault == "drops its reply":
+            request.transport.abort()
+        return web.Response(body=answer, status=reply.status)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"status": 500}, "HTTP 500"),
+        ({"status": 429, "headers": {"Retry-After": "1"}}, "HTTP 429"),
+        ({"status": 401}, "refuses our token"),
+        ({"text": "<html>a proxy's page</html>"}, "check --control-url"),
+        ("drops its reply", "cannot reach"),
+        ("slow", None),
+    ],
+    ids=["5xx", "429", "a revoked token", "another server", "commits and drops its reply", "slow"],
+)
+def test_reading_goes_on_and_the_totals_arrive_exactly(programs, servers, fault, words):
+    box = Faulty(programs, servers)
+    box.fault = fault
+    wait_for(lambda: box.faults_served)
+    append(
+        box.log,
+        [
+            *[tgi_success()] * 50,
+            tgi_record("Shard 0 crashed", "ERROR"),
+            *tgi_start(),
+            tgi_success(),
+        ],
+    )
+    status = box.sidecar.until(
+        lambda status: status["requests"]["finished"] == 51 and (status["warnings"] or not words)
+    )
+    assert not words or words in status["warnings"][0]
+    box.fault = None
+    status = box.server.until(
+        "box", lambda status: status["requests"]["finished"] == 51 and not status["warnings"]
+    )
+    assert status["errors"] == {"crash": 1}
+    assert len(box.server.get("/api/v1/workers/box/incidents").json()["incidents"]) == 1
+
+
+@pytest.mark.parametrize("fault", [None, "slow"])
+def test_sigterm_commits_tries_one_last_report_and_ends(programs, servers, fault):
+    box = Faulty(programs, servers)
+    box.fault = fault
+    append(box.log, [tgi_success()])
+    assert box.sidecar.stop() == 0
+    box.log.unlink()
+    if fault:
+        programs.sidecar("--log", box.log, "--control-url", box.server.url)
+    box.server.until("box", lambda status: status["requests"]["finished"] == 1)
+
+
+def test_retries_back_off_with_jitter_and_never_come_before_retry_after():
+    pauses = [[reporter.pause(failures, 0) for _ in range(50)] for failures in (0, 2, 10**6)]
+    assert max(pauses[0]) < min(pauses[1]) < max(pauses[1]) < min(pauses[2]) < max(pauses[2]) <= 15
+    assert reporter.pause(0, reporter._asked_wait("120")) > 120
+    assert [reporter._asked_wait(text) for text in ("soon", "Fri, 01 Jan 2100 00:00:00 GMT")] == [
+        0,
+        300,
+    ]
+
+
+def test_a_short_chaos_run_is_exact(tmp_path):
+    outcome = chaos.run(tmp_path, events=30_000, kills=5, rotations=8, outages=2, seed=7)
+    assert (outcome.counted, outcome.tokens_counted, outcome.steps_back) == (
+        30_000,
+        outcome.tokens_written,
+        0,
+    )
+    assert outcome.scrapes > 0
