@@ -26,6 +26,7 @@ _CAUSES = Causes(
     ),
     {
         "oom": "Ask for smaller images or batches, or start it with --medvram or --xformers.",
+        "cuda": "Try it without --xformers.",
         "config": "Correct the flag that the message names; see launch.py --help.",
         "model_load": "Check that --ckpt, or the file in models/Stable-diffusion, is complete.",
     },

@@ -1,11 +1,11 @@
 """What every parser is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
 
-from parsers.events import Event
+from parsers.events import Event, Successes
 
 Life = Literal["unknown", "loading", "serving", "failed", "stopping"]
 
@@ -33,6 +33,10 @@ class Parser(msgspec.Struct, omit_defaults=True):
 
     def feed(self, line: str) -> Iterable[Event]:
         raise NotImplementedError
+
+    def skim(self, lines: Sequence[str], start: int) -> Successes | None:
+        """Takes the run of plain successes at `start`, if there is one, just as `feed` would."""
+        return None
 
     def reset(self, *kept: str) -> None:
         blank = type(self)()

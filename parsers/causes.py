@@ -23,7 +23,6 @@ def cause(pattern: str, kind: ErrorKind, hint: str | None = None) -> Cause:
     return Cause(re.compile(pattern), kind, hint)
 
 
-PORT_HINT = "Another process holds the port: stop it, or choose another with --port."
 _SIZE = r"[\d.]+ (?:[KMG]iB|bytes)"
 SHARED_CAUSES = (
     # CUDA out of memory. Tried to allocate 412.00 MiB. GPU 0 has a total capacity of 23.65 GiB of which 101.06 MiB is free.
@@ -57,7 +56,7 @@ SHARED_CAUSES = (
     cause(
         r"(?:\[Errno \d+\] )?[Aa]ddress already in use|Cannot find empty port in range",
         "config",
-        PORT_HINT,
+        "Another process holds the port: stop it, or choose another with --port.",
     ),
     # huggingface_hub.utils._errors.GatedRepoError: 401 Client Error.
     cause(
@@ -140,7 +139,11 @@ class Causes:
 
     def __init__(self, own: Sequence[Cause], hints: Mapping[ErrorKind, str]) -> None:
         self._own, self._causes = own, (*own, *SHARED_CAUSES)
-        self._hints = {**SHARED_HINTS, **hints}
+        # An engine's own flags follow what holds for all engines.
+        self._hints = {
+            kind: " ".join(filter(None, (SHARED_HINTS.get(kind), hints.get(kind))))
+            for kind in (*SHARED_HINTS, *hints)
+        }
 
     def diagnosis(self, kind: ErrorKind, message: str, certainty: Certainty) -> Diagnosis:
         return Diagnosis(kind, redact(message), self._hints[kind], certainty)

@@ -127,6 +127,14 @@ class Finished(_Event):
     repeat: bool = False
 
 
+class Successes(msgspec.Struct):
+    """What many `Finished` in a row would say, by column, which is several times as fast."""
+
+    count: int
+    output_tokens: int
+    latencies: dict[str, list[float]]
+
+
 class Rejected(_Event):
     """One request failed and the engine is none the worse. No text: it may be the client's."""
 

@@ -39,6 +39,7 @@ _CAUSES = Causes(
     {
         "oom": "Lower --ctx-size or --n-gpu-layers, quantise the cache with --cache-type-k and "
         "--cache-type-v, or use a smaller model.",
+        "cuda": "Try --flash-attn off or a lower --n-gpu-layers.",
         "config": "Correct the flag that the message names; see llama-server --help.",
         "model_load": "Check that --model names a complete GGUF file of an architecture that "
         "this build supports.",

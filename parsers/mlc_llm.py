@@ -54,6 +54,8 @@ _CAUSES = Causes(
     ),
     {
         "oom": "Lower max_total_seq_length or prefill_chunk_size in --overrides, or use --mode local.",
+        "cuda": "Check that --model-lib was compiled for this GPU.",
+        "nccl": "tensor_parallel_shards=1 in --overrides shows whether the link is at fault.",
         "config": "Correct the flag that the message names; see mlc_llm serve --help.",
         "model_load": "Check that the model is a complete MLC folder or an HF:// name, and that "
         "--model-lib was compiled for it and for this device.",

@@ -52,6 +52,8 @@ _CAUSES = Causes(
     {
         "oom": "Lower OLLAMA_CONTEXT_LENGTH (or a request's num_ctx) or OLLAMA_NUM_PARALLEL, set "
         "OLLAMA_KV_CACHE_TYPE=q8_0, or use a smaller model.",
+        "cuda": "Try OLLAMA_FLASH_ATTENTION=0.",
+        "crash": "OLLAMA_DEBUG=1 logs more about the runner.",
         "config": "Correct the setting that the message names; see ollama serve --help.",
         "model_load": "Pull the model again, or upgrade Ollama if its architecture is new.",
         "timeout": "The load made no progress: check the disk, or raise OLLAMA_LOAD_TIMEOUT.",

@@ -17,12 +17,19 @@ from parsers.web_ui import WebUi
 _CAUSES = Causes(
     (
         *ggml.CAUSES,
+        # OSError: Cannot find empty port in range: 7860-7860.
+        cause(
+            r"[Aa]ddress already in use|Cannot find empty port",
+            "config",
+            "Another process holds the port: stop it, or change --api-port or --listen-port.",
+        ),
         # The path to the model does not exist. Exiting.
         cause(r"The path to the model does not exist|No \.gguf models found", "model_load"),
     ),
     {
         "oom": "Lower --ctx-size or --gpu-layers, set --cache-type q8_0, or use --load-in-4bit or "
         "a smaller model.",
+        "cuda": "Try another --loader.",
         "config": "Correct the flag that the message names; see server.py --help.",
         "model_load": "Check that --model names a complete model in the models folder, and that "
         "--loader suits it.",
@@ -194,6 +201,6 @@ class OobaParser(Parser):
             line, "model_load" if loading else "server_error", trusted=loading
         )
         # An extension that fails to load has a traceback too.
-        is_port = found is not None and found.kind == "config" and self.ui.life == "loading"
-        if found and (loading or self.request_failed or (is_port and "in use" in line)):
+        is_port = found is not None and "--api-port" in found.hint and self.ui.life == "loading"
+        if found and (loading or self.request_failed or is_port):
             yield from self.ui.fault(found, self.clock.now, fatal=loading or is_port)

@@ -39,8 +39,8 @@ CAUSES = Causes(
         "oom": "Lower MAX_SEQ_LEN, MAX_CONTEXT_BATCH_SIZE or CONCURRENCY_LIMIT, or raise TP_SIZE.",
         "config": "Correct the setting that the message names.",
         "model_load": "Check MODEL_TYPE, and that CHECKPOINT_PATH and TOKENIZER_PATH are complete.",
-        "crash": "Read logs/engine.log and logs/stack_trace.log at this time, and look in dmesg for "
-        "the kernel's out-of-memory killer and for Xid errors.",
+        "crash": "Its C++ side writes to logs/engine.log and logs/stack_trace.log.",
+        "nccl": "See logs/nccl.log; TP_SIZE=1 shows whether the link is at fault.",
     },
 )
 # start server error: CUDA out of memory. ..., trace: Traceback (most recent call last):

@@ -50,6 +50,8 @@ _CAUSES = Causes(
     {
         "oom": "Lower --mem-fraction-static, --chunked-prefill-size or --cuda-graph-max-bs, or "
         "spread the model with --tp-size or shrink it with --quantization.",
+        "cuda": "Try --disable-cuda-graph or another --attention-backend.",
+        "nccl": "Try --disable-custom-all-reduce or --enable-p2p-check too.",
         "config": "Correct the flag that the message names; see sglang.launch_server --help.",
         "model_load": "Check that --model-path is a complete local folder or a hub name that this "
         "machine can reach.",

@@ -1,7 +1,7 @@
 """Text Generation Inference, v0.9 to v3.3, with or without --json-output."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -18,10 +18,11 @@ from parsers.events import (
     Stage,
     Starting,
     Stopped,
+    Successes,
 )
 from parsers.flags import Flags
 from parsers.tgi_faults import Faults
-from parsers.tgi_records import Record, Span, read_record, seconds
+from parsers.tgi_records import Record, Span, decode_success, read_record, seconds
 
 _SETTINGS = frozenset(
     {
@@ -130,16 +131,46 @@ class TgiParser(Parser):
         # DEBUG records hold prompts and outputs.
         return self._notice(record) if record.level == "INFO" else ()
 
+    def skim(self, lines: Sequence[str], start: int) -> Successes | None:
+        if self.life != "serving":
+            return None
+        faults, tokens = self.faults, 0
+        totals, queues, per_tokens = [], [], []
+        for index in range(start, len(lines)):
+            line = lines[index]
+            try:
+                if not line.startswith('{"timestamp":'):
+                    break
+                success = decode_success(line)
+                span = success.span
+                per_token = seconds(span.time_per_token)
+                total, queue = seconds(span.total_time), seconds(span.queue_time)
+                tokens += round(seconds(span.inference_time) / per_token)
+            except (ValueError, ArithmeticError, RecursionError):
+                break  # feed knows what to do with it
+            totals.append(total)
+            queues.append(queue)
+            per_tokens.append(per_token)
+            if faults.writers:
+                faults.served(success.timestamp)
+        if not totals:
+            return None
+        self.args_field = faults.reading = None
+        self.in_request_error = False
+        latencies = {"e2e": totals, "queue": queues, "time_per_token": per_tokens}
+        return Successes(len(totals), tokens, latencies)
+
     def _success(self, record: Record) -> Iterable[Event]:
         span = record.span or Span()
-        inference, per_token = seconds(span.inference_time), seconds(span.time_per_token)
-        finished = Finished()
+        total, queue, inference, per_token = (
+            None if text is None else seconds(text)
+            for text in (span.total_time, span.queue_time, span.inference_time, span.time_per_token)
+        )
         # TGI divides the one by the count to get the other; max_new_tokens is only a ceiling.
-        finished.output_tokens = round(inference / per_token) if inference and per_token else None
-        finished.e2e, finished.queue = seconds(span.total_time), seconds(span.queue_time)
-        finished.time_per_token = per_token
+        tokens = round(inference / per_token) if inference is not None and per_token else None
+        finished = Finished(output_tokens=tokens, e2e=total, queue=queue, time_per_token=per_token)
         if self.faults.writers:
-            self.faults.served(record)
+            self.faults.served(record.timestamp)
         if self.life in ("unknown", "loading"):
             return (*self._ready(record, implied=True), finished)
         return (finished,)

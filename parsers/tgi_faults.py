@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from parsers.causes import LOST_DEVICE, Causes, cause
+from parsers.clock import seconds_of
 from parsers.events import Certainty, Diagnosis, Error, ErrorKind
 from parsers.tgi_records import Record, split_rank
 
@@ -53,6 +54,8 @@ _CAUSES = Causes(
     {
         "oom": "Lower --max-batch-prefill-tokens, --max-total-tokens or --cuda-memory-fraction, "
         "or use --quantize or a higher --num-shard.",
+        "cuda": "Try --cuda-graphs 0 or --disable-custom-kernels.",
+        "nccl": "--num-shard 1 shows whether the ranks' link is at fault.",
         "config": "Correct the flags that the message names; see text-generation-launcher --help.",
         "model_load": "Check --model-id and --revision, and that the files are complete and the "
         "hub can be reached.",
@@ -114,9 +117,9 @@ class Faults(msgspec.Struct, omit_defaults=True):
     warming_up: bool = False
     now: float | None = None
 
-    def served(self, record: Record) -> None:
+    def served(self, stamp: str) -> None:
         """A success ends an incident that the engine survived."""
-        if not self.fatal and self._age(record.time) > _SAME_MOMENT:
+        if not self.fatal and self._age(seconds_of(stamp)) > _SAME_MOMENT:
             self.writers = []
 
     def read(self, record: Record, *, trusted: bool) -> list[Error] | None:

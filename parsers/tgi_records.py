@@ -1,6 +1,7 @@
 """TGI's three writers (launcher, shard, router), in JSON and in text, as one kind of record."""
 
 import re
+from typing import Literal
 
 import msgspec
 
@@ -52,7 +53,25 @@ class Record(msgspec.Struct, gc=False):
         return int(rank) if rank.isdecimal() and len(rank) < 6 else None
 
 
+class _Timings(msgspec.Struct, gc=False):
+    total_time: str
+    queue_time: str
+    inference_time: str
+    time_per_token: str
+
+
+class _Success(msgspec.Struct, gc=False):
+    """The usual shape of the commonest record. Any other fails to decode as this."""
+
+    timestamp: str
+    message: Literal["Success"]
+    target: Literal["text_generation_router::server"]
+    span: _Timings
+    fields: None = None
+
+
 _decode = JsonReader(Record).read
+decode_success = msgspec.json.Decoder(_Success).decode
 
 
 def read_record(line: str) -> Record | None:
@@ -94,9 +113,7 @@ def split_rank(text: str) -> tuple[str, int | None]:
     return (text[: rank.start()], int(rank[1])) if rank else (text, None)
 
 
-def seconds(duration: str | None) -> float | None:
-    if duration is None:
-        return None
+def seconds(duration: str) -> float:
     try:
         unit = _SECONDS_PER.get(duration[-2])
         value = float(duration[:-2]) * unit if unit else float(duration.removesuffix("s"))

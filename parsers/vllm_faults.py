@@ -91,6 +91,8 @@ _CAUSES = Causes(
     {
         "oom": "Lower --gpu-memory-utilization, --max-model-len or --max-num-seqs, or spread the "
         "model with --tensor-parallel-size or shrink it with --quantization.",
+        "cuda": "Try --enforce-eager.",
+        "nccl": "Try --disable-custom-all-reduce too.",
         "config": "Correct the flag that the message names; see vllm serve --help.",
         "model_load": "Check that --model is a complete local folder or a hub name that this "
         "machine can reach.",

@@ -10,6 +10,7 @@ from agent.calibration.plan import Plan, Sent, Succeeded, size_workload
 from agent.calibration.statistics import missed_limit, summarise
 from agent.core.calibration import Calibration, Run, Sustained, Workload
 from agent.engines.client import EngineClient, EngineError
+from parsers.redact import redact
 
 _MAX_CONCURRENCY = 256
 # A doubling that adds less than this only lengthens the queue.
@@ -31,7 +32,8 @@ async def calibrate(
     measured: Callable[[Run], None] = lambda _: None,
 ) -> Calibration:
     workload = size_workload(plan.engine, plan.options)
-    result = Calibration(model=plan.options.model or plan.engine.model, workload=workload)
+    model = plan.options.model or plan.engine.model
+    result = Calibration(model=model and redact(model), workload=workload)
     async with open_session(plan.api_key) as session:
         load = Load(session, plan, workload, tell)
         try:

@@ -1,5 +1,6 @@
 """Folds events and scrapes into an engine's status."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -160,37 +161,42 @@ class Fold(msgspec.Struct):
             if name != "calibration"
         }
 
+    def add_successes(self, run: events.Successes) -> None:
+        self._count_finished(run.count)
+        self.progress += run.count
+        self._add_tokens("output_tokens", run.output_tokens)
+        for name, values in run.latencies.items():
+            self._add_latencies(name, values)
+
     def _finished(self, event: events.Finished) -> None:
-        """This runs for nearly every line of a busy log, which is why it is spelt out."""
-        life, totals = self.life, self.requests
-        if not event.repeat:
-            life.ended += 1
-            totals.finished = (totals.finished or 0) + 1
+        self._count_finished(0 if event.repeat else 1)
         # Without figures it is an access line, which a stream has at its start.
         self.progress += event.e2e is not None
-        for name in life.scraped:
-            setattr(event, name, None)
         if event.prompt_tokens is not None:
-            totals.prompt_tokens = (totals.prompt_tokens or 0) + event.prompt_tokens
-            life.logged.add("prompt_tokens")
+            self._add_tokens("prompt_tokens", event.prompt_tokens)
         if event.output_tokens is not None:
-            totals.output_tokens = (totals.output_tokens or 0) + event.output_tokens
-            life.logged.add("output_tokens")
-        logged, histograms = life.logged, self.histograms
-        for name, seconds in (
-            ("e2e", event.e2e),
-            ("queue", event.queue),
-            ("ttft", event.ttft),
-            ("tpot", event.tpot),
-            ("time_per_token", event.time_per_token),
-        ):
-            if seconds is not None:
-                if name not in logged:
-                    logged.add(name)
-                    histograms.setdefault(name, Histogram())
-                histograms[name].observe(seconds)
+            self._add_tokens("output_tokens", event.output_tokens)
+        for name in Latencies.__struct_fields__:
+            if (seconds := getattr(event, name)) is not None:
+                self._add_latencies(name, (seconds,))
+
+    def _count_finished(self, count: int) -> None:
+        self.life.ended += count
+        self.requests.finished = (self.requests.finished or 0) + count
         if self.faults.current is not None and self.phase == "ready":
             self.faults.settle()  # the engine has survived it
+
+    def _add_tokens(self, name: str, count: int) -> None:
+        if name not in self.life.scraped:
+            self.life.logged.add(name)
+            setattr(self.requests, name, (getattr(self.requests, name) or 0) + count)
+
+    def _add_latencies(self, name: str, values: Sequence[float]) -> None:
+        if name not in self.life.scraped:
+            if name not in self.life.logged:
+                self.life.logged.add(name)
+                self.histograms.setdefault(name, Histogram())
+            self.histograms[name].observe(*values)
 
     def _error(self, event: events.Error) -> None:
         life = self.life

@@ -30,13 +30,15 @@ class Histogram(msgspec.Struct):
     def count(self) -> int:
         return sum(self.buckets.values())
 
-    def observe(self, seconds: float) -> None:
-        index = ceil(log2(seconds) * BUCKETS_PER_DOUBLING) if seconds > _SMALLEST else _ZERO_BUCKET
-        try:
-            self.buckets[index] += 1
-        except KeyError:
-            self.buckets[index] = 1
-        self.sum += seconds
+    def observe(self, *values: float) -> None:
+        buckets, total = self.buckets, self.sum
+        for seconds in values:
+            index = (
+                ceil(log2(seconds) * BUCKETS_PER_DOUBLING) if seconds > _SMALLEST else _ZERO_BUCKET
+            )
+            buckets[index] = buckets.get(index, 0) + 1
+            total += seconds
+        self.sum = total
 
     def count_up_to(self, power_of_two: int) -> int:
         last = power_of_two * BUCKETS_PER_DOUBLING

@@ -16,6 +16,9 @@ from parsers.events import Event
 from parsers.registry import BACKENDS, detect
 
 _HELD_EVENTS = 2000
+# model-00001-of-00004.safetensors:  45%|████▌     | 2.24G/4.98G [00:51<01:02, 43.9MB/s]
+_BAR = re.compile(r"(?<!\d)(100|\d\d?)%(?:\|| Completed)")
+_OVER = ("failed", "stopped")
 # These tell nothing of the log's format: indented text, progress bars, and our own probes.
 _SAYS_NOTHING = re.compile(r"\s|$|[│╭╰]|.{0,200}(?:%\||[ \"]GET +\"?/)")
 
@@ -24,6 +27,8 @@ class Batch(msgspec.Struct):
     """What a source has read."""
 
     lines: list[str] = []
+    # A progress bar is redrawn for as long as it runs, and only then ends its line.
+    redraw: str | None = None
     unreadable: int = 0
     oversized: int = 0
     gaps: int = 0
@@ -47,6 +52,8 @@ class Reader:
         self._named = backend is not None
         self._supervised = supervised
         self._envelopes = Envelopes()
+        # The batch's latest lines that gave no event.
+        self._quiet: list[str] = []
         self._parser: Parser | None = None
         self._candidates: dict[str, _Candidate] = {}
         self.fold.backend = backend or self.fold.backend
@@ -58,35 +65,25 @@ class Reader:
         return self._envelopes.mid_line
 
     def feed(self, batch: Batch) -> None:
-        fold, counts, unwrap = self.fold, self.fold.lines, self._envelopes.unwrap
+        fold, counts, lines = self.fold, self.fold.lines, batch.lines
         counts.unreadable += batch.unreadable
         counts.oversized += batch.oversized
         counts.gaps += batch.gaps
-        # The latest lines that gave no event.
-        quiet: list[str] = []
-        for line in batch.lines:
-            try:
-                if line[:1] == markers.MARK and self._marker(line):
-                    continue
-                counts.read += 1
-                text = unwrap(line)
-                if text is None:
-                    continue
-                if self._parse(text) if text is line else self._parse_unwrapped(text):
-                    quiet.clear()
-                    fold.unknown_lines = 0
-                else:
-                    quiet.append(text)
-            except OversizedRecordError:
-                counts.oversized += 1
-            except BrokenRecordError:
-                counts.unreadable += 1
-                quiet.append("?")
-                self._recover(line)
-            except Exception:  # no line may stop the reading, whatever it does to a parser
-                counts.unreadable += 1
-                quiet.append("?")
-        self._count_unknown(quiet)
+        index = 0
+        while index < len(lines):
+            # In these phases a line may turn out to be another engine's.
+            parser = None if fold.phase in _OVER else self._parser
+            if parser is not None and (run := parser.skim(lines, index)):
+                fold.add_successes(run)
+                counts.read += run.count
+                index += run.count
+                self._understood()
+            if index < len(lines):
+                self._feed_line(lines[index])
+                index += 1
+        self._count_unknown()
+        if batch.redraw and fold.phase == "loading":
+            self._progress_bar(batch.redraw)
 
     def rebuild_split_lines(self, lines: Iterable[str]) -> None:
         """Takes the pieces from lines that were counted before a restart."""
@@ -119,14 +116,39 @@ class Reader:
             return False
         return True
 
+    def _feed_line(self, line: str) -> None:
+        counts = self.fold.lines
+        try:
+            if line[:1] == markers.MARK and self._marker(line):
+                return
+            counts.read += 1
+            text = self._envelopes.unwrap(line)
+            if text is None:
+                return
+            if self._parse_each(text) if "\n" in text else self._parse(text):
+                self._understood()
+            else:
+                self._quiet.append(text)
+        except OversizedRecordError:
+            counts.oversized += 1
+        except Exception as error:  # no line may stop the reading, whatever it does to a parser
+            counts.unreadable += 1
+            self._quiet.append("?")
+            if isinstance(error, BrokenRecordError):
+                self._recover(line)
+
+    def _understood(self) -> None:
+        self._quiet.clear()
+        self.fold.unknown_lines = 0
+
     def _recover(self, broken: str) -> None:
         with contextlib.suppress(Exception):  # the line is counted as unreadable already
             if (rest := after_fragment(broken)) and (text := self._envelopes.unwrap(rest)):
-                self._parse_unwrapped(text)
+                self._parse_each(text)
 
-    def _count_unknown(self, lines: list[str]) -> None:
+    def _count_unknown(self) -> None:
         """From the end, so that a log that is understood costs one check a batch."""
-        unknown = 0
+        lines, self._quiet, unknown = self._quiet, [], 0
         for line in reversed(lines):
             if _SAYS_NOTHING.match(line):
                 continue
@@ -138,14 +160,14 @@ class Reader:
                 break
         self.fold.unknown_lines = min(self.fold.unknown_lines + unknown, UNKNOWN_LINES_FOR_BLIND)
 
-    def _parse_unwrapped(self, text: str) -> bool:
+    def _parse_each(self, text: str) -> bool:
         return sum(map(self._parse, text.split("\n"))) > 0
 
     def _parse(self, text: str) -> bool:
         """Whether the line gave an event."""
         fold = self.fold
         # A log that was one engine's may go on as another's.
-        if not self._named and (not self._parser or fold.phase in ("failed", "stopped")):
+        if not self._named and (not self._parser or fold.phase in _OVER):
             self._detect(text)
         if self._parser is None:
             self._read_along(text)
@@ -153,7 +175,15 @@ class Reader:
         event = None
         for event in self._parser.feed(text):
             fold.apply(event)
+        if event is None and fold.phase == "loading":
+            self._progress_bar(text)
         return event is not None
+
+    def _progress_bar(self, text: str) -> None:
+        """Any bar in a start shows progress, such as that of a download from a hub."""
+        if bar := _BAR.search(text, 0, 300):
+            self.fold.life.timeline.startup.progress = int(bar[1]) / 100
+            self.fold.progress += 1
 
     def _reset_parsers(self) -> None:
         if self.fold.backend in BACKENDS:

@@ -22,7 +22,8 @@ class Timeline(msgspec.Struct):
             startup.stages.append(StageTime(stage.name))
             del startup.stages[:-_MOST_STAGES]
             self.stage_began = stage.time
-        startup.stage, startup.progress = stage.name, stage.progress
+        startup.stage = stage.name
+        startup.progress = startup.progress if stage.progress is None else stage.progress
         startup.waiting_on = list(stage.waiting_on)
         return before != (startup.stage, startup.waiting_on, startup.progress)
 

@@ -62,7 +62,7 @@ class Dialect(NamedTuple):
     unhealthy_statuses: tuple[int, ...] = ()
     # A health route that generates a token is slow, and is asked less often.
     health_timeout: float = 3.0
-    health_interval: float = 2.0
+    least_health_interval: float = 0.0
     # With this in its command line or environment, it sleeps when idle, and a scrape wakes it.
     sleep_settings: tuple[str, ...] = ()
 

@@ -39,4 +39,6 @@ def _describe(engine: Routes) -> Description | None:
 
 
 # From 0.5 /health generates a token when the engine is idle, and waits up to 20 s for it.
-DIALECT = Dialect(_describe, openai.ROUTES, _METRICS.scrape, health_timeout=25, health_interval=5)
+DIALECT = Dialect(
+    _describe, openai.ROUTES, _METRICS.scrape, health_timeout=25, least_health_interval=5
+)

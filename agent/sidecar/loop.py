@@ -114,8 +114,8 @@ class Sidecar:
 
     def _pause(self, lines_before: int) -> float:
         """Waking up is most of what an idle sidecar costs."""
-        found_lines = self._fold.lines.read != lines_before
-        will_be_woken = self._waker.after_read(self._source.watched, found_lines=found_lines)
+        lines = self._fold.lines.read - lines_before
+        will_be_woken = self._waker.after_read(self._source.watched, lines)
         if not will_be_woken or self._signs.catching_up or self._calibrator.running:
             return _POLL_INTERVAL
         settings, now = self._settings, time.monotonic()

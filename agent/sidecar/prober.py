@@ -17,6 +17,7 @@ from agent.hardware.host import has_ended, listener_on, may_have_setting
 
 # Most engines log a line for each question, so they are asked less often than their process is.
 _PROCESS_INTERVAL = _FAILING_INTERVAL = 0.5
+_UNSEEN = 2.0
 _DESCRIBE_RETRY, _SCRAPE_RETRY = 10.0, 60.0
 # TGI logs its ready line just before it binds the port.
 _FAILURES_THAT_COUNT = 2
@@ -85,17 +86,19 @@ class _Rounds:
         self._process: psutil.Process | None = None
         self._has_answered = self._may_sleep = False
         self._failures = self._empty_scrapes = 0
-        self._health_due = self._describe_due = self._scrape_due = 0.0
+        self._health_due = self._describe_due = self._scrape_due = self._now = 0.0
 
     def look(self, log_shows_work: bool) -> Finding | None:
         """None until there is something to say."""
+        # One time for the round, so that the probe and the scrape stay together.
+        self._now = time.monotonic()
         ended = self._process is not None and has_ended(self._process)
-        if time.monotonic() >= self._health_due or (ended and not self._failures):
+        if self._now >= self._health_due or (ended and not self._failures):
             self._check_health(ended)
         if not self._failures:
-            if self._finding.description is None and time.monotonic() >= self._describe_due:
+            if self._finding.description is None and self._now >= self._describe_due:
                 self._describe()
-            if self._target.is_ready and time.monotonic() >= self._scrape_due:
+            if self._target.is_ready and self._now >= self._scrape_due:
                 self._scrape(log_shows_work)
         return self._finding if self._has_answered or self._finding.problem else None
 
@@ -114,7 +117,9 @@ class _Rounds:
             self._process = listener_on(parts.port) if parts.port and is_local else None
             self._may_sleep = may_have_setting(self._process, self._dialect.sleep_settings)
         self._failures, self._has_answered = 0, True
-        self._health_due = time.monotonic() + self._dialect.health_interval
+        # With the process in sight its end shows sooner than any probe could show it.
+        interval = self._scrape_interval if self._process else min(self._scrape_interval, _UNSEEN)
+        self._health_due = self._now + max(interval, self._dialect.least_health_interval)
         self._update(problem=None, process_ended=False)
 
     def _describe(self) -> None:
@@ -135,7 +140,7 @@ class _Rounds:
             except EngineError as error:
                 hangs = isinstance(error, EngineHangsError)
         has_none = self._empty_scrapes >= _EMPTY_SCRAPES_THAT_COUNT
-        self._scrape_due = time.monotonic() + (_SCRAPE_RETRY if has_none else self._scrape_interval)
+        self._scrape_due = self._now + (_SCRAPE_RETRY if has_none else self._scrape_interval)
         self._update(scrape=scrape, scrape_hangs=hangs)
 
     def _update(self, **changes: Any) -> None:

@@ -1,5 +1,6 @@
 """Follows the files that names and globs stand for."""
 
+import contextlib
 import fnmatch
 import glob
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from agent.tail.rotations import original_of
 from agent.tail.sniff import GZIP_MAGIC, HEAD, UTF16_BOMS, is_binary
 from agent.tail.source import Place
 from agent.tail.waker import Watched
+
+_CHUNKS_BETWEEN_LOOKS = 32
 
 
 def check_followable(patterns: Sequence[str]) -> None:
@@ -46,6 +49,8 @@ class Follower:
         self._folders = {Path(pattern).parent for pattern in patterns}
         self._chains = {Path(each.path): Chain(each) for each in saved if self._wants(each.path)}
         self._matched: list[Path] = []
+        self._busy: Chain | None = None
+        self._chunks_in_a_row = 0
         self.problems: list[str] = []
 
     @property
@@ -63,7 +68,14 @@ class Follower:
 
     def poll(self) -> Batch:
         batch = Batch()
-        self.problems = []
+        # Looking for rotations costs a fifth of what parsing a chunk does.
+        self._chunks_in_a_row += 1
+        if self._busy and self._chunks_in_a_row % _CHUNKS_BETWEEN_LOOKS:
+            with contextlib.suppress(OSError):  # the full poll reports it
+                batch.more = self._busy.read(batch)
+            if batch.more:
+                return batch
+        self._busy, self.problems = None, []
         self._discover()
         for path, chain in self._chains.items():
             try:
@@ -75,7 +87,7 @@ class Follower:
             chain = self._chains[path]
             try:
                 if chain.read(batch):
-                    batch.more = True
+                    batch.more, self._busy = True, chain
                     break
                 chain.retire(batch, self._matched_files)
             except OSError as error:

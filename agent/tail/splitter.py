@@ -31,6 +31,8 @@ class LineSplitter:
             self._end_line(batch)
             batch.lines += [line[:-1].decode("utf-8", "replace") for line in lines[1:]]
         self._hold(unfinished)
+        if (start := unfinished.rfind(b"\r", 0, -1)) >= 0:
+            batch.redraw = unfinished[start : start + 300].decode(errors="replace")
 
     def finish(self, batch: Batch) -> None:
         """The input is over, so its last line needs no newline."""

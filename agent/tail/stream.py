@@ -13,6 +13,8 @@ from agent.tail.splitter import CHUNK, LineSplitter
 from agent.tail.waker import Watched
 
 _BUFFERED_CHUNKS = 16
+# Lines that trickle in are gathered for a moment, since waking for each costs more than reading it.
+_SHORT_READ, _GATHER = 4096, 0.02
 # `tail -n +1 -F` and `docker logs -f` send the history first. A pause is taken for its end,
 # and a busy engine, which never pauses, gets this long.
 _QUIET, _LONGEST_HISTORY = 0.3, 5.0
@@ -64,6 +66,8 @@ class Stream:
             while chunk:
                 self._chunks.put(chunk)
                 wake()
+                if len(chunk) < _SHORT_READ:
+                    time.sleep(_GATHER)
                 chunk = os.read(descriptor, CHUNK)
         except OSError as error:
             self.problems = [f"cannot read {title}: {error.strerror}."]

@@ -37,30 +37,33 @@ class Waker(FileSystemEventHandler):
         self._wake = wake
         self._watches: dict[Watched, ObservedWatch | None] = {}
         self._events = self._events_before_read = 0
-        self._is_asleep = self._slept_through = False
-        self._polls_until = self._found_at = 0.0
+        self._is_asleep = self._slept_through = self._was_stirred = self._event_is_due = False
+        self._polls_until = self._stirred_at = 0.0
         self._observer = Observer()
         self._observer.start()
 
     def before_read(self) -> None:
         if self._events - self._events_before_read > _BUSY_EVENTS:
             self._poll_for(_QUIET_AGAIN)
-        self._slept_through = self._is_asleep and self._events == self._events_before_read
+        self._was_stirred = self._events != self._events_before_read
+        if self._event_is_due and not self._was_stirred:
+            self._poll_for(_DISTRUST)
+        self._slept_through = self._is_asleep and not self._was_stirred
         self._events_before_read, self._is_asleep = self._events, False
 
-    def after_read(self, wanted: set[Watched], *, found_lines: bool) -> bool:
+    def after_read(self, wanted: set[Watched], lines: int) -> bool:
         """Whether the next change is sure to wake the reader."""
-        if found_lines and self._slept_through and self._watches:
-            self._poll_for(_DISTRUST)
-        elif found_lines and time.monotonic() < self._polls_until:
+        # The event may only be late, so it has until the next read.
+        self._event_is_due = lines > 0 and self._slept_through and bool(self._watches)
+        if lines > _BUSY_EVENTS and time.monotonic() < self._polls_until:
             self._poll_for(_QUIET_AGAIN)
         polls = time.monotonic() < self._polls_until or len(wanted) > _MOST_WATCHES
-        # Lines that follow each other closely are cheaper to poll for than to wake for.
-        is_trickle = time.monotonic() - self._found_at < _TRICKLE
-        self._found_at = time.monotonic() if found_lines else self._found_at
+        # Changes that follow each other closely are cheaper to poll for than to wake for.
+        is_trickle = self._was_stirred and time.monotonic() - self._stirred_at < _TRICKLE
+        self._stirred_at = time.monotonic() if self._was_stirred else self._stirred_at
         was_watching = self._watch(set() if polls else wanted)
         # Asleep first: an event from now on wakes, and an earlier one shows in the count.
-        self._is_asleep = was_watching and not polls and not (found_lines and is_trickle)
+        self._is_asleep = was_watching and not (polls or is_trickle or self._event_is_due)
         if self._events != self._events_before_read:
             self._is_asleep = False
         return self._is_asleep

@@ -8,6 +8,7 @@ from agent.core.health import Signs, judge
 from agent.core.reader import Batch, Reader
 from agent.core.scraped import Scrape
 from agent.core.status import CurrentLoad
+from agent.tail.splitter import LineSplitter
 from tests.support.logs import golden_lines, tgi_record, tgi_start, tgi_success
 
 CRASH = tgi_record("Shard 0 crashed", "ERROR", second=5)
@@ -155,3 +156,14 @@ def test_a_ready_log_alone_does_not_make_an_engine_ok(sign, value, state):
     box = Box(tgi_start())
     setattr(box.signs, sign, value)
     assert box.after(1) == state
+
+
+def test_a_download_that_only_redraws_its_bar_is_not_stuck():
+    box, splitter = Box(golden_lines("vllm/healthy-dp2")[:3]), LineSplitter()
+    for percent in (7, 45):
+        batch = Batch()
+        splitter.feed(f"\rmodel.safetensors: {percent:3}%|##  | 2.24G/4.98G".encode(), batch)
+        box.reader.feed(batch)
+        assert box.after(250) == "loading"
+    assert box.health.reason.endswith("45%")
+    assert box.after(301) == "stuck"

@@ -4,9 +4,9 @@ from agent.tail.waker import Waker
 from tests.support.programs import PATIENCE
 
 
-def asleep(waker, wanted, found_lines=False):
+def asleep(waker, wanted, lines=0):
     waker.before_read()
-    return waker.after_read(wanted, found_lines=found_lines)
+    return waker.after_read(wanted, lines)
 
 
 def test_a_write_wakes_an_idle_reader(tmp_path):
@@ -20,7 +20,7 @@ def test_a_write_wakes_an_idle_reader(tmp_path):
 
 def test_remote_mounts__lines_that_raised_no_event_bring_back_the_frequent_poll(tmp_path):
     waker, wanted = Waker(lambda: None), {(tmp_path, None)}
-    states = [asleep(waker, wanted, found) for found in (False, False, True, False, False)]
+    states = [asleep(waker, wanted, lines) for lines in (0, 0, 1, 0, 0)]
     assert states == [False, True, False, False, False]
 
 
