@@ -54,7 +54,7 @@ _API_ERROR = re.compile(
 _UI_ERROR = ("*** Error completing request", "Error completing request")
 # loading stable diffusion model: SafetensorError
 _LOAD_FAILED = re.compile(
-    r"(?:loading stable diffusion model|changing setting sd_model_checkpoint to .{1,300}): (\w{1,60})$|Stable diffusion model failed to load"
+    r"loading stable diffusion model: (\w{1,60})$|Stable diffusion model failed to load"
 )
 # A record can be glued to the end of a progress bar.
 _BAR = re.compile(r"(?:Total progress: )? *\d{1,3}%\|[^\]]{0,300}\] ?")

@@ -148,8 +148,8 @@ class Causes:
     def diagnosis(self, kind: ErrorKind, message: str, certainty: Certainty) -> Diagnosis:
         return Diagnosis(kind, redact(message), self._hints[kind], certainty)
 
-    def find(self, text: str, *, trusted: bool) -> Diagnosis | None:
-        return self._first(self._causes, text, anywhere=trusted, quote=trusted)
+    def find(self, text: str, *, trusted: bool, quote: bool = True) -> Diagnosis | None:
+        return self._first(self._causes, text, anywhere=trusted, quote=trusted and quote)
 
     def in_traceback(self, line: str, fallback: ErrorKind, *, trusted: bool) -> Diagnosis | None:
         """What a traceback's line says. Frames, source lines and local variables say nothing."""

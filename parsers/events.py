@@ -150,6 +150,10 @@ class Error(_Event):
     time: float | None = None
 
 
+class Dropped(_Event):
+    """The engine says that it has left lines out of its log."""
+
+
 class Stopped(_Event):
     """The engine is shutting down."""
 
@@ -167,5 +171,6 @@ Event = (
     | Finished
     | Rejected
     | Error
+    | Dropped
     | Stopped
 )

@@ -23,7 +23,7 @@ from parsers.events import (
     Starting,
     Stopped,
 )
-from parsers.python_text import BAD_FLAG, SURVIVED, TRACEBACK
+from parsers.python_text import BAD_FLAG, PORT_IN_USE, SURVIVED, TRACEBACK
 from parsers.redact import redact
 from parsers.tally import RecentIds, Tally
 
@@ -163,7 +163,7 @@ class MlcLlmParser(Parser):
         elif message.startswith(("Shutting down", "Finished server process")):
             self.life = "failed" if self.life == "failed" else "stopping"
             yield Stopped()
-        elif self.life == "loading" and "in use" in message:
+        elif self.life == "loading" and PORT_IN_USE in message:
             yield from self._fail(_CAUSES.find(message, trusted=True))
         else:
             yield from self._loading(message)

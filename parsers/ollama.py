@@ -47,6 +47,8 @@ _CAUSES = Causes(
         ),
         # timed out waiting for llama runner to start - progress 0.31 -
         cause(r"timed out waiting for llama runner to start(?! ?: context canceled)", "timeout"),
+        # llama runner process has terminated: signal: killed
+        cause(r"runner process (?:has terminated|no longer running): (?:signal: |-1)", "crash"),
         cause(r"unable to load model|unknown model architecture", "model_load"),
     ),
     {

@@ -191,14 +191,16 @@ class OobaParser(Parser):
         elif self.in_traceback:
             yield from self._traceback(line.removeprefix(_INDENT))
         elif ui.loading_model and not self.suspect:
-            self.suspect = _CAUSES.find(line, trusted=True)
+            self.suspect = _CAUSES.find(line, trusted=True, quote=not ui.ports)
 
     def _traceback(self, line: str) -> Iterator[Event]:
         loading = self.ui.loading_model
         if not loading and not self.request_failed and _GENERATION_FRAME.search(line, 0, 500):
             yield from self._request_fault("Failed to generate reply")  # 2023 has no such line
         found = _CAUSES.in_traceback(
-            line, "model_load" if loading else "server_error", trusted=loading
+            line,
+            "model_load" if loading else "server_error",
+            trusted=not self.ui.ports and self.ui.life != "unknown",
         )
         # An extension that fails to load has a traceback too.
         is_port = found is not None and "--api-port" in found.hint and self.ui.life == "loading"

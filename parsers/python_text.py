@@ -12,3 +12,5 @@ BAD_FLAG = re.compile(
     r"(?:(?:vllm|sglang|MLC LLM)(?: [Ss]erve(?: CLI)?)?|[\w-]{1,40}\.py): error: "
     r"(?:unrecognized arguments(?:: -[\w-]{1,60})?|argument [\w/-]{1,80}|the following arguments)"
 )
+# ERROR:    [Errno 98] error while attempting to bind on address ('127.0.0.1', 8000): address already in use
+PORT_IN_USE = "already in use"

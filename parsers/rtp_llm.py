@@ -16,6 +16,7 @@ from parsers.events import (
     Certainty,
     Described,
     Diagnosis,
+    Dropped,
     Error,
     Event,
     Finished,
@@ -62,6 +63,13 @@ _FACTS = (
         r"(?:Starting Uvicorn server on port |Uvicorn running on \S{1,100}:)(?P<port>\d{1,5})"
     ),
 )
+# kv cache block nums 64 can only store 4096 tokens, less than max_seq_len 8192, ...
+_SMALL_CACHE = re.compile(
+    r"kv cache block nums \d+ can only store (\d{1,12}) tokens, less than max_seq_len (\d{1,12})"
+)
+_SMALL_CACHE_ADVICE = (
+    "The KV cache holds {} tokens, less than one request of MAX_SEQ_LEN {}; lower that."
+)
 # client connect to rpc addresses: ['10.0.0.5:8089', '10.0.0.5:8103']   One for each replica.
 _ADDRESSES = re.compile(r"(?:client connect to rpc )?addresses: \[([^\]]{1,9000})\]")
 _STAGES = {
@@ -79,9 +87,9 @@ _RPC_FAILED = re.compile(
     r"request: \[(\d{1,20})\] RPC (?:to \[[^\]]{1,100}\] )?failed: StatusCode\.(\w{1,40}),? ?"
 )
 _DETAIL = re.compile(r"detail error code is (\w{1,60})\s*$")
-# request [7], error code [MALLOC_FAILED], error message [LACK MEM]
+# request [7], trace id [a], error code [MALLOC_FAILED], error message [LACK MEM]
 _ENGINE_FAILED = re.compile(
-    r"request \[(\d{1,20})\][^\[]{0,200}(?:\[[^\]]{0,200}\][^\[]{0,40}){0,4}?error code \[(\w{1,60})\], error message \["
+    r"request \[(\d{1,20})\](?:, [a-z ]{1,30} \[[^\]]{0,300}\]){0,9}?, error code \[(\w{1,60})\], error message \["
 )
 # 2026-01-05 10:00:00.123 INFO:     10.0.0.9:51234 - "POST / HTTP/1.1" 429 Too Many Requests
 _UVICORN = re.compile(r"(?:[\d :.,-]{19,26} )?INFO: +")
@@ -159,6 +167,11 @@ class RtpLlmParser(Parser):
         elif not record.from_engine and (found := read_fatal(message, trusted=trusted)):
             self.in_traceback = True
             yield from self._fail(self.suspect or found, time)
+        elif message.startswith("AsyncLogHandler: dropped"):
+            yield Dropped()
+        elif small := _SMALL_CACHE.match(message):
+            yield Described(advice=_SMALL_CACHE_ADVICE.format(*small.groups()))
+            yield from self._facts(record)
         elif message.startswith(_STOPPING):
             self.life = "failed" if self.life == "failed" else "stopping"
             yield Stopped()

@@ -200,7 +200,8 @@ class SglangParser(Parser):
         self.requests.start(plain=given[0] is False and not any(given))
 
     def _starting_up(self, record: Record) -> Iterator[Event]:
-        if self.life in ("unknown", "loading"):
+        # A start that goes on after a traceback has survived it, and its capacity still counts.
+        if self.life in ("unknown", "loading") or not self.may_hold_requests:
             for event in self.startup.read(record):
                 if self.life == "unknown":
                     self.life, self.may_hold_requests = "loading", False

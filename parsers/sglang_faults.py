@@ -7,7 +7,7 @@ import msgspec
 
 from parsers.causes import LOST_DEVICE, Causes, cause, is_native
 from parsers.events import Certainty, Diagnosis, Error
-from parsers.python_text import BAD_FLAG, SURVIVED, TRACEBACK
+from parsers.python_text import BAD_FLAG, PORT_IN_USE, SURVIVED, TRACEBACK
 
 _CAUSES = Causes(
     (
@@ -78,6 +78,8 @@ _WATCHDOG = re.compile(
 _HEALTH_FAILED = re.compile(
     r"Health check failed\. Server couldn't get a response from detokenizer(?: for last \d+ seconds)?"
 )
+# Ignore import error when loading sglang.srt.models.example   A traceback may follow such a line.
+_HANDLED = re.compile(r"ignor|fall(?:ing)? ?back|skip|retry|failed to import", re.IGNORECASE)
 # Exception: Capture cuda graph failed: CUDA out of memory.
 _WRAPPING = re.compile(r"(?:Exception|RuntimeError): Capture [\w ]{0,40}graph failed: ")
 
@@ -92,7 +94,8 @@ class Faults(msgspec.Struct, omit_defaults=True):
 
     def read(self, message: str, time: float | None, *, trusted: bool) -> Iterator[Error]:
         """The first line of a record."""
-        self.in_traceback, self.survivable = False, message.startswith(SURVIVED)
+        self.in_traceback = False
+        self.survivable = message.startswith(SURVIVED) or bool(_HANDLED.search(message, 0, 300))
         if hang := _WATCHDOG.match(message) or _HEALTH_FAILED.match(message):
             fatal = hang.re is _WATCHDOG and hang["soft"] != "True"
             # What follows a warning may still be the real cause.
@@ -106,8 +109,8 @@ class Faults(msgspec.Struct, omit_defaults=True):
             yield self._error(
                 known or _CAUSES.diagnosis("crash", symptom[0], Certainty.SYMPTOM), time
             )
-        elif trusted and (known := _CAUSES.find(message, trusted=True)) and "in use" in message:
-            yield self._error(known, time)  # uvicorn's own line
+        elif trusted and PORT_IN_USE in message and (known := _CAUSES.find(message, trusted=True)):
+            yield self._error(known, time)
 
     def read_bare(
         self, line: str, time: float | None, *, trusted: bool, serving: bool

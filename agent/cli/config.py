@@ -1,6 +1,7 @@
 """`--config FILE`: a TOML file whose keys are the command's options."""
 
 import difflib
+import io
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,8 @@ def _load(context: typer.Context, path: Path | None) -> Path | None:
         return None
     try:
         data = path.read_bytes()
-        table = tomllib.loads(data.decode("utf-16" if data.startswith(UTF16_BOMS) else "utf-8-sig"))
+        encoding = "utf-16" if data.startswith(UTF16_BOMS) else "utf-8-sig"
+        table = tomllib.loads(io.TextIOWrapper(io.BytesIO(data), encoding).read())
     except OSError as error:
         raise UsageError(f"cannot read the config file {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

@@ -16,9 +16,9 @@ CALIBRATION_PANEL = "Calibration"
 def named_backend(name: str, also: tuple[str, ...] = ()) -> str | None:
     """None stands for auto."""
     known = ("auto", *BACKEND_NAMES, *also)
-    if name not in known:
+    if name.lower() not in known:
         raise UsageError(f"unknown --backend '{name}'; choose one of {', '.join(known)}.")
-    return None if name == "auto" else name
+    return None if name.lower() == "auto" else name.lower()
 
 
 def positive(value: float | None) -> float | None:

@@ -95,6 +95,7 @@ def run(
     calibrate: Annotated[
         Literal["startup", "idle", "never"] | None,
         typer.Option(
+            case_sensitive=False,
             rich_help_panel=options.CALIBRATION_PANEL,
             help="startup: only before the engine's first request. idle: also in a quiet spell. "
             "Default: startup, but never for Ollama and the web UIs.",

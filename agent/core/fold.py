@@ -75,6 +75,8 @@ class Fold(msgspec.Struct):
                 life.capacity = Limits(**asdict(event))
             case events.Ready():
                 self._ready(event)
+            case events.Dropped():
+                self.lines.gaps += 1
             case events.Stopped():
                 self._end("failed" if self.phase == "failed" else "stopped")
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.logs import append, tgi_start
 from tests.support.programs import TOKEN, bearer, http
 
-CONFIG = 'log = "engine.log"\r\nid = "from-file"\r\nstuck_after = 9\r\n[label]\r\nrack = 4\r\n'
+CONFIG = 'log = "engine.log"\r\nid = "from-file"\r\nstuck_after = 9\rcalibrate = "Never"\nbackend = "TGI"\n[label]\r\nrack = 4\r\n'
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,12 @@ ENGINE = [
     engine("block_num is 90 after tp sync", 3),
     engine("Server listening on 0.0.0.0:8089", 4),
     *(
-        engine("request [7], error code [MALLOC_FAILED], error message [LACK MEM]", 9, "WARN", rank)
+        engine(
+            "request [7], trace id [a], source request id [b], frontend ip [c], dash ip [d], source role [e], error code [MALLOC_FAILED], error message [LACK MEM]",
+            9,
+            "WARN",
+            rank,
+        )
         for rank in (0, 1)
     ),
 ]
@@ -138,6 +143,10 @@ def test_how_it_ends(last, phase, errors):
     assert (status["phase"], status["errors"]) == (phase, errors)
 
 
+def test_the_engine_log_alone_counts_a_failure_once_for_all_ranks():
+    assert status_of(ENGINE)["errors"] == {"overloaded": 1}
+
+
 def test_the_older_era_s_start():
     lines = [
         "[root][05/10/2025 15:11:35][start_server.py:main():3][INFO] concurrency_limit : 32, concurrency_with_block : False",
@@ -207,3 +216,15 @@ def test_a_glob_reads_the_main_log_first_and_never_the_arrivals(programs, tmp_pa
     assert programs.run("inspect", tmp_path / "query_access.log").returncode == 2
     live = programs.sidecar("--log", tmp_path / "*.log").until_health("ok")
     assert (live["requests"]["finished"], live["capacity"]) == (None, status["capacity"])
+
+
+def test_dropped_records_are_a_gap_and_a_small_cache_gets_advice():
+    small = engine(
+        "kv cache block nums 64 can only store 4096 tokens, less than max_seq_len 8192, x",
+        3,
+        "WARN",
+    )
+    status = status_of(
+        [*MAIN, small, main("AsyncLogHandler: dropped 9 log records (queue full)", 9)]
+    )
+    assert (status["lines"]["gaps"], "holds 4096 tokens" in status["advice"][0]) == (1, True)

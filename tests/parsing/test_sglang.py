@@ -317,3 +317,16 @@ def test_vllm_s_lines_in_its_log_do_not_flip_the_backend():
 @pytest.mark.parametrize("value", [float("nan"), float("-inf"), "\ud83d", "NaN"])
 def test_a_client_cannot_hide_its_request_with_what_python_writes_as_json(value):
     assert totals([json_finish(rid=value, temperature=value, completion_tokens="5")]) == (1, 5, {})
+
+
+@pytest.mark.parametrize(
+    ("before", "errors"), [("Ignore import error when loading x", {}), ("Hm", {"crash": 1})]
+)
+def test_a_start_that_survives_a_traceback_keeps_its_capacity(before, errors):
+    traceback = [line(before), "Traceback (most recent call last):", "ImportError: no"]
+    status = status_of([start(), *traceback, line(SUMMARY), READY])
+    assert (status["phase"], status["capacity"]["kv_tokens"], status["errors"]) == (
+        "ready",
+        1000,
+        errors,
+    )

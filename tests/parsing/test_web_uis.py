@@ -170,3 +170,10 @@ def test_a1111_s_request_errors_count_once_and_keep_no_prompt():
         1,
     )
     assert "s3cr3t" not in str(status)
+
+
+def test_once_ooba_s_port_is_open_a_load_s_exception_is_not_quoted():
+    status = status_of(
+        through_rich([*SERVING, SERVING[1], ("Failed to load the model.", KeyError("s3cr3t"))])
+    )
+    assert (status["failure"]["kind"], "s3cr3t" in str(status)) == ("model_load", False)
