@@ -17,9 +17,7 @@ _LABEL = re.compile(r"([A-Za-z0-9._/-]{1,64})=(.{0,256})")
 def run(
     command: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[-- ENGINE COMMAND]", help="Start the engine and follow its output."
-        ),
+        typer.Argument(metavar="-- ENGINE COMMAND", help="Start the engine and follow its output."),
     ] = None,
     log: Annotated[
         list[Path] | None,

@@ -152,7 +152,8 @@ class StateFile:
     def _create(self) -> sqlite3.Connection:
         """Under another name first, so that a state file without tables is always damage."""
         draft = self._path.with_suffix(".new")
-        draft.unlink(missing_ok=True)
+        for leftover in (draft, *self._path.parent.glob(f"{self._path.name}-*")):
+            leftover.unlink(missing_ok=True)  # SQLite would apply an old log to the new file
         draft.touch(0o600)
         with contextlib.closing(sqlite3.connect(draft)) as connection:
             connection.executescript(_SCHEMA)

@@ -6,6 +6,7 @@ that it knows among the rotations, and takes on those that are newer.
 """
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from agent.tail.rotations import rotations_of
 _KEPT_FILES = 8
 # An open handle pins a deleted file's space, so it is held only while the file grows.
 _DELETED_GRACE = 30.0
+_DOZE_AFTER = 3600.0
 # A folder's time moves in ticks, so a second change within one would not show.
 _FOLDER_TICK = 1.0
 
@@ -70,8 +72,11 @@ class Chain:
         self.path, self._target = Path(saved.path), Path(saved.target)
         self._rotated_ns = saved.rotated_ns
         self._links = [_Link(file) for file in saved.files]
+        self.has_found_a_file = saved.rotated_ns is not None
         self._live: Identity | None = None
         self._looked_at: object = None
+        # How the file looked when it was closed for being old.
+        self._dozing: tuple[int, ...] | None = None
 
     def save(self) -> SavedChain:
         files = [
@@ -91,6 +96,10 @@ class Chain:
         return {link.file.identity for link in self._links if link.file}
 
     @property
+    def has_files(self) -> bool:
+        return bool(self._links)
+
+    @property
     def live_file(self) -> tuple[Path, int] | None:
         return (self._target, self._live[1]) if self._live else None
 
@@ -98,7 +107,26 @@ class Chain:
     def is_spent(self) -> bool:
         return self._live is None and all(link.saved.closed for link in self._links)
 
-    def refresh(self, batch: Batch, taken: set[Identity]) -> None:
+    def doze_if_old(self) -> None:
+        """A glob over hourly or daily files would otherwise hold ever more of them open."""
+        links = [link for link in self._links if link.file]
+        if len(links) == 1 and (file := links[0].file) and self._is_live(links[0]):
+            looks = _looks(file.stat())
+            if file.age > _DOZE_AFTER and looks[1] == file.bytes_read:
+                links[0].let_go(closed=False)
+                links[0].saved.unfinished = False
+                self._dozing, self._live, self._looked_at = looks, None, None
+
+    def dozes_on(self) -> bool:
+        """Once the file has changed, it is found again as after a restart."""
+        if self._dozing is not None:
+            with contextlib.suppress(OSError):
+                if _looks(self.path.stat()) == self._dozing:
+                    return True
+        self._dozing = None
+        return False
+
+    def refresh(self, batch: Batch, taken: Callable[[], set[Identity]]) -> None:
         """Follows what has happened to the name. `taken` are files that other chains read."""
         target = self.path.resolve()
         folder_ns = _stat_or_none(target.parent, "st_mtime_ns")
@@ -108,7 +136,7 @@ class Chain:
         self._looked_at = None
         # Either means that a rotation is under way: look again at the next poll.
         with contextlib.suppress(FileNotFoundError, BrokenArchiveError):
-            settled = self._relink(target, batch, taken)
+            settled = self._relink(target, batch, taken())
             if settled and abs(time.time() - (folder_ns or 0) / 1e9) > _FOLDER_TICK:
                 self._looked_at = view
 
@@ -157,7 +185,12 @@ class Chain:
         opened: list[LogFile] = []
         try:
             names = rotations_of(self._target)
-            opened.extend(map(LogFile, names))
+            barred_ns = [0]
+            for path in names:
+                try:
+                    opened.append(LogFile(path))
+                except PermissionError:  # no reason to leave the present file unread
+                    barred_ns.append(path.stat().st_mtime_ns)
             if target != self._target and self._target.is_file():
                 opened.append(LogFile(self._target))  # the link has moved on from this file
             rotations = list(opened)
@@ -167,7 +200,9 @@ class Chain:
             if rotations_of(self._target) != names:
                 return False
             readable = [file for file in rotations if has_content(file)]
+            batch.gaps += self._rotated_ns is not None and max(barred_ns) > self._rotated_ns
             settled = self._link_up(readable, live, batch, taken)
+            self._rotated_ns = max(self._rotated_ns or 0, *barred_ns)
             self._target = target
             return settled
         finally:
@@ -196,6 +231,7 @@ class Chain:
         # Lines written between a copy and its truncation are in neither file.
         batch.gaps += lost or (in_place and any(file.stat().st_size for file in newer))
         self._live = live.identity if live else None
+        self.has_found_a_file |= live is not None
         current = [link for link in self._links if self._is_live(link)]
         if live and not current and live.identity not in taken:
             current = [_Link(SavedFile(live.position), live)]
@@ -231,6 +267,10 @@ class Chain:
             if file.identity not in read_already
             and (is_certain or file.stat().st_mtime_ns > self._rotated_ns)
         ]
+
+
+def _looks(stat: os.stat_result) -> tuple[int, ...]:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _stat_or_none(path: Path, field: str) -> int | None:

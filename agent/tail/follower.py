@@ -3,7 +3,7 @@
 import contextlib
 import fnmatch
 import glob
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from agent.core.errors import UsageError
@@ -17,6 +17,7 @@ from agent.tail.source import Place
 from agent.tail.waker import Watched
 
 _CHUNKS_BETWEEN_LOOKS = 32
+_FILES_KEPT_OPEN = 8
 
 
 def check_followable(patterns: Sequence[str]) -> None:
@@ -77,24 +78,53 @@ class Follower:
                 return batch
         self._busy, self.problems = None, []
         self._discover()
-        for path, chain in self._chains.items():
-            try:
-                others = (each.open_files for each in self._chains.values() if each is not chain)
-                chain.refresh(batch, set().union(*others))
-            except OSError as error:
-                self.problems.append(unreadable(error.filename or path, error))
-        for path in in_reading_order(self._chains):
-            chain = self._chains[path]
-            try:
-                if chain.read(batch):
-                    batch.more, self._busy = True, chain
-                    break
-                chain.retire(batch, self._matched_files)
-            except OSError as error:
-                self.problems.append(unreadable(path, error))
-            if chain.is_spent and path not in self._matched:
-                del self._chains[path]
+        awake = [
+            path for path in in_reading_order(self._chains) if not self._chains[path].dozes_on()
+        ]
+        known = [path for path in awake if self._chains[path].has_files]
+        # These come second, so that they cannot take a file that one of the others has had.
+        known += [
+            path
+            for path in self._matched[-_FILES_KEPT_OPEN:]
+            if path in awake and path not in known
+        ]
+        for path in known:
+            self._attempt(path, self._refresh, batch)
+        for path in awake:
+            if path not in known:  # a first start may find thousands, so each waits for its turn
+                self._attempt(path, self._refresh, batch)
+            self._attempt(path, self._read, batch)
+            if batch.more:
+                break
         return batch
+
+    def _attempt(self, path: Path, step: Callable[[Path, Batch], None], batch: Batch) -> None:
+        try:
+            step(path, batch)
+        except OSError as error:
+            self.problems.append(unreadable(error.filename or path, error))
+
+    def _refresh(self, path: Path, batch: Batch) -> None:
+        chain = self._chains[path]
+
+        def taken() -> set[Identity]:
+            return set().union(
+                *(each.open_files for each in self._chains.values() if each is not chain)
+            )
+
+        chain.refresh(batch, taken)
+
+    def _read(self, path: Path, batch: Batch) -> None:
+        chain = self._chains[path]
+        if chain.read(batch):
+            batch.more, self._busy = True, chain
+            return
+        chain.retire(batch, self._matched_files)
+        if path in self._matched[:-_FILES_KEPT_OPEN]:
+            chain.doze_if_old()
+        elif chain.is_spent and path not in self._matched:
+            batch.gaps += not chain.has_found_a_file
+            del self._chains[path]
 
     def _wants(self, path: str) -> bool:
         return any(path == each or fnmatch.fnmatchcase(path, each) for each in self._patterns)

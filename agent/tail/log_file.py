@@ -71,6 +71,10 @@ class LogFile:
         return abs(time.time() - self.stat().st_mtime)
 
     @property
+    def bytes_read(self) -> int:
+        return self._offset
+
+    @property
     def mid_line(self) -> bool:
         return self._splitter.pending > 0
 

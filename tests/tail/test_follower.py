@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from agent.tail import chain
 from agent.tail.log_file import LogFile
 from parsers.envelopes import MAX_LINE
 from tests.tail.watched import Watched
@@ -200,3 +201,43 @@ def test_old_rotations_are_let_go(watched):
         watched.read()
     assert watched.lines == watched.written
     assert len(watched.follower.save().chains[0].files) <= 8
+
+
+def test_a_glob_over_hourly_files_holds_few_open_and_sees_a_late_write(tmp_path):
+    watched = Watched(tmp_path, "metrics-*.log")
+    hours = [tmp_path / f"metrics-{hour:03}.log" for hour in range(100)]
+    for hour, path in enumerate(hours):
+        watched.write(2, path)
+        os.utime(path, (hour, hour))
+    for _ in range(2):
+        assert watched.read() == watched.written
+        assert sum(str(tmp_path) in file.path for file in psutil.Process().open_files()) == 8
+        watched.restart()
+    watched.read()
+    watched.write(1, hours[3])
+    hours[4].unlink()
+    hours[5].rename(tmp_path / "metrics-renamed.log")
+    assert (watched.read(), watched.gaps) == (watched.written, 0)
+
+
+def test_a_rotation_that_we_may_not_read_is_a_gap_and_stops_nothing(watched, monkeypatch):
+    def barred(path):
+        if path.name == "engine.log.1":
+            raise PermissionError
+        return LogFile(path)
+
+    monkeypatch.setattr(chain, "LogFile", barred)
+    for _ in range(2):
+        watched.rename()
+        watched.write(1)
+    assert (watched.read(), watched.gaps) == ([*watched.written[:3], watched.written[-1]], 1)
+    assert (watched.read()[-1], watched.gaps) == (watched.written[-1], 1)
+
+
+def test_a_file_deleted_before_its_turn_is_a_gap(tmp_path):
+    watched = Watched(tmp_path, "*.log")
+    for number in range(20):
+        watched.write(1, tmp_path / f"{number:02}.log")
+    assert watched.follower.poll().lines == watched.written[:1]
+    (tmp_path / "03.log").unlink()
+    assert (len(watched.read()), watched.gaps) == (18, 1)
