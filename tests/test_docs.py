@@ -1,0 +1,32 @@
+"""The manual names what the program has."""
+
+import re
+from pathlib import Path
+
+import typer
+
+from agent.cli.main import app
+from agent.sidecar import metrics
+from parsers.registry import BACKENDS
+
+ROOT = Path(__file__).parent.parent
+MANUAL = {page.stem: page.read_text() for page in (ROOT / "docs").glob("*.md")}
+
+
+def test_every_option_is_documented():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for command in commands for option in command.params for flag in option.opts}
+    documented = set(re.findall(r"--[a-z-]+", "".join(MANUAL.values())))
+    assert {flag for flag in flags if flag.startswith("--")} - documented == set()
+
+
+def test_the_documented_metrics_are_those_emitted():
+    rows = re.findall(r"^\| (?:Counters|Gauges|Histograms) \|(.*)", MANUAL["api"], re.MULTILINE)
+    emitted = {f"{name}_total" for name, _, _ in metrics._COUNTERS} | {"errors_total"}
+    emitted |= {row[0] for row in (*metrics._GAUGES, *metrics._HISTOGRAMS.values())}
+    assert set(re.findall(r"`(\w+)", "".join(rows))) == emitted
+
+
+def test_every_engine_has_a_row_and_every_page_a_link():
+    assert re.findall(r"^\| `([a-z][\w-]+)`", MANUAL["engines"], re.MULTILINE) == list(BACKENDS)
+    assert set(re.findall(r"\(docs/(\w+)\.md\)", (ROOT / "README.md").read_text())) == set(MANUAL)
