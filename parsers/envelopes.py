@@ -20,7 +20,6 @@ _RECORD_OPENINGS = (
 )
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
-# Runtimes write nanoseconds, which tells their timestamps from TGI's own microseconds.
 _PREFIX = re.compile(
     # tgi-1  | text
     r"(?:[\w.-]{1,100} +\|(?: |$)"
@@ -29,8 +28,9 @@ _PREFIX = re.compile(
     # Dec 25 07:15:00 gpu-1 vllm[812]: text; also journalctl's short-iso, short-full and short-precise
     r"|(?:\w{3,4}\.? [ \d]\d [\d:.]{8,15}|\d{4}-\d\d-\d\dT[\d:.]{8,15}[+-][\d:]{4,5}"
     r"|\w{3} \d{4}-\d\d-\d\d [\d:]{8} [\w+-]{1,6}) [\w.-]{1,255} [\w.@()/-]{1,100}\[\d+\]:(?: |$))?"
-    # 2024-11-05T06:20:00.000104729Z text
-    r"(?:\d{4}-\d\d-\d\dT[\d:]{8}\.\d{9}Z(?: |$))?"
+    # 2024-11-05T06:20:00.000104729Z text; TGI's own stamp, which has its level after it, stays.
+    r"(?:\d{4}-\d\d-\d\dT[\d:]{8}(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)"
+    r"(?!  (?:INFO|WARN) | (?:ERROR|DEBUG|TRACE|INFO|WARN) [a-z])(?: |$))?"
     # (ExampleActor pid=2210, ip=192.0.2.5) text; vLLM's own tags have this shape and stay.
     r"(?:\((?!APIServer|ApiServer|EngineCore|Worker[ _]|VllmWorker|MainProcess)"
     r"[^()]{1,100} pid=\d+(?:, ip=[\w.:]+)?\) )?"
@@ -73,6 +73,8 @@ class Envelopes:
         """
         if line.startswith('{"'):
             return line if line.startswith("timestamp", 2) else self._unwrap_json(line)
+        if line.startswith('{ "'):  # as older journalctl writes
+            return self._unwrap_json(line)
         if line.startswith('{{"'):
             raise BrokenRecordError("a record follows a fragment")
         if line.startswith("\ufeff"):

@@ -211,7 +211,8 @@ class SglangParser(Parser):
     def _ready(self, record: Record, *, implied: bool) -> Iterator[Event]:
         self.life, self.may_hold_requests = "serving", True
         self.faults = Faults(incident=self.faults.incident)
-        yield Described(counts=("finished",))
+        if self.startup.flags.text("log_level_http") in (None, "info", "debug"):
+            yield Described(counts=("finished",))
         yield Ready(record.time, implied)
 
     def _fail(self, errors: Iterable[Error]) -> Iterator[Error]:

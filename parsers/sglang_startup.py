@@ -29,7 +29,14 @@ _SETTINGS = frozenset(
 )
 RECORD_FLAGS = ("log_requests", "export_metrics_to_file", "enable_request_time_stats_logging")
 # The same line prints api_key and admin_api_key in clear.
-_ALLOWED = _SETTINGS | {"model_path", "port", "nnodes", "node_rank", *RECORD_FLAGS}
+_ALLOWED = _SETTINGS | {
+    "model_path",
+    "log_level_http",
+    "port",
+    "nnodes",
+    "node_rank",
+    *RECORD_FLAGS,
+}
 _STAGES = ("distributed", "weights", "kv_cache", "graphs")
 _STEP = re.compile(
     # Init torch distributed begin.   or   Init parallel ends. elapsed=0.42 s

@@ -100,6 +100,8 @@ ENVELOPES = {
     ),
     "journalctl -o short-iso": lambda line: [f"2026-12-05T07:15:00+0000 gpu-1 engine[812]: {line}"],
     "journalctl -o json": journal,
+    "an older journalctl -o json": lambda line: ["{ " + entry[1:] for entry in journal(line)],
+    "kubectl logs --timestamps": lambda line: [f"2026-01-01T01:00:00.1047+01:00 {line}"],
     "docker logs -t": lambda line: [f"{STAMP} {line}"],
 }
 

@@ -156,6 +156,10 @@ def test_each_request_counts_once_whoever_tells_of_it(lines):
     assert totals(lines) == (2, 10, {})
 
 
+def test_without_access_lines_the_count_is_unknown():
+    assert totals([start("log_level_http='warning'"), READY]) == (None, None, {})
+
+
 def test_aborted_requests():
     received = json.dumps({"event": "request.received", "rid": "a"})
     full = {"type": "abort", "message": "s3cr3t", "status_code": 503}
