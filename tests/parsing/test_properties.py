@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from agent.core.fold import Fold
 from agent.core.reader import Batch, Reader
 from agent.core.vitals import UNKNOWN_LINES_FOR_BLIND
+from agent.tail.splitter import LineSplitter
 from parsers.base import BrokenRecordError
 from parsers.registry import BACKENDS
 from tests.support.logs import (
@@ -53,8 +54,18 @@ def test_a_restart_after_any_line_changes_nothing_and_stores_no_secret(log):
 
 
 @each_golden_log
-def test_the_size_of_reads_changes_nothing(log):
-    data = log.read_bytes()
+def test_how_the_bytes_are_split_changes_nothing(log):
+    data, backend = log.read_bytes(), named_backend(log)
+    for seed, longest in enumerate((9, 300, 20_000)):
+        chance, splitter, reader, start = random.Random(seed), LineSplitter(), Reader(backend), 0
+        while start < len(data):
+            batch, end = Batch(), start + chance.randint(1, longest)
+            splitter.feed(data[start:end], batch)
+            if end >= len(data):
+                splitter.finish(batch)
+            reader.feed(batch)
+            start = end
+        assert document(reader) == status_of(lines_of(data), backend)
     assert lines_of(data, chunk_size=7) == data.decode().removesuffix("\n").split("\n")
 
 

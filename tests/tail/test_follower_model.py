@@ -1,4 +1,4 @@
-"""Plays writes, rotations and restarts against a list of what was written."""
+"""Plays writes, rotations, truncations, crashes and restarts against a list of what was written."""
 
 import tempfile
 from pathlib import Path
@@ -22,7 +22,8 @@ class Rotations(RuleBasedStateMachine):
         self.watched = Watched(Path(self.folder.name), pattern)
         self.watched.write(lines)
         self.watched.read()
-        self.compressed = self.restarted = False
+        self.watched.commit()
+        self.compressed = self.restarted = self.truncated = False
 
     @rule(count=st.sampled_from([1, 2, 200]))
     def write(self, count):
@@ -37,7 +38,21 @@ class Rotations(RuleBasedStateMachine):
         if read_between:
             self.watched.write(1)
             self.read()
+            self.watched.commit()  # that line is in no file from now on
         self.watched.truncate()
+
+    @rule()
+    def truncate(self):
+        """As `>` does when the engine starts again, after its old lines are safe with us."""
+        self.read()
+        self.watched.commit()
+        self.watched.truncate()
+        self.truncated = True
+
+    @rule()
+    def crash(self):
+        self.watched.crash()
+        self.restarted = True
 
     @precondition(lambda self: self.watched.rotation(1).exists())
     @rule()
@@ -54,7 +69,7 @@ class Rotations(RuleBasedStateMachine):
     def read(self):
         assert self.watched.read() == self.watched.written
         # An archive whose inode was reused while we were down looks just like a copy.
-        may_have_gaps = self.copies or (self.compressed and self.restarted)
+        may_have_gaps = self.copies or self.truncated or (self.compressed and self.restarted)
         assert may_have_gaps or self.watched.gaps == 0
 
     def teardown(self):
@@ -65,4 +80,4 @@ class Rotations(RuleBasedStateMachine):
 
 
 TestRotations = Rotations.TestCase
-TestRotations.settings = settings(max_examples=200, stateful_step_count=20)
+TestRotations.settings = settings(max_examples=300, stateful_step_count=20)

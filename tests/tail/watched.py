@@ -42,10 +42,23 @@ class Watched:
                 return self.lines
         raise AssertionError("the follower never reaches the end")
 
-    def restart(self):
-        saved = msgspec.json.encode(self.follower.save().chains)
+    def commit(self):
+        self._committed = (
+            msgspec.json.encode(self.follower.save().chains),
+            list(self.lines),
+            self.gaps,
+        )
+
+    def crash(self):
+        """Back to the last commit, as a sidecar's totals are."""
+        saved, lines, self.gaps = self._committed
+        self.lines = list(lines)
         self.follower.close()
         self.follower = Follower(self._patterns, msgspec.json.decode(saved, type=list[SavedChain]))
+
+    def restart(self):
+        self.commit()
+        self.crash()
 
     def rotation(self, number, ending=""):
         return self.log.with_name(f"{self.log.name}.{number}{ending}")
