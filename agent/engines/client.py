@@ -83,5 +83,6 @@ class EngineClient:
                 self.url + path, timeout=timeout or self._timeout, allow_redirects=False
             )
         except requests.RequestException as error:
-            kind = EngineHangsError if explain(error) == "timed out" else EngineError
-            raise kind(f"{self.url} does not answer: {explain(error)}") from error
+            why = explain(error)
+            kind = EngineHangsError if why == "timed out" else EngineError
+            raise kind(f"{self.url} does not answer: {why}") from error

@@ -15,9 +15,14 @@ from agent.engines.dialect import (
 )
 
 
-def _describe(engine: Routes) -> Description | None:
+def _worker_status(engine: Routes) -> Json | None:
     status = engine.json("/worker_status")
-    if not isinstance(status, dict) or "alive" not in status:
+    return status if isinstance(status, dict) and "alive" in status else None
+
+
+def _describe(engine: Routes) -> Description | None:
+    status = _worker_status(engine)
+    if status is None:
         return None
     return Description(
         backend="rtp-llm",
@@ -28,8 +33,8 @@ def _describe(engine: Routes) -> Description | None:
 
 
 def _scrape(engine: Routes) -> Scrape | None:
-    status = engine.json("/worker_status")
-    if not isinstance(status, dict) or "alive" not in status:
+    status = _worker_status(engine)
+    if status is None:
         return None
     # With several replicas the top level is only the first. Its own counts of requests read 0.
     replicas = list_in(status, "results") or [status]

@@ -15,12 +15,13 @@ from agent.core.status import Gpu
 from agent.sidecar.calibration_child import CalibrationChild
 from agent.sidecar.checkpoint import Attempts
 from agent.sidecar.prober import Finding
-from agent.sidecar.settings import Settings
+from agent.sidecar.settings import CalibrateWhen, Settings
 
 QUIET_SPELL = 60.0
 _LONGEST_BACK_OFF = 3600.0
 _KEPT_RESULTS = 16
 _MOST_DEATHS = 2
+_OFF = "calibration is off; see --calibrate"
 # For the child to start and stop, and then for the engine to log the last requests.
 _CHILD_GRACE, _LOG_GRACE = 5.0, 2.0
 
@@ -69,7 +70,7 @@ class Calibrator:
             self._guard(self._attempt, fold, now)
         if self._attempt is not None:
             return
-        attempts = self._attempts
+        attempts, when = self._attempts, self._settings.when_to_calibrate(fold.backend)
         if attempts.start != fold.starts:
             attempts.start, attempts.sent, attempts.gave_up = fold.starts, 0, None
         activity = (fold.starts, fold.phase, fold.life.requests, fold.life.load)
@@ -90,15 +91,17 @@ class Calibrator:
                 kv_tokens=finding.description.kv_tokens or limits.kv_tokens,
             )
             plan = Plan(finding.target.url, self._api_key, engine, self._settings.calibration)
-            self._consider(plan, fold, gpus, now)
-        if self._settings.when_to_calibrate(fold.backend) == "never" and self.note:
-            self.note = "calibration is off; see --calibrate"
+            self._consider(plan, when, fold, gpus, now)
+        if when == "never" and self.note:
+            self.note = _OFF
 
     def stop(self, fold: Fold) -> None:
         if self._attempt is not None:
             self._end(self._attempt, fold)
 
-    def _consider(self, plan: Plan, fold: Fold, gpus: list[Gpu], now: float) -> None:
+    def _consider(
+        self, plan: Plan, when: CalibrateWhen, fold: Fold, gpus: list[Gpu], now: float
+    ) -> None:
         key = fingerprint(plan, fold.life.model, fold.life.settings, gpus)
         if result := self._results.get(key):
             self.shown, self.note = result, None
@@ -110,16 +113,16 @@ class Calibrator:
         untouched = life.ready_line_seen and life.requests <= attempts.sent
         at_startup = untouched and attempts.gave_up is None
         is_quiet = now >= max(self._quiet_since + QUIET_SPELL, self._not_before)
-        self.note = self._obstacle(plan, fold, key)
+        self.note = _OFF if when == "never" else self._obstacle(plan, fold, key)
         if self.note:
             return
-        if at_startup or (self._settings.when_to_calibrate(fold.backend) == "idle" and is_quiet):
+        if at_startup or (when == "idle" and is_quiet):
             self.note = "calibrating"
             child = CalibrationChild(plan)
             self._attempt = _Attempt(
                 child, key, at_startup, now, fold.starts, life.requests, life.ended
             )
-        elif self._settings.when_to_calibrate(fold.backend) == "idle":
+        elif when == "idle":
             self.note = attempts.gave_up or "waiting for a quiet spell"
         else:
             self.note = attempts.gave_up or (
@@ -127,8 +130,6 @@ class Calibrator:
             )
 
     def _obstacle(self, plan: Plan, fold: Fold, key: str) -> str | None:
-        if self._settings.when_to_calibrate(fold.backend) == "never":
-            return "calibration is off"
         if fold.requests.finished is None:
             return "the log shows no requests, so other traffic could not be seen"
         if self._attempts.deaths.get(key, 0) >= _MOST_DEATHS:

@@ -56,17 +56,12 @@ class EngineWatch:
         """Failed on a probe's word alone, which a later probe may take back."""
         fault = fold.faults.current
         is_unlogged = fold.phase == "failed" and fault is not None and fault.key is None
-        return is_unlogged and not self._has_parent
-
-    @property
-    def _has_parent(self) -> bool:
-        """Ours or systemd, which logs the engine's exit with its status."""
-        return self._settings.supervised or self._settings.journal is not None
+        return is_unlogged and not self._settings.has_parent
 
     def _apply(self, fold: Fold, finding: Finding) -> None:
         if fold.backend is None:
             return
-        can_tell = BACKENDS[fold.backend].logs_its_stop and not self._has_parent
+        can_tell = BACKENDS[fold.backend].logs_its_stop and not self._settings.has_parent
         if finding.process_ended and fold.phase == "ready" and can_tell:
             fold.exited(diagnose_exit(None), requested=False, succeeded=False)
         elif finding.problem is None and (engine := finding.description):

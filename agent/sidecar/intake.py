@@ -24,8 +24,7 @@ class Intake:
         warn: Callable[[str], None],
     ) -> None:
         self._checkpoint = checkpoint
-        has_parent = settings.supervised or bool(settings.journal)
-        self._reader = Reader(settings.backend, checkpoint.fold, supervised=has_parent)
+        self._reader = Reader(settings.backend, checkpoint.fold, supervised=settings.has_parent)
         if not self._reader.restore_parsers(checkpoint.parsers):
             warn(
                 "the parser's saved state is from another release and was dropped; totals are kept."
@@ -37,10 +36,9 @@ class Intake:
         elif checkpoint.rewind and not self._rebuild(settings.logs, checkpoint.rewind):
             self._reader.drop_split_lines()
         # The latest place at which no line was split, and how many lines have been read since.
-        is_split = checkpoint.rewind and self._reader.mid_line
-        self._rewind = (
-            checkpoint.rewind if checkpoint.rewind and is_split else Rewind(checkpoint.place)
-        )
+        self._rewind = Rewind(checkpoint.place)
+        if checkpoint.rewind and self._reader.mid_line:
+            self._rewind = checkpoint.rewind
 
     def read(self, seconds: float) -> bool:
         """True if it stopped for lack of time."""
@@ -57,8 +55,11 @@ class Intake:
     def save(self) -> None:
         self._move_rewind()
         checkpoint = self._checkpoint
-        checkpoint.parsers, checkpoint.place = self._reader.save_parsers(), self.source.save()
-        checkpoint.rewind = self._rewind if self._reader.mid_line else None
+        checkpoint.parsers = self._reader.save_parsers()
+        if self._reader.mid_line:
+            checkpoint.place, checkpoint.rewind = self.source.save(), self._rewind
+        else:
+            checkpoint.place, checkpoint.rewind = self._rewind.place, None
 
     def _move_rewind(self) -> None:
         if self._reader.mid_line and self._rewind.lines > _LONGEST_REWIND:

@@ -32,6 +32,11 @@ class Settings(msgspec.Struct, kw_only=True):
     calibration: Options = msgspec.field(default_factory=Options)
 
     @property
+    def has_parent(self) -> bool:
+        """Ours or systemd, which logs the engine's exit with its status."""
+        return self.supervised or bool(self.journal)
+
+    @property
     def scrape_interval(self) -> float:
         return min(4.0, self.interval, self.stall_after / 4)
 

@@ -69,7 +69,7 @@ class Follower:
 
     def poll(self) -> Batch:
         batch = Batch()
-        # Looking for rotations costs a fifth of what parsing a chunk does.
+        # Looking for rotations before every chunk would slow catching up.
         self._chunks_in_a_row += 1
         if self._busy and self._chunks_in_a_row % _CHUNKS_BETWEEN_LOOKS:
             with contextlib.suppress(OSError):  # the full poll reports it
