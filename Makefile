@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# torch is large, so its tests run only with EXTRAS=dev,gpu.
+EXTRAS ?= dev
 
 .PHONY: run test lint bench chaos clean
 
@@ -9,16 +11,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 run: $(VENV)/.installed
 	@exec $(BIN)/enginewatch $(if $(strip $(ARGS)),run $(if $(findstring --control-url,$(ARGS)),,--dashboard) $(ARGS),demo)
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/.installed
@@ -35,6 +37,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[dev]'
+$(VENV)/.installed-$(EXTRAS): pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed

@@ -1,12 +1,17 @@
-"""`make bench`. Name `speed` or `footprint` to run one part."""
+"""`make bench`. Name parts to run only those."""
 
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, speed
+from benchmarks import footprint, knees, peers, speed
 
-_PARTS = {"speed": speed.measure, "footprint": footprint.measure}
+_PARTS = {
+    "speed": speed.measure,
+    "footprint": footprint.measure,
+    "peers": peers.measure,
+    "knees": knees.measure,
+}
 
 with tempfile.TemporaryDirectory() as folder:
     for part in sys.argv[1:] or _PARTS:

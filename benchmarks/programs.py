@@ -27,14 +27,14 @@ def wait_for(condition: Callable[[], _Value | None], every: float = 0.02) -> _Va
     return value
 
 
-def _free_address() -> str:
+def free_address() -> str:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 class Program:
     def __init__(self, *arguments: object) -> None:
-        address = _free_address()
+        address = free_address()
         self.url = f"http://{address}"
         self._command = [ENGINEWATCH, *map(str, arguments), "--listen", address]
         self._session = requests.Session()

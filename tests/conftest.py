@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.random_model import write_random_model
 from tests.support.programs import Programs
 from tests.support.servers import Servers
-from tests.support.tiny_model import write_tiny_model
 
 settings.register_profile(
     "seeded",
@@ -35,5 +35,5 @@ def servers(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "tiny.gguf"
-    write_tiny_model(path)
+    write_random_model(path)
     return path

@@ -143,3 +143,19 @@ def test_watching_does_not_keep_it_from_sleeping(programs, llama_command):
         client_request(f"http://127.0.0.1:{port}", 2)
         status = sidecar.until(lambda status, n=served: status["requests"]["finished"] == n)
     assert (status["starts"], status["health"]["state"]) == (1, "ok")
+
+
+@pytest.mark.parametrize("options", [(), ("--api", "chat", "--turns", 2), ("--no-stream",)])
+def test_bench_sends_the_lengths_asked_for(programs, llama_command, options):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    programs.start(*llama_command(port))
+    wait_for(lambda: http.get(f"{url}/health").ok)
+    lengths = ("--input-tokens", 200, "--output-tokens", 20, "--requests", 8)
+    done = programs.run(
+        "bench", "--engine-url", url, "--json", "--concurrency", 2, *lengths, *options
+    )
+    (run,) = json.loads(done.stdout)["runs"]
+    assert (run["succeeded"], run["output_tokens"]["sum"]) == (8, 160)
+    assert run["prompt_tokens"]["min"] == pytest.approx(200, abs=5)
+    assert (run["prompt_tokens"]["max"] > 400) == ("--turns" in options)
+    assert run["engine_timings"]["prefill"]["count"] == 8

@@ -74,3 +74,12 @@ def test_calibrate_loads_no_model_unless_it_is_named(ollama, programs):
     assert "name one with --model" in programs.run(*command).stderr
     result = json.loads(programs.run(*command, "--model", "tiny").stdout)
     assert result["sustained"]["output_tokens_per_second"] > 0
+
+
+@pytest.mark.parametrize("api", ["native", "completions", "chat"])
+def test_bench_over_each_api(ollama, programs, api):
+    options = ("--model", "tiny", "--api", api, "--requests", 3, "--input-tokens", 40, "--json")
+    done = programs.run("bench", "--engine-url", ollama.url, *options)
+    (run,) = json.loads(done.stdout)["runs"]
+    assert (run["succeeded"], run["tokens_counted_by"]) == (3, "engine")
+    assert ("e2e" in run["engine_timings"]) == (api == "native")

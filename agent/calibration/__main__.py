@@ -7,8 +7,8 @@ import threading
 
 import msgspec
 
+from agent.calibration.calibrate import calibrate
 from agent.calibration.plan import Done, Plan, Progress
-from agent.calibration.search import calibrate
 
 
 def _tell(progress: Progress) -> None:

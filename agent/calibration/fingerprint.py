@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from agent.calibration.plan import Plan
-from agent.core.status import Gpu
+from agent.core.hardware import Gpu
 from parsers.events import Setting
 
 
@@ -19,7 +19,7 @@ def fingerprint(
     parts = (
         (engine.backend, engine.version, engine.model, engine.context_tokens, engine.concurrency),
         (model, settings),
-        sorted((gpu.uuid or "", gpu.power_limit or 0) for gpu in gpus),
+        sorted((gpu.uuid or gpu.id or "", gpu.power_limit or 0) for gpu in gpus),
         (options.model, options.input_tokens, options.output_tokens),
         (options.slo_ttft, options.slo_tpot, options.max_concurrency),
     )

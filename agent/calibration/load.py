@@ -1,104 +1,149 @@
-"""Puts a bounded load on an engine."""
+"""Step 4, run: puts a bounded load on an engine from one process."""
 
 import asyncio
+import contextlib
+import itertools
+import resource
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-import aiohttp
-
-from agent.calibration.plan import Plan, Sent, Succeeded
+from agent.calibration.chat import Chat, estimate_tokens
+from agent.calibration.http_sender import HttpSender
 from agent.calibration.prompts import Prompts
-from agent.calibration.request import Reply, send
-from agent.core.calibration import Workload
-from agent.engines.client import EngineError, auth_headers
-from agent.engines.registry import DIALECTS
+from agent.calibration.reply import Reply
+from agent.calibration.schedule import Job, Phase
+from agent.calibration.target import Sender, Target
+from agent.calibration.tokenizer import token_counter
+from agent.engines.generation import Ask
 
-_PILOT_WORDS = (2, 12)
-_PILOT_OUTPUT_TOKENS = 2
-# About what the nonce and a start token take, for an engine that does not count prompts.
-_ASSUMED_OVERHEAD = 10
+# In an open loop a request is made ready this long before it is due.
+LEAD = 0.05
+_LAG_INTERVAL = 0.025
 
 
-def open_session(api_key: str | None) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        # The default pool would queue requests above 100 and report the wait as the engine's.
-        # llama-server closes kept connections without warning, which would read as failures.
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        headers={"Content-Type": "application/json", **auth_headers(api_key)},
-        timeout=aiohttp.ClientTimeout(total=None),  # the budget bounds everything
-    )
+class Strain(NamedTuple):
+    """How hard the load generator itself worked."""
+
+    # Its share of one core.
+    cpu: float = 0.0
+    # How late nine in ten of its timers were at most.
+    lag: float = 0.0
 
 
 class Load:
+    """Make it inside the event loop, and close it."""
+
     def __init__(
         self,
-        session: aiohttp.ClientSession,
-        plan: Plan,
-        workload: Workload,
-        tell: Callable[[Sent | Succeeded], None],
+        target: Target,
+        prompts: Prompts,
+        record: Callable[[Reply], None],
+        before_each: Callable[[], None] = lambda: None,
     ) -> None:
-        self._session, self._plan, self._workload, self._tell = session, plan, workload, tell
-        self._route = DIALECTS[plan.engine.backend].routes[0]
-        self._prompts = Prompts(plan.options.seed)
-        self._words = max(1, workload.input_tokens - _ASSUMED_OVERHEAD)
-        # The most requests that we have had open at once.
-        self.peak = 0
+        self._target, self._prompts, self._record = target, prompts, record
+        self._sender = _grpc(target) if target.api == "grpc" else HttpSender(target, before_each)
+        self._count = token_counter(target.tokenizer) if target.tokenizer else None
+        self._open: dict[int, Reply] = {}
+        self._peak, self._last_end = 0, time.monotonic()
+        _allow_many_connections()
 
-    async def warm_up(self) -> float:
-        """Finds the route and the prompt's length in words. Returns one request's seconds."""
-        self.peak = 1
-        few, many = _PILOT_WORDS
-        for route in DIALECTS[self._plan.engine.backend].routes:
-            self._route = route
-            short = await self._request(few, _PILOT_OUTPUT_TOKENS)
-            if short.http_status not in (404, 405, 501):
-                break
-        self._require_success(short)
-        long = self._require_success(await self._request(many, _PILOT_OUTPUT_TOKENS))
-        if short.prompt_tokens and long.prompt_tokens:
-            per_word = max(1.0, (long.prompt_tokens - short.prompt_tokens) / (many - few))
-            missing = self._workload.input_tokens - long.prompt_tokens
-            self._words = max(1, many + int(missing // per_word))
-        full = self._require_success(await self._request(self._words, self._workload.output_tokens))
-        return full.ended - full.sent
+    async def aclose(self) -> None:
+        await self._sender.aclose()
 
-    async def closed_loop(self, concurrency: int, rounds: int) -> list[Reply]:
-        """Keeps `concurrency` requests open, each replaced `rounds` - 1 times as it ends."""
-        self.peak = max(self.peak, concurrency)
-        replies: list[Reply] = []
-        failed = False
+    def take_peak(self) -> int:
+        """The most requests that were open at once since the last call."""
+        peak, self._peak = self._peak, len(self._open)
+        return peak
 
-        async def client() -> None:
-            nonlocal failed
-            for _ in range(rounds):
-                if failed:
-                    return  # an engine that fails requests gets no more
-                reply = await self._request(self._words, self._workload.output_tokens)
-                replies.append(reply)
-                failed |= reply.error is not None
+    @property
+    def silent_for(self) -> float:
+        outputs = (reply.outputs[-1] for reply in self._open.values() if reply.outputs)
+        return time.monotonic() - max((self._last_end, *outputs))
 
-        await asyncio.gather(*(client() for _ in range(concurrency)))
-        return replies
+    async def run(
+        self, phase: Phase, tickets: Callable[[], int] | None = None, start: float | None = None
+    ) -> Strain:
+        """Processes that share a phase share `tickets`, which gives the next job's number."""
+        tickets = tickets or itertools.count().__next__
+        began, cpu = time.monotonic(), time.process_time()
+        lags: list[float] = []
+        watch = asyncio.create_task(_watch_lag(lags))
+        try:
+            async with asyncio.TaskGroup() as group:
+                if phase.concurrency is None:
+                    await self._dispatch(phase, tickets, start or began + LEAD, group)
+                for _ in range(phase.concurrency or 0):
+                    group.create_task(self._client(phase, tickets))
+        finally:
+            watch.cancel()
+        share = (time.process_time() - cpu) / (time.monotonic() - began)
+        return Strain(share, sorted(lags)[len(lags) * 9 // 10] if lags else 0.0)
 
-    async def _request(self, words: int, output_tokens: int) -> Reply:
-        model = self._plan.options.model or self._plan.engine.model
-        body = self._route.body(model, self._prompts.make(words), output_tokens)
-        self._tell(Sent())
-        reply = await send(self._session, self._plan.url, self._route, body)
+    async def _client(self, phase: Phase, tickets: Callable[[], int]) -> None:
+        target = self._target
+        chat = Chat(target.turns, target.engine.context_tokens) if target.turns > 1 else None
+        while (number := tickets()) < len(phase.jobs):
+            job = phase.jobs[number]
+            await self._request(job, number, None, chat if job.measured else None)
+
+    async def _dispatch(
+        self, phase: Phase, tickets: Callable[[], int], start: float, group: asyncio.TaskGroup
+    ) -> None:
+        while (number := tickets()) < len(phase.jobs):
+            job = phase.jobs[number]
+            due = start + (job.at or 0)
+            await asyncio.sleep(due - LEAD - time.monotonic())
+            group.create_task(self._request(job, number, due, None))
+
+    async def _request(self, job: Job, number: int, due: float | None, chat: Chat | None) -> None:
+        target, sample, tokens = self._target, job.sample, job.sample.output_tokens or 1
+        messages = question = self._prompts.messages(sample, number)
+        if chat:
+            asked = sample.input_tokens or estimate_tokens(question)
+            messages = chat.with_history(question, asked + tokens)
+        ask = Ask(target.engine.model, messages, tokens, target.sampling, sample.schema)
+        reply = Reply(measured=job.measured, asked_tokens=tokens)
+        reply.text = [] if chat or self._count else None
+        self._open[number] = reply
+        self._peak = max(self._peak, len(self._open))
+        try:
+            await self._sender.send(ask, due, reply)
+        finally:
+            del self._open[number]
+        reply.ended = self._last_end = time.monotonic()
+        answer, reply.text = "".join(reply.text or ()), None
+        if reply.error is None and not reply.is_complete:
+            reply.error = "cut_short"
         if reply.error is None:
-            self._tell(Succeeded())
-        return reply
+            if self._count and not (reply.prompt_tokens and reply.output_tokens):
+                reply.prompt_tokens = reply.prompt_tokens or self._count(ask.prompt)
+                reply.output_tokens = reply.output_tokens or self._count(answer)
+                reply.counted_by_tokenizer = True
+            if reply.prompt_tokens:
+                self._prompts.learn(sample, messages, reply.prompt_tokens)
+            if chat:
+                total = reply.prompt_tokens and reply.prompt_tokens + (
+                    reply.output_tokens or tokens
+                )
+                chat.add(question, answer, total)
+        self._record(reply)
 
-    def _require_success(self, reply: Reply) -> Reply:
-        where = self._plan.url + self._route.path
-        if reply.http_status in (401, 403):
-            raise EngineError(f"{where} refuses us; set ENGINEWATCH_ENGINE_API_KEY to its key")
-        if reply.error == "invalid_request":
-            raise EngineError(
-                f"{where} rejects our request (HTTP {reply.http_status}); "
-                "check --model, --input-tokens and --output-tokens"
-            )
-        if reply.error:
-            raise EngineError(f"a single request to {where} failed ({reply.error}); see its log")
-        if reply.output_tokens is None:
-            raise EngineError(f"{where} gives no token counts, so throughput cannot be measured")
-        return reply
+
+def _grpc(target: Target) -> Sender:
+    from agent.calibration.grpc_sender import GrpcSender
+
+    return GrpcSender(target)
+
+
+async def _watch_lag(lags: list[float]) -> None:
+    while True:
+        due = time.monotonic() + _LAG_INTERVAL
+        await asyncio.sleep(_LAG_INTERVAL)
+        lags.append(time.monotonic() - due)
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -2,12 +2,13 @@
 
 import msgspec
 
-from agent.core.calibration import Calibration, Workload
+from agent.core.calibration import Calibration, Image, Workload
 from agent.core.errors import UsageError
 from agent.engines.dialect import Description
 from agent.engines.registry import DIALECTS
 
 _DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
+_IMAGE_WORKLOAD = Workload(input_tokens=16, output_tokens=0, image=Image())
 # Prompts are sized by estimate, so the defaults stay clear of the engine's limits.
 _HEADROOM = 0.85
 
@@ -29,6 +30,8 @@ class Plan(msgspec.Struct):
     api_key: str | None
     engine: Description
     options: Options
+    # Seconds of silence after each level, in which a watcher of the log can count exactly.
+    pause: float = 0.0
 
 
 class Sent(msgspec.Struct, tag=True):
@@ -48,8 +51,8 @@ Progress = Sent | Succeeded | Done
 
 def size_workload(engine: Description, options: Options) -> Workload:
     """The same for every engine that has room, so that twins can be compared."""
-    if not DIALECTS[engine.backend].routes:
-        raise UsageError(f"{engine.backend} generates no text, so it cannot be calibrated.")
+    if DIALECTS[engine.backend].makes_images:
+        return _IMAGE_WORKLOAD
     if engine.needs_model and not options.model:
         raise UsageError("the engine has no model loaded; name one with --model.")
     default = _DEFAULT_WORKLOAD
@@ -69,9 +72,7 @@ def size_workload(engine: Description, options: Options) -> Workload:
 def shortfall(result: Calibration, options: Options) -> str | None:
     """Why the result misses the throughput that was asked for, if it does."""
     expected, held = options.expect_tokens_per_second, result.sustained
-    if expected is None or held is None or held.output_tokens_per_second >= expected:
+    rate = held and held.output_tokens_per_second
+    if expected is None or not rate or rate >= expected:
         return None
-    return (
-        f"the engine sustains {held.output_tokens_per_second:g} output tokens/s, "
-        f"below the {expected:g} expected"
-    )
+    return f"the engine sustains {rate:g} output tokens/s, below the {expected:g} expected"

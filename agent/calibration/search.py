@@ -1,146 +1,110 @@
-"""Climbs from one request at a time, doubling, to the highest load that the engine holds."""
+"""Chooses which loads to try: doubles from one request at a time, then bisects."""
 
-import asyncio
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
-from agent.calibration.load import Load, open_session
-from agent.calibration.plan import Plan, Sent, Succeeded, size_workload
-from agent.calibration.statistics import missed_limit, summarise
-from agent.core.calibration import Calibration, Run, Sustained, Workload
-from agent.engines.client import EngineClient, EngineError
-from parsers.redact import redact
+from agent.calibration.results import BenchRun
+from agent.calibration.statistics import CPU_BOUND, Limits
 
-_MAX_CONCURRENCY = 256
 # A doubling that adds less than this only lengthens the queue.
 _WORTHWHILE_GAIN = 0.10
-_LEVEL_SECONDS = 4.0
-_LEVELS_IN_BUDGET = 12
-_MOST_ROUNDS = 16
-_GUARD_INTERVAL = 0.5
+# The knee is the least load that gives this share of the best throughput.
+_KNEE = 0.95
+_RESOLUTION = 0.10
+# Past the knee a limit is sought only if latency rises so, and two doublings would reach it.
+_RISING, _WITHIN_REACH = 1.2, 4
 
 
-class _OtherTrafficError(EngineError):
-    def __init__(self) -> None:
-        super().__init__("the engine has other requests; calibrate it when it is idle")
+class Trial(NamedTuple):
+    concurrency: int
+    run: BenchRun
+    # errors, ttft or tpot; None if the load was held.
+    missed: str | None
+
+    @property
+    def throughput(self) -> float:
+        return self.run.throughput or 0.0
 
 
-async def calibrate(
-    plan: Plan,
-    tell: Callable[[Sent | Succeeded], None] = lambda _: None,
-    measured: Callable[[Run], None] = lambda _: None,
-) -> Calibration:
-    workload = size_workload(plan.engine, plan.options)
-    model = plan.options.model or plan.engine.model
-    result = Calibration(model=model and redact(model), workload=workload)
-    async with open_session(plan.api_key) as session:
-        load = Load(session, plan, workload, tell)
-        try:
-            async with asyncio.timeout(plan.options.budget):
-                await _Search(plan, workload, load, result, measured).run_guarded()
-        except TimeoutError:
-            _stop(result, "budget")
-        except EngineError as error:
-            result.sustained, result.error = None, str(error)
-    result.time = time.time()
-    return result
+class Search:
+    """`best` and `limited_by` are the answer so far, should the budget end the search."""
 
-
-def _stop(result: Calibration, limit: str) -> None:
-    if result.sustained is not None:
-        result.sustained.limited_by = limit
-    elif limit == "budget":
-        result.error = "no level of load ended in time; raise --budget or lower --output-tokens"
-    elif limit == "errors":
-        result.error = "requests failed even one at a time; see the engine's log"
-    else:
-        result.error = f"the engine misses --slo-{limit} even with one request at a time"
-
-
-class _Search:
     def __init__(
-        self,
-        plan: Plan,
-        workload: Workload,
-        load: Load,
-        result: Calibration,
-        measured: Callable[[Run], None],
+        self, measure: Callable[[int], Awaitable[Trial]], limits: Limits, cap: int, cap_name: str
     ) -> None:
-        self._options, self._load, self._result = plan.options, load, result
-        self._measured = measured
-        self._deadline = time.monotonic() + plan.options.budget
-        self._client = EngineClient(plan.url, plan.api_key, timeout=1.0)
-        self._backend = plan.engine.backend
-        kv_tokens = plan.engine.kv_tokens
-        request_tokens = workload.input_tokens + workload.output_tokens
-        caps = {
-            "engine_concurrency": plan.engine.concurrency,
-            "kv_tokens": kv_tokens and max(1, kv_tokens // request_tokens),
-            "max_concurrency": plan.options.max_concurrency or _MAX_CONCURRENCY,
-        }
-        self._cap, self._cap_name = min((cap, name) for name, cap in caps.items() if cap)
+        self._measure, self._limits, self._cap, self._cap_name = measure, limits, cap, cap_name
+        self.best: Trial | None = None
+        self.limited_by = "budget"
+        self._held: list[Trial] = []
 
-    async def run_guarded(self) -> None:
-        if await self._open_requests():
-            raise _OtherTrafficError
-        tasks = asyncio.create_task(self._climb()), asyncio.create_task(self._guard())
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+    async def run(self) -> None:
+        trial = await self._measure(1)
+        while trial.missed is None:
+            self._held.append(trial)
+            is_flat = self.best is not None and not _gains(self.best, trial)
+            if is_flat and not self._nears_a_limit():
+                is_ours = (trial.run.client_cpu or 0) > CPU_BOUND
+                return await self._find_knee("client" if is_ours else "throughput")
+            self.best = trial
+            if trial.concurrency == self._cap:
+                if any(self._limits) or not self._may_be_past_the_knee():
+                    self.limited_by = self._cap_name
+                    return None
+                return await self._find_knee(self._cap_name)
+            trial = await self._measure(min(2 * trial.concurrency, self._cap))
+        return await self._find_highest_held(trial)
 
-    async def _climb(self) -> None:
-        result = self._result
-        seconds = await self._load.warm_up()
-        concurrency = 1
-        # A level that the budget would cut off is not begun: its requests would end as errors.
-        while rounds := self._rounds(seconds):
-            cpu = time.process_time()
-            replies = await self._load.closed_loop(concurrency, rounds)
-            run = summarise(replies, concurrency, time.process_time() - cpu, self._options)
-            result.runs.append(run)
-            self._measured(run)
-            limit = missed_limit(replies, self._options) or self._flattened(run)
-            if limit or run.output_tokens_per_second is None or run.e2e is None:
-                return _stop(result, limit or "errors")
-            result.sustained = Sustained(concurrency, run.output_tokens_per_second, self._cap_name)
-            if concurrency == self._cap:
-                return None
-            higher = min(2 * concurrency, self._cap)
-            # At worst the engine is full already, and each request waits in proportion.
-            seconds, concurrency = run.e2e.mean * higher / concurrency, higher
-        return _stop(result, "budget")
+    async def _find_highest_held(self, too_much: Trial) -> None:
+        self.limited_by = str(too_much.missed)
+        while self.best and (middle := _between(self.best.concurrency, too_much.concurrency)):
+            trial = await self._measure(middle)
+            if trial.missed:
+                too_much, self.limited_by = trial, trial.missed
+            else:
+                self.best = trial
 
-    def _rounds(self, seconds_each: float) -> int:
-        wanted = min(_LEVEL_SECONDS, self._options.budget / _LEVELS_IN_BUDGET) / seconds_each
-        affordable = (self._deadline - time.monotonic()) // seconds_each
-        return int(max(0, min(max(2, math.ceil(wanted)), _MOST_ROUNDS, affordable)))
+    async def _find_knee(self, limited_by: str) -> None:
+        enough = _KNEE * max(trial.throughput for trial in self._held)
+        self.best = next(trial for trial in self._held if trial.throughput >= enough)
+        self.limited_by = limited_by
+        tried = (trial.concurrency for trial in self._held)
+        too_little = max((each for each in tried if each < self.best.concurrency), default=0)
+        while middle := _between(too_little, self.best.concurrency):
+            trial = await self._measure(middle)
+            if trial.missed is None and trial.throughput >= enough:
+                self.best = trial
+            else:
+                too_little = middle
+        if limited_by == self._cap_name and self.best.concurrency < self._cap:
+            self.limited_by = "throughput"
 
-    def _flattened(self, run: Run) -> str | None:
-        best = self._result.sustained
-        if best is None or run.output_tokens_per_second is None or run.concurrency is None:
-            return None
-        needed = 1 + _WORTHWHILE_GAIN * math.log2(run.concurrency / best.concurrency)
-        gained = run.output_tokens_per_second >= needed * best.output_tokens_per_second
-        return None if gained else "throughput"
+    def _may_be_past_the_knee(self) -> bool:
+        """Whether the last step, up to the cap, gave clearly less than its share."""
+        if len(self._held) < 2:
+            return False
+        lower, top = self._held[-2:]
+        in_proportion = lower.throughput * top.concurrency / lower.concurrency
+        return top.throughput < (1 - _RESOLUTION) * in_proportion
 
-    async def _guard(self) -> None:
-        # Gauges lag, so one reading over is not proof.
-        over = 0
-        while over < 2:
-            await asyncio.sleep(_GUARD_INTERVAL)
-            open_requests = await self._open_requests()
-            over = over + 1 if open_requests and open_requests > self._load.peak else 0
-        raise _OtherTrafficError
+    def _nears_a_limit(self) -> bool:
+        lower, top = (trial.run for trial in self._held[-2:])
+        figures = (
+            (lower.ttft, top.ttft, self._limits.ttft),
+            (lower.tpot, top.tpot, self._limits.tpot),
+        )
+        return any(
+            now.p95 >= _RISING * before.p95 and _WITHIN_REACH * now.p95 >= limit
+            for before, now, limit in figures
+            if before and now and limit
+        )
 
-    async def _open_requests(self) -> int | None:
-        try:
-            scrape = await asyncio.to_thread(self._client.scrape, self._backend)
-        except EngineError:
-            return None  # a busy engine answers late; a dead one fails our requests
-        return (scrape.load.running or 0) + (scrape.load.waiting or 0) if scrape else None
+
+def _gains(lower: Trial, higher: Trial) -> bool:
+    needed = 1 + _WORTHWHILE_GAIN * math.log2(higher.concurrency / lower.concurrency)
+    return higher.throughput >= needed * lower.throughput
+
+
+def _between(low: int, high: int) -> int | None:
+    """None once they are close enough."""
+    return (low + high) // 2 if high - low > max(1, _RESOLUTION * low) else None

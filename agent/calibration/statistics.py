@@ -1,63 +1,130 @@
-"""Turns the replies of one level of load into its figures."""
+"""Step 5, analyse: turns a run's replies into its figures."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from agent.calibration.plan import Options
-from agent.calibration.request import Reply
-from agent.core.calibration import Run
-from agent.core.histogram import Histogram, Latency
+from agent.calibration.load import Strain
+from agent.calibration.reply import Reply
+from agent.calibration.results import BenchRun, Distribution
+from agent.calibration.steady import duration_at_full_load, wall_time
 
 # Above this share of one core, the load generator's own delays are in the figures.
-_CLIENT_BOUND = 0.9
+CPU_BOUND = 0.9
+# So they are when its timers or sends are later than this, and than a tenth of the first token.
+_TOLERATED_LAG = 0.02
 _WITHIN_LIMITS = 0.95
+_PERCENTILES = (25, 50, 75, 90, 95, 99)
 
 
-def summarise(replies: Sequence[Reply], concurrency: int, cpu: float, options: Options) -> Run:
-    good = [reply for reply in replies if reply.error is None]
-    duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
+class Limits(NamedTuple):
+    ttft: float | None = None
+    tpot: float | None = None
 
-    def rate(counts: Sequence[int | None]) -> float | None:
-        known = [count for count in counts if count is not None]
-        return round(sum(known) / duration, 3) if len(known) == len(counts) else None
+    def missed_by(self, reply: Reply) -> str | None:
+        # Without a stream, the first token comes with the last.
+        waited = reply.e2e if reply.ttft is None else reply.ttft
+        checks = (("ttft", waited, self.ttft), ("tpot", reply.tpot, self.tpot))
+        return next((name for name, value, most in checks if value and most and value > most), None)
 
-    gaps = (b - a for reply in good for a, b in itertools.pairwise(reply.outputs))
-    return Run(
+
+def summarise(
+    replies: Sequence[Reply],
+    concurrency: int | None,
+    strain: Strain,
+    limits: Limits,
+    *,
+    makes_images: bool = False,
+) -> BenchRun:
+    """`replies` are a whole phase's, and at least one of them is measured."""
+    measured = [reply for reply in replies if reply.measured]
+    good = [reply for reply in measured if reply.error is None]
+    duration = duration_at_full_load(replies, concurrency)
+
+    def rate(count: float | None) -> float | None:
+        return None if count is None else float(f"{count / duration:.6g}")
+
+    generated = _total(reply.output_tokens for reply in good)
+    asked = _total(reply.asked_tokens for reply in good)
+    timed = dict.fromkeys(name for reply in good for name in reply.timings)
+    run = BenchRun(
         concurrency=concurrency,
         succeeded=len(good),
-        failed=len(replies) - len(good),
-        errors=dict(Counter(reply.error for reply in replies if reply.error)),
+        failed=len(measured) - len(good),
+        errors=dict(Counter(reply.error for reply in measured if reply.error)),
         duration=round(duration, 4),
-        requests_per_second=rate([len(good)]),
-        prompt_tokens_per_second=rate([reply.prompt_tokens for reply in good]),
-        output_tokens_per_second=rate([reply.output_tokens for reply in good]),
-        goodput=rate([sum(not _missed(reply, options) for reply in good)]),
-        client_bound=cpu > _CLIENT_BOUND * duration,
-        ttft=_latency(reply.ttft for reply in good),
-        tpot=_latency(reply.tpot for reply in good),
-        itl=_latency(gaps),
-        e2e=_latency(reply.ended - reply.sent for reply in good),
+        wall_time=round(wall_time(measured), 4),
+        most_open=_most_open(replies),
+        requests_per_second=rate(len(good)),
+        goodput=rate(sum(not limits.missed_by(reply) for reply in good)),
+        ttft=distribution(reply.ttft for reply in good),
+        tpot=distribution(reply.tpot for reply in good),
+        itl=distribution(b - a for reply in good for a, b in itertools.pairwise(reply.outputs)),
+        e2e=distribution(reply.e2e for reply in good),
+        time_per_token=distribution(r.e2e / r.output_tokens for r in good if r.output_tokens),
+        prompt_tokens=distribution(reply.prompt_tokens for reply in good),
+        output_tokens=distribution(reply.output_tokens for reply in good),
+        cached_tokens=_total(reply.cached_tokens for reply in good) if good else None,
+        output_ratio=round(generated / asked, 4) if generated and asked else None,
+        engine_timings={
+            name: spread
+            for name in timed
+            if (spread := distribution(reply.timings.get(name) for reply in good))
+        },
+        client_cpu=round(strain.cpu, 3),
     )
+    if makes_images:
+        run.images_per_second = run.requests_per_second
+    else:
+        run.prompt_tokens_per_second = rate(_total(reply.prompt_tokens for reply in good))
+        run.output_tokens_per_second = rate(generated)
+    if generated:
+        by_tokenizer = any(reply.counted_by_tokenizer for reply in good)
+        run.tokens_counted_by = "tokenizer" if by_tokenizer else "engine"
+    if concurrency is None:
+        run.send_delay = distribution(reply.sent - reply.planned for reply in measured)
+    lateness = max(strain.lag, run.send_delay.p90 if run.send_delay else 0)
+    soonest = run.ttft or run.e2e
+    is_late = lateness > max(_TOLERATED_LAG, soonest.p50 / 10 if soonest else 0)
+    run.client_bound = strain.cpu > CPU_BOUND or is_late
+    return run
 
 
-def missed_limit(replies: Sequence[Reply], options: Options) -> str | None:
+def missed_limit(replies: Sequence[Reply], limits: Limits) -> str | None:
     """What keeps a level from being sustained: errors, ttft or tpot. None if it holds."""
     if any(reply.error for reply in replies):
         return "errors"
-    misses = Counter(limit for reply in replies if (limit := _missed(reply, options)))
-    holds = len(replies) - misses.total() >= _WITHIN_LIMITS * len(replies)
+    measured = [reply for reply in replies if reply.measured]
+    misses = Counter(limit for reply in measured if (limit := limits.missed_by(reply)))
+    holds = len(measured) - misses.total() >= _WITHIN_LIMITS * len(measured)
     return None if holds else misses.most_common(1)[0][0]
 
 
-def _missed(reply: Reply, options: Options) -> str | None:
-    limits = (("ttft", reply.ttft, options.slo_ttft), ("tpot", reply.tpot, options.slo_tpot))
-    return next((name for name, value, limit in limits if value and limit and value > limit), None)
+def distribution(values: Iterable[float | None]) -> Distribution | None:
+    known = sorted(value for value in values if value is not None)
+    if not known:
+        return None
+    total = math.fsum(known)
+    mean = total / len(known)
+    figures = {f"p{p}": known[math.ceil(len(known) * p / 100) - 1] for p in _PERCENTILES} | {
+        "sum": total,
+        "mean": mean,
+        "min": known[0],
+        "max": known[-1],
+        "stddev": math.sqrt(math.fsum((value - mean) ** 2 for value in known) / len(known)),
+    }
+    rounded = {name: round(value, 7) for name, value in figures.items()}
+    return Distribution(count=len(known), approximate=False, **rounded)
 
 
-def _latency(values: Iterable[float | None]) -> Latency | None:
-    histogram = Histogram()
-    for value in values:
-        if value is not None:
-            histogram.observe(value)
-    return histogram.summary()
+def _total(counts: Iterable[int | None]) -> int | None:
+    """A sum with a part missing is unknown."""
+    listed = list(counts)
+    return None if None in listed else sum(filter(None, listed))
+
+
+def _most_open(replies: Sequence[Reply]) -> int:
+    changes = sorted(each for reply in replies for each in ((reply.sent, 1), (reply.ended, -1)))
+    return max(itertools.accumulate(change for _, change in changes))

@@ -1,9 +1,5 @@
 """`enginewatch calibrate`"""
 
-from typing import Annotated
-
-import typer
-
 from agent.cli import options
 from agent.cli.config import Config
 from agent.core.calibration import Run
@@ -12,16 +8,8 @@ from agent.core.wording import number
 
 
 def calibrate(
-    engine_url: Annotated[
-        str, typer.Option(metavar="URL", callback=options.engine_api, help="The engine's address.")
-    ],
-    backend: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME",
-            help=f"{', '.join(options.BACKEND_NAMES)}, or openai for any compatible server.",
-        ),
-    ] = "auto",
+    engine_url: options.EngineApi,
+    backend: options.AnyBackend = "auto",
     json: options.Json = False,
     config: Config = None,
     model: options.Model = None,
@@ -38,12 +26,13 @@ def calibrate(
 
     Example: enginewatch calibrate --engine-url http://127.0.0.1:8000 --slo-ttft 0.5
     """
-    import asyncio
+    import time
 
-    from agent.calibration import search
+    from agent.calibration.calibrate import calibrate
     from agent.calibration.plan import Options, Plan, shortfall
     from agent.cli import output, secrets
-    from agent.cli.status_view import print_calibration
+    from agent.cli.interruptible import run_interruptibly
+    from agent.cli.load_view import print_calibration
     from agent.engines.client import TIMEOUT, EngineClient
 
     wanted = Options(
@@ -59,14 +48,15 @@ def calibrate(
     )
     named = options.named_backend(backend, also=("openai",))
     api_key = secrets.read_secret(secrets.ENGINE_API_KEY)
+    began = time.monotonic()
     engine = EngineClient(engine_url, api_key, min(TIMEOUT, budget)).describe(named, model)
+    wanted.budget -= time.monotonic() - began
 
     def measured(run: Run) -> None:
-        rate = number(run.output_tokens_per_second)
-        output.say(f"concurrency {run.concurrency}: {rate} output tokens/s")
+        output.say(f"concurrency {run.concurrency}: {number(run.throughput)} {run.unit}")
 
     plan = Plan(engine_url, api_key, engine, wanted)
-    result = asyncio.run(search.calibrate(plan, measured=measured))
+    result = run_interruptibly(calibrate(plan, measured=measured))
     if json:
         output.print_json(result)
     else:

@@ -13,6 +13,7 @@ from agent.core.errors import UsageError
 from agent.tail.sniff import UTF16_BOMS
 
 _SECRETS = (secrets.TOKEN, secrets.ADMIN_TOKEN, secrets.ENGINE_API_KEY)
+_SWEEPS = ("concurrency", "rate", "time_scale")
 
 
 def _load(context: typer.Context, path: Path | None) -> Path | None:
@@ -40,6 +41,8 @@ def _load(context: typer.Context, path: Path | None) -> Path | None:
             raise UsageError(f"{path}: {_unknown(key, name, list(options))}")
         if name in defaults:
             raise UsageError(f"{path}: '{key}' is given twice; keep one spelling.")
+        if isinstance(value, list) and name in _SWEEPS:
+            value = ",".join(map(str, value))
         if isinstance(value, list | dict) and not options[name]:
             raise UsageError(f"{path}: '{key}' takes one value, not a list or a table.")
         # As text, so that a value is checked just as a flag's would be.

@@ -17,7 +17,8 @@ import msgspec
 
 from agent.cli import own_server, resources, secrets, sidecar_process
 from agent.cli.output import say
-from agent.core.errors import UsageError
+from agent.core.errors import CommandError, UsageError
+from agent.core.hardware import Probe
 from agent.sidecar import engine_output, supervisor
 from agent.sidecar.checkpoint import StateFile
 from agent.sidecar.settings import Settings
@@ -26,7 +27,7 @@ from parsers.registry import detect_command
 
 
 def launch(
-    settings: Settings, command: list[str], listen: str | None, *, dashboard: bool
+    settings: Settings, command: list[str], listen: str | None, *, dashboard: bool, probe_gpus: bool
 ) -> NoReturn:
     _check_sources(settings, command)
     secrets.read_secret(secrets.ENGINE_API_KEY)
@@ -41,6 +42,8 @@ def launch(
     state.load(say)
     state.close()
     listener = resources.listen(listen, resources.SIDECAR_ADDRESS, or_any_port=True)
+    if probe_gpus:
+        settings.gpu_probes = _probe_gpus()
     if dashboard:
         server = own_server.start(folder / "server.db", listen=None)
         settings.control_url, os.environ[secrets.TOKEN] = server.url, server.token
@@ -64,6 +67,25 @@ def launch(
     )
     os.environ[supervisor.ORDERS] = json.dumps(orders)
     os.execv(sys.executable, _python(supervisor.__name__, "run"))
+
+
+def _probe_gpus() -> list[Probe]:
+    """Those that the engine will see. Whatever the outcome, it is then started."""
+    from agent.hardware.gpus import Gpus
+    from agent.hardware.probe import probe
+    from agent.hardware.visibility import visible_to
+
+    gpus = Gpus().read() or []
+    try:
+        if (visible := visible_to(os.environ, gpus)) is None:
+            raise CommandError("set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the GPUs by UUID")
+        probes = probe(visible)
+    except CommandError as error:
+        say(f"no probe: {error}")
+        return []
+    for each in probes:
+        say(f"probe of {each.device}: {each.error or f'{each.matmul_tflops} TFLOP/s'}.")
+    return probes
 
 
 def _python(module: str, role: str) -> list[str]:

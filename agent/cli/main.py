@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from agent import __version__
+from agent.cli.bench import bench
 from agent.cli.calibrate import calibrate
 from agent.cli.demo import demo
+from agent.cli.gpu import gpu
 from agent.cli.inspect import inspect
 from agent.cli.run import run
 from agent.cli.server import server
@@ -26,6 +28,8 @@ app.command(context_settings=_ENVIRONMENT)(run)
 app.command(context_settings=_ENVIRONMENT)(inspect)
 app.command(context_settings=_ENVIRONMENT)(status)
 app.command(context_settings=_ENVIRONMENT)(calibrate)
+app.command(context_settings=_ENVIRONMENT)(bench)
+app.command(context_settings=_ENVIRONMENT)(gpu)
 app.command(context_settings={"auto_envvar_prefix": "ENGINEWATCH_SERVER"})(server)
 app.command()(demo)
 

@@ -1,6 +1,7 @@
 """Options that several commands share, and the checks on their values."""
 
 import math
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -10,7 +11,7 @@ from agent.core.errors import UsageError
 from parsers.registry import BACKENDS
 
 BACKEND_NAMES = tuple(BACKENDS)
-CALIBRATION_PANEL = "Calibration"
+CALIBRATION_PANEL = "Load test"
 
 
 def named_backend(name: str, also: tuple[str, ...] = ()) -> str | None:
@@ -24,6 +25,12 @@ def named_backend(name: str, also: tuple[str, ...] = ()) -> str | None:
 def positive(value: float | None) -> float | None:
     if value is not None and not (math.isfinite(value) and 0 < value < 1e9):
         raise typer.BadParameter("it must be a number above 0.")
+    return value
+
+
+def not_negative(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < 1e9:
+        raise typer.BadParameter("it must be a number, 0 or above.")
     return value
 
 
@@ -53,6 +60,18 @@ def engine_url(value: str | None) -> str | None:
     return value if value == "none" else engine_api(value)
 
 
+def _certificates(path: str | None) -> str | None:
+    if path is None:
+        return None
+    import ssl
+
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise typer.BadParameter(f"{path} must be a readable file of PEM certificates.") from error
+    return str(Path(path).absolute())
+
+
 def _calibration(metavar: str, text: str, *, above_zero: bool = True) -> object:
     callback = positive if above_zero else None
     return typer.Option(
@@ -63,6 +82,21 @@ def _calibration(metavar: str, text: str, *, above_zero: bool = True) -> object:
 Backend = Annotated[
     str,
     typer.Option(metavar="NAME", help=f"The engine: {', '.join(BACKEND_NAMES)}; auto detects it."),
+]
+AnyBackend = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME", help=f"{', '.join(BACKEND_NAMES)}, or openai for any compatible server."
+    ),
+]
+EngineApi = Annotated[
+    str, typer.Option(metavar="URL", callback=engine_api, help="The engine's address.")
+]
+CaFile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", callback=_certificates, help="Certificates to trust the control server by."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Model = Annotated[

@@ -89,6 +89,23 @@ def run(
     label: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Shown in the fleet; repeatable.")
     ] = None,
+    price_per_hour: Annotated[
+        float | None,
+        typer.Option(
+            metavar="USD", callback=options.not_negative, help="For the cost of a million tokens."
+        ),
+    ] = None,
+    advertise_url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", callback=options.http_url, help="Where Prometheus reaches this sidecar."
+        ),
+    ] = None,
+    ca_file: options.CaFile = None,
+    probe_gpus: Annotated[
+        bool,
+        typer.Option("--probe-gpus", help="Measure the GPUs with torch, then start the engine."),
+    ] = False,
     config: Config = None,
     calibrate: Annotated[
         Literal["startup", "idle", "never"] | None,
@@ -128,6 +145,8 @@ def run(
         raise UsageError("--journal is the whole log; leave out --log and the engine command.")
     if not (command or log or journal):
         raise UsageError("nothing to follow; give --log PATH, --journal UNIT or -- ENGINE COMMAND.")
+    if probe_gpus and not command:
+        raise UsageError("--probe-gpus would disturb a running engine; it needs -- ENGINE COMMAND.")
     if dashboard and control_url:
         raise UsageError("--dashboard starts a control server of its own; leave out --control-url.")
     if id is not None and (not re.fullmatch(WORKER_ID, id) or id in (".", "..")):
@@ -141,6 +160,9 @@ def run(
         control_url=control_url,
         id=id,
         labels=dict(map(_label, label or ())),
+        price_per_hour=price_per_hour,
+        advertise_url=advertise_url,
+        ca_file=ca_file,
         interval=interval,
         stall_after=stall_after,
         stuck_after=stuck_after,
@@ -157,7 +179,7 @@ def run(
             expect_tokens_per_second=expect_tokens_per_second,
         ),
     )
-    launch(settings, command or [], listen, dashboard=dashboard)
+    launch(settings, command or [], listen, dashboard=dashboard, probe_gpus=probe_gpus)
 
 
 def _label(text: str) -> tuple[str, str]:

@@ -1,17 +1,19 @@
 """The status document on one screen."""
 
 from msgspec.structs import asdict
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from agent.core.calibration import Calibration
+from agent.cli.terminal import console, table
+from agent.core.hardware import engine_gpus
 from agent.core.health import NEEDS_ACTION
 from agent.core.status import LiveStatus, Startup, Status
 from agent.core.wording import (
     CAPACITY_TITLES,
     LATENCY_TITLES,
-    LIMIT_TITLES,
+    describe_gpu,
+    describe_sustained,
     duration,
     number,
     waiting_on,
@@ -21,11 +23,6 @@ from parsers.registry import BACKENDS
 _COLOURS = {"ready": "green", "ok": "green", **dict.fromkeys(NEEDS_ACTION, "red")}
 _BAR_WIDTH = 24
 _NOT_LOGGED = Text("not in this log", "dim")
-
-
-def _console() -> Console:
-    # Log text is never markup.
-    return Console(markup=False, emoji=False, highlight=False)
 
 
 def _state(name: str, detail: str) -> Text:
@@ -61,7 +58,9 @@ def print_status(status: Status) -> None:
         current = (
             status.calibration if status.calibration and not status.calibration.stale else None
         )
-        rows["Sustains"] = _sustained(current) if current else status.calibration_note
+        rows["Sustains"] = describe_sustained(current) if current else status.calibration_note
+        gpus = engine_gpus(status.gpus)
+        rows["GPUs"] = "\n".join(f"{gpu.name or gpu.id}: {describe_gpu(gpu)}" for gpu in gpus)
         rows["Warnings"] = "\n".join(status.warnings)
     lines = asdict(status.lines).items()
     rows["Lines"] = ", ".join(f"{count:,} {name}" for name, count in lines if count)
@@ -72,39 +71,7 @@ def print_status(status: Status) -> None:
     for label, value in rows.items():
         if value:
             grid.add_row(label, value)
-    _console().print(grid)
-
-
-def print_calibration(result: Calibration) -> None:
-    table = _table("At once", "OK", "Failed", "Tokens/s", "TTFT p50", "TTFT p95", "TPOT p50")
-    for run in result.runs:
-        table.add_row(
-            number(run.concurrency),
-            number(run.succeeded),
-            number(run.failed),
-            number(run.output_tokens_per_second) + "*" * run.client_bound,
-            duration(run.ttft.p50 if run.ttft else None),
-            duration(run.ttft.p95 if run.ttft else None),
-            duration(run.tpot.p50 if run.tpot else None),
-        )
-    console = _console()
-    if result.runs:
-        console.print(table)
-    if any(run.client_bound for run in result.runs):
-        console.print("* The load generator was the limit here, not the engine.")
-    if summary := _sustained(result):
-        console.print(f"Sustains {summary}.", style="bold")
-
-
-def _sustained(result: Calibration) -> str | None:
-    held, workload = result.sustained, result.workload
-    if held is None or workload is None:
-        return None
-    return (
-        f"{number(held.output_tokens_per_second)} output tokens/s at concurrency "
-        f"{held.concurrency} ({workload.input_tokens} tokens in, {workload.output_tokens} out); "
-        f"{LIMIT_TITLES.get(held.limited_by, held.limited_by)}"
-    )
+    console().print(grid)
 
 
 def _figures(values: dict[str, float | None], titles: dict[str, str]) -> str:
@@ -151,17 +118,9 @@ def _timeline(startup: Startup, *, failed: bool) -> Table | None:
 
 def _latency(status: Status) -> Table | None:
     columns = ("mean", "p50", "p90", "p95", "p99")
-    table = _table("", *columns)
-    table.columns[0].justify = "left"
+    shown = table("", *columns, names_first=True)
     for name, title in LATENCY_TITLES.items():
         if latency := getattr(status.latency, name):
             title += " (approximate)" * latency.approximate
-            table.add_row(title, *(duration(getattr(latency, column)) for column in columns))
-    return table if table.row_count else None
-
-
-def _table(*headers: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for header in headers:
-        table.add_column(header, justify="right", no_wrap=bool(header))
-    return table
+            shown.add_row(title, *(duration(getattr(latency, column)) for column in columns))
+    return shown if shown.row_count else None

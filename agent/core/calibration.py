@@ -5,7 +5,28 @@ import msgspec
 from agent.core.histogram import Latency
 
 
-class Run(msgspec.Struct, kw_only=True):
+class Image(msgspec.Struct, frozen=True):
+    width: int = 512
+    height: int = 512
+    steps: int = 20
+
+
+class Throughput(msgspec.Struct, kw_only=True):
+    """An engine makes text or images, and has a rate in that unit alone."""
+
+    output_tokens_per_second: float | None = None
+    images_per_second: float | None = None
+
+    @property
+    def throughput(self) -> float | None:
+        return self.images_per_second or self.output_tokens_per_second
+
+    @property
+    def unit(self) -> str:
+        return "output tokens/s" if self.images_per_second is None else "images/s"
+
+
+class Run(Throughput, kw_only=True):
     """One level of load. Rates and latencies cover its successful requests."""
 
     concurrency: int | None = None
@@ -16,7 +37,6 @@ class Run(msgspec.Struct, kw_only=True):
     duration: float | None = None
     requests_per_second: float | None = None
     prompt_tokens_per_second: float | None = None
-    output_tokens_per_second: float | None = None
     goodput: float | None = None
     client_bound: bool = False
     ttft: Latency | None = None
@@ -25,15 +45,20 @@ class Run(msgspec.Struct, kw_only=True):
     e2e: Latency | None = None
 
 
-class Sustained(msgspec.Struct):
+class Sustained(Throughput, kw_only=True):
     concurrency: int
-    output_tokens_per_second: float
-    limited_by: str
+    limited_by: str = ""
+    # The throughput each time that this load was measured. The rate above is their median.
+    repeats: list[float] = []
+    # Their standard deviation over their mean.
+    spread: float | None = None
+    prompt_tokens_per_second: float | None = None
 
 
-class Workload(msgspec.Struct):
+class Workload(msgspec.Struct, frozen=True, omit_defaults=True):
     input_tokens: int
     output_tokens: int
+    image: Image | None = None
 
 
 class Calibration(msgspec.Struct, kw_only=True):
@@ -46,3 +71,7 @@ class Calibration(msgspec.Struct, kw_only=True):
     time: float | None = None
     fingerprint: str | None = None
     stale: bool = False
+    slo_ttft: float | None = None
+    slo_tpot: float | None = None
+    # What slowed the engine's GPUs while they were under this load.
+    throttle_reasons: list[str] = []

@@ -11,3 +11,9 @@ class UsageError(CommandError):
     """Wrong usage or unreadable input."""
 
     exit_status = 2
+
+
+def missing_extra(what: str, extra: str) -> CommandError:
+    return CommandError(
+        f"{what} needs the '{extra}' extra; in enginewatch's source, run: pip install '.[{extra}]'"
+    )

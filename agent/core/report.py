@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 from agent.core.histogram import Histogram
+from agent.core.scraped import CoarseHistogram
 from agent.core.status import LiveStatus
 
 REPORT_VERSION = 1
@@ -45,6 +46,8 @@ class Report(msgspec.Struct):
     incidents: list[Incident] = []
     # Seconds until the next report is due.
     interval: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] = 5.0
+    # Latencies from the engine's own metrics, on its own bounds.
+    scraped_histograms: dict[str, CoarseHistogram] = {}
 
 
 class Rejection(msgspec.Struct):
@@ -52,7 +55,16 @@ class Rejection(msgspec.Struct):
     reason: str
 
 
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The server's wish, repeated in each receipt while it stands. The box decides."""
+
+    # pause_calibration or recalibrate. A sidecar ignores a kind that it does not know.
+    kind: str
+    worker: str | None = None
+    id: str | None = None
+
+
 class Receipt(msgspec.Struct):
     accepted: int
     rejected: list[Rejection] = []
-    requests: list[object] = []
+    requests: list[Request] = []

@@ -3,6 +3,7 @@
 import msgspec
 
 from agent.core.calibration import Calibration
+from agent.core.hardware import Gpu, Host, Probe, ProcessTree
 from agent.core.histogram import Latency
 from parsers.events import Setting
 
@@ -90,19 +91,6 @@ class Health(msgspec.Struct, frozen=True):
     reason: str | None = None
 
 
-class Host(msgspec.Struct):
-    name: str | None = None
-    cpus: int | None = None
-    memory_total: int | None = None
-
-
-class Gpu(msgspec.Struct):
-    uuid: str | None = None
-    name: str | None = None
-    memory_total: int | None = None
-    power_limit: float | None = None
-
-
 class LiveStatus(Status):
     """What a running sidecar knows."""
 
@@ -111,10 +99,19 @@ class LiveStatus(Status):
     labels: dict[str, str] = {}
     host: Host | None = None
     gpus: list[Gpu] | None = None
+    process: ProcessTree | None = None
+    # From before the engine was started.
+    gpu_probes: list[Probe] = []
+    price_per_hour: float | None = None
+    advertise_url: str | None = None
     health: Health = Health()
     calibration: Calibration | None = None
     # Why there is no current calibration.
     calibration_note: str | None = None
+    # `load`, and what the totals have just gained, may be calibration's and so no demand.
+    load_is_calibration: bool = False
+    # The id of the control server's last request to recalibrate.
+    last_request: str | None = None
     sources: dict[str, str | None] = {}
     # Troubles of the sidecar itself, such as a full disk.
     warnings: list[str] = []

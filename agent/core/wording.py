@@ -1,5 +1,9 @@
 """Figures as people read them, for the terminal and the dashboard."""
 
+from agent.core.calibration import Calibration
+from agent.core.hardware import Gpu
+from agent.core.histogram import Latency
+
 UNKNOWN = "\N{EN DASH}"
 
 LATENCY_TITLES = {
@@ -9,6 +13,7 @@ LATENCY_TITLES = {
     "tpot": "Per output token",
     "time_per_token": "Per token, with prefill",
 }
+RUN_LATENCY_TITLES = LATENCY_TITLES | {"itl": "Between chunks"}
 CAPACITY_TITLES = {
     "kv_tokens": "tokens of KV cache",
     "context_tokens": "tokens a request",
@@ -20,6 +25,7 @@ LIMIT_TITLES = {
     "ttft": "more load missed the first-token limit",
     "tpot": "more load missed the per-token limit",
     "errors": "requests failed under more load",
+    "client": "the load generator was the limit, so the engine may take more",
     "budget": "the time budget ran out",
     "max_concurrency": "--max-concurrency was reached",
     "engine_concurrency": "the engine admits no more requests",
@@ -47,3 +53,45 @@ def number(value: float | None) -> str:
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return UNKNOWN
+    unit, bytes_each = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
+    return f"{number(count / bytes_each)} {unit}"
+
+
+def percentile(latency: Latency | None, rank: int) -> float | None:
+    return getattr(latency, f"p{rank}") if latency else None
+
+
+def describe_sustained(result: Calibration) -> str | None:
+    held, workload = result.sustained, result.workload
+    if held is None:
+        return None
+    spread = "" if held.spread is None else f" ±{held.spread:.1%}"
+    work = ""
+    if workload and (image := workload.image):
+        work = f" ({image.width}x{image.height}, {image.steps} steps)"
+    elif workload:
+        work = f" ({workload.input_tokens} tokens in, {workload.output_tokens} out)"
+    return (
+        f"{number(held.throughput)} {held.unit}{spread} at concurrency {held.concurrency}{work}; "
+        f"{LIMIT_TITLES.get(held.limited_by, held.limited_by)}"
+    )
+
+
+def describe_gpu(gpu: Gpu) -> str:
+    slowed = ", ".join(gpu.throttle_reasons or ()).replace("_", " ")
+    facts = (
+        gpu.memory_total and f"{size(gpu.memory_used)} of {size(gpu.memory_total)}",
+        gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
+        gpu.power_limit and f"{number(gpu.power)} of {number(gpu.power_limit)} W",
+        gpu.temperature and f"{gpu.temperature:.0f} °C",
+        gpu.pcie_width and f"PCIe {number(gpu.pcie_generation)} x{gpu.pcie_width}",
+        slowed and f"slowed by {slowed}",
+        gpu.ecc_uncorrected and f"{gpu.ecc_uncorrected} uncorrected ECC errors",
+        gpu.xids and f"Xid {', '.join(map(str, gpu.xids))}",
+    )
+    return ", ".join(fact for fact in facts if isinstance(fact, str) and fact) or "no figures"

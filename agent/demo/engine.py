@@ -1,20 +1,22 @@
 """A simulated engine: it has a real engine's routes and log, known timings, and no model."""
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import time
-from collections.abc import Callable
+from collections import deque
 from pathlib import Path
 
-import orjson
 from aiohttp import web
 
 from agent.demo.logs import LOGS, Profile, Served, TgiLog
-from agent.engines.dialect import Json
+from agent.demo.replies import Ask, bytes_for_token, read_ask
+from agent.engines.fields import Json
 
-# From the token's index, the number of tokens and the prompt's length.
-_Event = Callable[[int, int, int], Json]
+_KEPT_TIMINGS = 10_000
+_TGI_PATHS = ("/generate_stream", "/generate")
+_OPENAI_PATHS = ("/v1/completions", "/v1/chat/completions")
 # Running requests, waiting requests, and a counter that rises with each token.
 _METRICS = {
     "tgi": ("tgi_batch_current_size", "tgi_queue_size", "tgi_batch_inference_success"),
@@ -36,33 +38,43 @@ class SimulatedEngine:
 
     def __init__(self, profile: Profile, log_path: Path) -> None:
         self.profile, self.log_path = profile, log_path
-        self.open_requests = self.most_open = self._generated = 0
-        self._listener = socket.socket()
-        self._listener.bind(("127.0.0.1", 0))
-        port = self._listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        self._log = LOGS[profile.backend](profile, port)
+        self.open_requests = self.most_open = self._generated = self._running = 0
+        # The true timings of the latest requests.
+        self.served: deque[Served] = deque(maxlen=_KEPT_TIMINGS)
+        self._listener = _bound(0)
+        self._port = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._log = LOGS[profile.backend](profile, self._port)
         self._numbers = itertools.count()
         self._free_slots: asyncio.Queue[int] = asyncio.Queue()
         for slot in range(profile.slots):
             self._free_slots.put_nowait(slot)
-        self._runner = web.AppRunner(self._app(), access_log=None, shutdown_timeout=0.1)
+        # Clear it, and the engine stalls while its health route goes on answering.
+        self.moving = asyncio.Event()
+        self.moving.set()
+        self._runner: web.AppRunner | None = None
 
     def begin_loading(self) -> None:
         self._write(self._log.starting())
 
     async def serve(self) -> None:
+        self._runner = web.AppRunner(
+            self._app(), access_log=None, shutdown_timeout=0.1, handler_cancellation=True
+        )
         await self._runner.setup()
-        await web.SockSite(self._runner, self._listener).start()
+        await web.SockSite(self._runner, self._listener, backlog=1024).start()
         self._write(self._log.ready())
 
     async def run_out_of_memory(self) -> None:
+        """It can then be started again, on the same port."""
         self._write(self._log.out_of_memory())
         await self.close()
+        self._listener = _bound(self._port)
 
     async def close(self) -> None:
-        if self._runner.server is not None:
+        if self._runner is not None:
             await self._runner.cleanup()
+        self._runner = None
         self._listener.close()
 
     def _write(self, lines: list[str]) -> None:
@@ -73,10 +85,9 @@ class SimulatedEngine:
         app = web.Application()
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/{path:.*}", self._document)
-        if self.profile.backend == "tgi":
-            app.router.add_post("/generate_stream", self._generate_stream)
-        else:
-            app.router.add_post("/v1/completions", self._completions)
+        is_tgi = self.profile.backend == "tgi"
+        for path in _TGI_PATHS if is_tgi else _OPENAI_PATHS:
+            app.router.add_post(path, self._generate)
         return app
 
     async def _document(self, request: web.Request) -> web.Response:
@@ -105,58 +116,54 @@ class SimulatedEngine:
         return web.json_response(document, status=404 if document is None else 200)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        running = min(self.open_requests, self.profile.slots)
-        figures = (running, self.open_requests - running, self._generated)
+        figures = (self._running, self.open_requests - self._running, self._generated)
         values = zip(_METRICS[self.profile.backend], figures, strict=True)
         return web.Response(text="".join(f"{name} {value}\n" for name, value in values))
 
-    async def _completions(self, request: web.Request) -> web.StreamResponse:
-        body = await request.json()
-        return await self._stream(request, body["prompt"], body["max_tokens"], _openai_event)
-
-    async def _generate_stream(self, request: web.Request) -> web.StreamResponse:
-        body = await request.json()
-        tokens = body["parameters"]["max_new_tokens"]
-        return await self._stream(request, body["inputs"], tokens, _tgi_event)
-
-    async def _stream(
-        self, request: web.Request, prompt: str, tokens: int, event: _Event
-    ) -> web.StreamResponse:
-        arrived, number, prompt_tokens = time.monotonic(), next(self._numbers), len(prompt.split())
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        arrived, ask = time.monotonic(), read_ask(request.path, await request.json())
         self.open_requests += 1
         self.most_open = max(self.most_open, self.open_requests)
-        slot = await self._free_slots.get()
         try:
-            began, prefill = time.monotonic(), self.profile.ttft
-            self._write(self._log.began(number, slot))
-            await response.prepare(request)
-            for index in range(tokens):
-                # Against the start, so that a late wake-up does not add up.
-                await asyncio.sleep(began + prefill + index * self.profile.tpot - time.monotonic())
-                data = orjson.dumps(event(index, tokens, prompt_tokens))
-                self._generated += 1
-                await response.write(b"data: %s\n\n" % data)
-            queue, decode = began - arrived, time.monotonic() - began - prefill
-            served = Served(number, slot, prompt_tokens, tokens, queue, prefill, max(0.0, decode))
-            self._write(self._log.finished(served))
-        except ConnectionError:
-            pass  # the client has gone
+            slot = await self._free_slots.get()
+            self._running += 1
+            try:
+                return await self._answer(request, ask, slot, time.monotonic() - arrived)
+            finally:
+                self._running -= 1
+                self._free_slots.put_nowait(slot)
         finally:
-            self._free_slots.put_nowait(slot)
             self.open_requests -= 1
+
+    async def _answer(
+        self, request: web.Request, ask: Ask, slot: int, queue: float
+    ) -> web.StreamResponse:
+        profile, number = self.profile, next(self._numbers)
+        kind = "text/event-stream" if ask.streams else "application/json"
+        response = web.StreamResponse(headers={"Content-Type": kind})
+        began = first = last = time.monotonic()
+        self._write(self._log.began(number, slot))
+        with contextlib.suppress(ConnectionError):  # the client has gone
+            await response.prepare(request)
+            # Against a plan, so that a late wake-up does not add up.
+            due = began + profile.ttft
+            for index in range(ask.output_tokens):
+                await asyncio.sleep(due - time.monotonic())
+                await self.moving.wait()
+                due += profile.tpot + profile.tpot_per_request * (self._running - 1)
+                self._generated += 1
+                last = time.monotonic()
+                first = first if index else last
+                await response.write(bytes_for_token(ask, index))
+            tokens = (ask.prompt_tokens, ask.output_tokens)
+            self.served.append(Served(number, slot, *tokens, queue, first - began, last - first))
+            self._write(self._log.finished(self.served[-1]))
         return response
 
 
-def _openai_event(index: int, tokens: int, prompt_tokens: int) -> Json:
-    if index < tokens - 1:
-        return {"choices": [{"text": " word"}]}
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
-    return {"choices": [{"text": " word", "finish_reason": "length"}], "usage": usage}
-
-
-def _tgi_event(index: int, tokens: int, prompt_tokens: int) -> Json:
-    if index < tokens - 1:
-        return {"token": {"text": " word"}}
-    details = {"generated_tokens": tokens, "input_length": prompt_tokens}
-    return {"token": {"text": " word"}, "generated_text": " word" * tokens, "details": details}
+def _bound(port: int) -> socket.socket:
+    """It refuses connections until it serves."""
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind(("127.0.0.1", port))
+    return listener

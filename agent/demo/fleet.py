@@ -13,6 +13,7 @@ import aiohttp
 
 from agent.demo.engine import SimulatedEngine
 from agent.demo.logs import Profile
+from agent.engines.generation import Ask, user_says
 from agent.engines.registry import DIALECTS
 
 _LOAD_SECONDS = 2.0
@@ -106,7 +107,9 @@ async def _customer(engine: SimulatedEngine) -> None:
     async with aiohttp.ClientSession() as session:
         for _ in range(_REQUESTS_PER_CUSTOMER):
             prompt = "word " * random.randint(20, 400)
-            body = route.body(engine.profile.model, prompt, random.randint(20, 200))
+            body = route.body(
+                Ask(engine.profile.model, [user_says(prompt)], random.randint(20, 200))
+            )
             async with session.post(engine.url + route.path, json=body) as reply:
                 await reply.read()
             await asyncio.sleep(random.expovariate(1.0))

@@ -9,7 +9,8 @@ import requests
 from agent.core.errors import CommandError
 from agent.core.network import explain
 from agent.core.scraped import Scrape
-from agent.engines.dialect import Description
+from agent.engines.dialect import Description, tokens_in
+from agent.engines.fields import Json
 from agent.engines.registry import DIALECTS
 from parsers.redact import redact
 
@@ -77,10 +78,34 @@ class EngineClient:
         except orjson.JSONDecodeError:
             return None
 
-    def _get(self, path: str, timeout: float | None = None) -> requests.Response:
+    def count_tokens(self, engine: Description, text: str) -> int | None:
+        """None if the engine cannot say without generating."""
+        if (route := DIALECTS[engine.backend].tokenize) is None:
+            return None
         try:
-            return self._session.get(
-                self.url + path, timeout=timeout or self._timeout, allow_redirects=False
+            reply = self._ask("POST", route.path, body={"model": engine.model, route.key: text})
+            return len(tokens_in(reply.json())) or None
+        except (EngineError, ValueError):
+            return None
+
+    def command(self, path: str, timeout: float) -> None:
+        status = self._ask("POST", path, timeout, body={}).status_code
+        if status != 200:
+            raise EngineError(f"{self.url}{path} answers HTTP {status}")
+
+    def _get(self, path: str, timeout: float | None = None) -> requests.Response:
+        return self._ask("GET", path, timeout)
+
+    def _ask(
+        self, method: str, path: str, timeout: float | None = None, body: Json | None = None
+    ) -> requests.Response:
+        try:
+            return self._session.request(
+                method,
+                self.url + path,
+                json=body,
+                timeout=timeout or self._timeout,
+                allow_redirects=False,
             )
         except requests.RequestException as error:
             why = explain(error)

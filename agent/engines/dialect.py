@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from agent.core.scraped import Scrape
-
-Json = dict[str, Any]
+from agent.engines.fields import list_in
+from agent.engines.generation import Route
 
 
 class Routes(Protocol):
@@ -32,23 +32,10 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     needs_model: bool = False
 
 
-class Chunk(msgspec.Struct, kw_only=True):
-    """One event of a streamed reply."""
-
-    has_output: bool = False
-    is_last: bool = False
-    failed: bool = False
-    prompt_tokens: int | None = None
-    output_tokens: int | None = None
-
-
-class Route(NamedTuple):
-    """A way to generate."""
-
+class Tokenize(NamedTuple):
     path: str
-    # From the model, the prompt and the number of tokens to generate.
-    body: Callable[[str | None, str, int], Json]
-    read_event: Callable[[Json], Chunk]
+    # The body's key for the text.
+    key: str
 
 
 class Dialect(NamedTuple):
@@ -65,26 +52,19 @@ class Dialect(NamedTuple):
     least_health_interval: float = 0.0
     # With this in its command line or environment, it sleeps when idle, and a scrape wakes it.
     sleep_settings: tuple[str, ...] = ()
+    tokenize: Tokenize | None = None
+    # The paths that start and stop its profiler.
+    profiler: tuple[str, str] | None = None
+    # If not, it may close a kept connection without warning, which would read as a failure.
+    keeps_connections: bool = True
+    # For how many seconds its gauges may still show a request that has ended.
+    gauge_lag: float = 0.5
+
+    @property
+    def makes_images(self) -> bool:
+        return self.routes[0].makes_images
 
 
-def count_in(document: object, *keys: str) -> int | None:
-    value = _walk(document, keys)
-    if isinstance(value, str) and value.isdecimal():  # protobuf's JSON quotes 64-bit numbers
-        value = int(value[:18])
-    return value if type(value) is int and 0 <= value < 2**62 else None
-
-
-def text_in(document: object, *keys: str) -> str | None:
-    value = _walk(document, keys)
-    return value if isinstance(value, str) and value else None
-
-
-def list_in(document: object, *keys: str) -> list[Any]:
-    value = _walk(document, keys)
-    return value if isinstance(value, list) else []
-
-
-def _walk(document: object, keys: tuple[str, ...]) -> object:
-    for key in keys:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document
+def tokens_in(reply: object) -> list[Any]:
+    """Of any engine's answer to `Tokenize`."""
+    return list_in(reply) or list_in(reply, "tokens") or list_in(reply, "token_ids")

@@ -3,7 +3,8 @@
 from agent.core.scraped import Scrape
 from agent.core.status import CurrentLoad
 from agent.engines import openai
-from agent.engines.dialect import Description, Dialect, Routes, count_in, list_in, text_in
+from agent.engines.dialect import Description, Dialect, Routes, Tokenize
+from agent.engines.fields import count_in, list_in, text_in
 from agent.engines.prometheus import Metrics
 
 _METRICS = Metrics(
@@ -46,7 +47,9 @@ def _scrape(engine: Routes) -> Scrape | None:
 
 DIALECT = Dialect(
     _describe,
-    openai.ROUTES,
+    openai.routes(),
     _scrape,
     sleep_settings=("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS"),
+    tokenize=Tokenize("/tokenize", "content"),
+    keeps_connections=False,
 )

@@ -2,9 +2,13 @@
 
 import re
 
+import orjson
+
 from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Dialect, Routes
+from agent.engines.fields import Json
+from agent.engines.generation import Ask
 
 # completion_tokens_sum<TAB>4211
 _TOTAL = re.compile(r"^(prompt|completion)_tokens_sum\s+(\d{1,18})(?:\.0*)?\s*$", re.MULTILINE)
@@ -17,9 +21,19 @@ def _scrape(engine: Routes) -> Scrape | None:
     return Scrape(tokens=tokens, progress=tuple(tokens.values())) if tokens else None
 
 
+def _quirks(ask: Ask) -> Json:
+    # Dropped in silence without --enable-debug, so the reply's length is what tells.
+    quirks: Json = {"debug_config": {"ignore_eos": ask.sampling.ignore_eos}}
+    if ask.schema:
+        schema = orjson.dumps(ask.schema).decode()
+        quirks["response_format"] = {"type": "json_object", "schema": schema}
+    return quirks
+
+
 DIALECT = Dialect(
     lambda engine: openai.describe(engine, "mlc-llm", owner="MLC-LLM"),
-    openai.ROUTES,
+    openai.routes(_quirks),
     _scrape,
     health_path="/v1/models",
+    profiler=("/debug/cuda_profiler_start", "/debug/cuda_profiler_stop"),
 )

@@ -1,7 +1,15 @@
 """Ollama's API. It has no metrics, and cannot be told to ignore an end of sequence."""
 
 from agent.engines import openai
-from agent.engines.dialect import Description, Dialect, Routes, count_in, list_in, text_in
+from agent.engines.dialect import Description, Dialect, Routes
+from agent.engines.fields import Json, count_in, figures_in, list_in, text_in
+from agent.engines.generation import Ask, Chunk, Route, without_nulls
+
+_TIMINGS = {
+    "e2e": ("total_duration", 1e-9),
+    "model_load": ("load_duration", 1e-9),
+    "prefill": ("prompt_eval_duration", 1e-9),
+}
 
 
 def _describe(engine: Routes) -> Description | None:
@@ -19,4 +27,50 @@ def _describe(engine: Routes) -> Description | None:
     )
 
 
-DIALECT = Dialect(_describe, openai.ROUTES, health_path="/api/version")
+def _options(ask: Ask) -> Json:
+    sampling = ask.sampling
+    # Never num_ctx: another value would make it load the model again.
+    options = without_nulls(
+        num_predict=ask.output_tokens, temperature=sampling.temperature, top_p=sampling.top_p
+    )
+    return without_nulls(
+        model=ask.model, stream=sampling.stream, options=options, format=ask.schema
+    )
+
+
+def _read_event(event: Json) -> Chunk:
+    if event.get("error"):
+        return Chunk(error="server_error")
+    message = event.get("message") or event
+    text = message.get("response") or message.get("content") or ""
+    has_output = bool(text or message.get("thinking") or message.get("tool_calls"))
+    if not event.get("done"):
+        return Chunk(text=text, has_output=has_output)
+    tokens, timings = count_in(event, "eval_count"), figures_in(event, _TIMINGS)
+    if tokens and (decoding := count_in(event, "eval_duration")):
+        timings["tpot"] = decoding / 1e9 / tokens
+    return Chunk(
+        text=text,
+        has_output=has_output,
+        is_last=True,
+        prompt_tokens=count_in(event, "prompt_eval_count"),
+        output_tokens=tokens,
+        timings=timings,
+    )
+
+
+def _generate(ask: Ask) -> Json:
+    # Without the chat template a model continues the text, and seldom stops early.
+    return {"prompt": ask.prompt, "raw": True, **_options(ask)}
+
+
+def _chat(ask: Ask) -> Json:
+    return {"messages": ask.messages, **_options(ask)}
+
+
+_ROUTES = (
+    Route("native", "/api/generate", _generate, _read_event),
+    Route("native", "/api/chat", _chat, _read_event, takes_turns=True),
+    *openai.routes(),
+)
+DIALECT = Dialect(_describe, _ROUTES, health_path="/api/version")

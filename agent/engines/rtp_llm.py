@@ -3,16 +3,16 @@
 from agent.core.scraped import Scrape
 from agent.core.status import CurrentLoad
 from agent.engines import openai
-from agent.engines.dialect import (
-    Description,
-    Dialect,
-    Json,
-    Route,
-    Routes,
-    count_in,
-    list_in,
-    text_in,
-)
+from agent.engines.dialect import Description, Dialect, Routes, Tokenize
+from agent.engines.fields import Json, count_in, figures_in, list_in, text_in
+from agent.engines.generation import Ask, Chunk, Route, without_nulls
+from parsers.rtp_llm_requests import kind_of
+
+_TIMINGS = {
+    "e2e": ("cost_time", 1e-3),
+    "ttft": ("first_token_cost_time", 1e-3),
+    "queue": ("wait_time", 1e-3),
+}
 
 
 def _worker_status(engine: Routes) -> Json | None:
@@ -66,15 +66,49 @@ def _scrape(engine: Routes) -> Scrape | None:
     )
 
 
-def _chat(model: str | None, prompt: str, output_tokens: int) -> Json:
+def _generate_config(ask: Ask) -> Json:
     # Older versions have no ignore_eos.
-    fixed_length = {"extra_configs": {"min_new_tokens": output_tokens}}
-    return openai.CHAT.body(model, prompt, output_tokens) | fixed_length
+    return {"min_new_tokens": ask.output_tokens} if ask.sampling.ignore_eos else {}
 
 
+def _native(ask: Ask) -> Json:
+    sampling = ask.sampling
+    config = without_nulls(
+        max_new_tokens=ask.output_tokens,
+        top_k=None if sampling.temperature else 1,
+        temperature=sampling.temperature or None,
+        top_p=sampling.top_p,
+        return_incremental=sampling.stream,
+    )
+    return {
+        "prompt": ask.prompt,
+        "generate_config": config | _generate_config(ask),
+        "yield_generator": sampling.stream,
+    }
+
+
+def _read_event(event: Json) -> Chunk:
+    if code := count_in(event, "error_code"):
+        # The HTTP status is 500 even for a client's mistake.
+        return Chunk(error=kind_of(code, "", text_in(event, "message") or ""))
+    aux = event.get("aux_info")
+    if "choices" in event:
+        chunk = _CHAT.read_event(event)
+    else:
+        text = text_in(event, "response") or ""
+        chunk = Chunk(text=text, has_output=bool(text), is_last=event.get("finished") is True)
+    chunk.prompt_tokens = chunk.prompt_tokens or count_in(aux, "input_len")
+    chunk.output_tokens = chunk.output_tokens or count_in(aux, "output_len")
+    if chunk.is_last:
+        chunk.cached_tokens, chunk.timings = count_in(aux, "reuse_len"), figures_in(aux, _TIMINGS)
+    return chunk
+
+
+_, _CHAT = openai.routes(lambda ask: {"aux_info": True, "extra_configs": _generate_config(ask)})
 DIALECT = Dialect(
     _describe,
-    (Route(openai.CHAT.path, _chat, openai.CHAT.read_event),),
+    (_CHAT._replace(read_event=_read_event), Route("native", "/", _native, _read_event)),
     _scrape,
     unhealthy_statuses=(400,),
+    tokenize=Tokenize("/tokenize", "prompt"),
 )

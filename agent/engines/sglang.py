@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from agent.engines import openai
-from agent.engines.dialect import Description, Dialect, Routes, text_in
+from agent.engines.dialect import Description, Dialect, Routes, Tokenize
+from agent.engines.fields import text_in
 from agent.engines.prometheus import Metrics
 
 _METRICS = Metrics(
@@ -40,5 +41,13 @@ def _describe(engine: Routes) -> Description | None:
 
 # From 0.5 /health generates a token when the engine is idle, and waits up to 20 s for it.
 DIALECT = Dialect(
-    _describe, openai.ROUTES, _METRICS.scrape, health_timeout=25, least_health_interval=5
+    _describe,
+    openai.routes(),
+    _METRICS.scrape,
+    health_timeout=25,
+    least_health_interval=5,
+    tokenize=Tokenize("/tokenize", "prompt"),
+    profiler=("/start_profile", "/stop_profile"),
+    # They are set every 40 decoding steps.
+    gauge_lag=5.0,
 )

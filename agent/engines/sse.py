@@ -1,8 +1,8 @@
-"""Server-sent events: bytes in, JSON objects out."""
+"""Server-sent events, or lines of JSON as Ollama streams them: bytes in, JSON objects out."""
 
 import orjson
 
-from agent.engines.dialect import Json
+from agent.engines.fields import Json
 
 _LONGEST_EVENT = 4 * 1024 * 1024
 
@@ -19,12 +19,20 @@ class EventDecoder:
             raise ValueError("an event is too long")
         events = []
         for line in lines:
-            field, _, value = line.partition(b":")
-            if field == b"error":  # older llama.cpp
-                events.append({"error": True})
-            elif field == b"data" and value.strip() not in (b"", b"[DONE]"):
-                event = orjson.loads(value)
-                if not isinstance(event, dict):
-                    raise ValueError("an event is not an object")
-                events.append(event)
+            if line.startswith(b"data:"):
+                line = line[5:].strip()
+                if not line or line.upper() == b"[DONE]":
+                    continue
+            elif line.startswith(b"error:"):  # older llama.cpp
+                line = b'{"error": true}'
+            elif not line.startswith(b"{"):
+                continue
+            events.append(decode_object(line))
         return events
+
+
+def decode_object(text: bytes) -> Json:
+    event = orjson.loads(text)
+    if not isinstance(event, dict):
+        raise ValueError("an event is not an object")
+    return event

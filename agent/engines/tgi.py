@@ -1,16 +1,17 @@
-"""TGI's own API, which every version has. It cannot be told to ignore an end of sequence."""
+"""TGI's API. It cannot be told to ignore an end of sequence."""
 
-from agent.engines.dialect import (
-    Chunk,
-    Description,
-    Dialect,
-    Json,
-    Route,
-    Routes,
-    count_in,
-    text_in,
-)
+from agent.engines import openai
+from agent.engines.dialect import Description, Dialect, Routes, Tokenize
+from agent.engines.fields import Json, count_in, figures_in, text_in
+from agent.engines.generation import HEADERS, Ask, Chunk, Route, without_nulls
 from agent.engines.prometheus import Metrics
+
+_KINDS = {"validation": "invalid_request", "overloaded": "overloaded"}
+_TIMINGS = {
+    "e2e": ("x-total-time", 1e-3),
+    "queue": ("x-queue-time", 1e-3),
+    "time_per_token": ("x-time-per-token", 1e-3),
+}
 
 
 def _describe(engine: Routes) -> Description | None:
@@ -29,18 +30,35 @@ def _describe(engine: Routes) -> Description | None:
     )
 
 
-def _body(model: str | None, prompt: str, output_tokens: int) -> Json:
-    return {"inputs": prompt, "parameters": {"max_new_tokens": output_tokens, "details": True}}
+def _body(ask: Ask) -> Json:
+    sampling = ask.sampling
+    # It refuses a temperature of 0 and a top_p of 1; leaving them out means the same.
+    parameters = without_nulls(
+        max_new_tokens=ask.output_tokens,
+        details=True,
+        do_sample=bool(sampling.temperature) or None,
+        temperature=sampling.temperature or None,
+        top_p=None if sampling.top_p == 1 else sampling.top_p,
+        grammar={"type": "json", "value": ask.schema} if ask.schema else None,
+    )
+    return {"inputs": ask.prompt, "parameters": parameters}
 
 
 def _read_event(event: Json) -> Chunk:
-    return Chunk(
-        has_output="token" in event,
-        is_last=event.get("generated_text") is not None,
-        failed="error" in event,
-        prompt_tokens=count_in(event, "details", "input_length"),
-        output_tokens=count_in(event, "details", "generated_tokens"),
-    )
+    if "error" in event:
+        return Chunk(error=_KINDS.get(str(event.get("error_type")), "server_error"))
+    token, whole = event.get("token"), event.get("generated_text")
+    chunk = Chunk(text=(token.get("text") if token else whole) or "", has_output="token" in event)
+    if whole is not None:
+        # Only a reply that is not streamed has these, and they alone count its prompt.
+        headers = event.get(HEADERS)
+        figures = {key: count_in(headers, key) for key, _ in _TIMINGS.values()}
+        chunk.is_last, chunk.timings = True, figures_in(figures, _TIMINGS)
+        chunk.output_tokens = count_in(event, "details", "generated_tokens")
+        chunk.prompt_tokens = count_in(event, "details", "input_length") or count_in(
+            headers, "x-prompt-tokens"
+        )
+    return chunk
 
 
 _METRICS = Metrics(
@@ -52,4 +70,8 @@ _METRICS = Metrics(
     progress=("batch_inference_success", "batch_inference_count", "request_success"),
     served=("request_success",),
 )
-DIALECT = Dialect(_describe, (Route("/generate_stream", _body, _read_event),), _METRICS.scrape)
+_ROUTES = (
+    Route("native", "/generate_stream", _body, _read_event, unstreamed_path="/generate"),
+    *openai.routes(lambda ask: {"top_p": None} if ask.sampling.top_p == 1 else {}),
+)
+DIALECT = Dialect(_describe, _ROUTES, _METRICS.scrape, tokenize=Tokenize("/tokenize", "inputs"))

@@ -3,7 +3,9 @@
 from msgspec.structs import replace
 
 from agent.engines import openai
-from agent.engines.dialect import Description, Dialect, Routes, text_in
+from agent.engines.dialect import Description, Dialect, Routes, Tokenize
+from agent.engines.fields import Json, text_in
+from agent.engines.generation import Ask
 from agent.engines.prometheus import Metrics
 
 _KV_USAGE = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
@@ -37,4 +39,16 @@ def _describe(engine: Routes) -> Description | None:
     return found and replace(found, version=text_in(engine.json("/version"), "version"))
 
 
-DIALECT = Dialect(_describe, openai.ROUTES, METRICS.scrape)
+def _quirks(ask: Ask) -> Json:
+    # Usage in each chunk tells how many tokens the first one held.
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    return {"stream_options": options} if ask.sampling.stream else {}
+
+
+DIALECT = Dialect(
+    _describe,
+    openai.routes(_quirks),
+    METRICS.scrape,
+    tokenize=Tokenize("/tokenize", "prompt"),
+    profiler=("/start_profile", "/stop_profile"),
+)

@@ -1,15 +1,29 @@
 """The machine, and which of its processes the engine is."""
 
+import contextlib
 import socket
 from collections.abc import Collection
 
 import psutil
 
-from agent.core.status import Host
+from agent.core.hardware import Host
 
 
-def describe_host() -> Host:
-    return Host(socket.gethostname(), psutil.cpu_count(), psutil.virtual_memory().total)
+class HostMeter:
+    """psutil keeps its last CPU times for each thread, so read it from one."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._has_read = folder, False
+
+    def read(self) -> Host:
+        memory, busy = psutil.virtual_memory(), psutil.cpu_percent()
+        host = Host(socket.gethostname(), psutil.cpu_count(), memory.total, memory.available)
+        # The first reading has nothing to compare with.
+        host.cpu_usage, self._has_read = round(busy / 100, 3) if self._has_read else None, True
+        with contextlib.suppress(OSError):
+            disk = psutil.disk_usage(self._folder)
+            host.disk_total, host.disk_free = disk.total, disk.free
+        return host
 
 
 def listener_on(port: int) -> psutil.Process | None:

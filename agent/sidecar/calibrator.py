@@ -1,7 +1,9 @@
 """Decides when the sidecar calibrates, and stops it when the engine has other work."""
 
+import math
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +13,8 @@ from agent.calibration.plan import Plan, shortfall, size_workload
 from agent.core.calibration import Calibration
 from agent.core.errors import UsageError
 from agent.core.fold import Fold
-from agent.core.status import Gpu
+from agent.core.hardware import Gpu, engine_gpus
+from agent.core.report import Request
 from agent.sidecar.calibration_child import CalibrationChild
 from agent.sidecar.checkpoint import Attempts
 from agent.sidecar.prober import Finding
@@ -24,19 +27,26 @@ _MOST_DEATHS = 2
 _OFF = "calibration is off; see --calibrate"
 # For the child to start and stop, and then for the engine to log the last requests.
 _CHILD_GRACE, _LOG_GRACE = 5.0, 2.0
+# Between levels, longer than between two reads of the log: none of ours is open at one of them.
+_PAUSE = 0.35
+# vLLM logs its throughput over the last 10 s.
+_LOAD_LINGERS = 12.0
 
 
 @dataclass
 class _Attempt:
     child: CalibrationChild
     fingerprint: str
-    at_startup: bool
+    holds_readiness: bool
     began: float
     start: int
     # The engine's counts before our first request.
     requests_before: int
     ended_before: int
     result_came: float | None = None
+    # How many of the child's successes are in the status.
+    counted: int = 0
+    throttle_reasons: set[str] = field(default_factory=set)
 
 
 class Calibrator:
@@ -55,6 +65,11 @@ class Calibrator:
         self._activity: object = None
         self._quiet_since = self._not_before = 0.0
         self._back_off = QUIET_SPELL
+        self._is_paused, self._ran_at = False, -math.inf
+        self._offered_start: int | None = None
+        self._has_heard = True
+        # It would have begun, but the fleet's calibration may be paused.
+        self.awaits_server = False
 
     @property
     def running(self) -> bool:
@@ -62,14 +77,32 @@ class Calibrator:
 
     def holds_readiness(self, now: float) -> bool:
         attempt, budget = self._attempt, self._settings.calibration.budget
-        return attempt is not None and attempt.at_startup and now - attempt.began < budget
+        if self.awaits_server:
+            return True
+        return attempt is not None and attempt.holds_readiness and now - attempt.began < budget
+
+    def may_be_the_load(self, now: float) -> bool:
+        return self.running or now - self._ran_at < _LOAD_LINGERS
+
+    def hear(self, requests: Sequence[Request] | None) -> None:
+        """None while the control server's first answer is awaited."""
+        self._has_heard = requests is not None
+        self._is_paused = any(each.kind == "pause_calibration" for each in requests or ())
+        for each in requests or ():
+            if each.kind == "recalibrate" and each.id != self._attempts.last_request:
+                self._attempts.last_request, self._attempts.is_asked = each.id, True
+                self._attempts.gave_up, self._not_before = None, 0.0
 
     def step(self, fold: Fold, finding: Finding | None, gpus: list[Gpu], now: float) -> None:
         """Call it after reading the log: what the child has sent is then never behind that."""
         if self._attempt is not None:
+            self._ran_at = now
+            for gpu in engine_gpus(gpus):
+                self._attempt.throttle_reasons.update(gpu.throttle_reasons or ())
             self._guard(self._attempt, fold, now)
         if self._attempt is not None:
             return
+        self.awaits_server = False
         attempts, when = self._attempts, self._settings.when_to_calibrate(fold.backend)
         if attempts.start != fold.starts:
             attempts.start, attempts.sent, attempts.gave_up = fold.starts, 0, None
@@ -90,10 +123,14 @@ class Calibrator:
                 concurrency=finding.description.concurrency or limits.concurrency,
                 kv_tokens=finding.description.kv_tokens or limits.kv_tokens,
             )
-            plan = Plan(finding.target.url, self._api_key, engine, self._settings.calibration)
+            plan = Plan(
+                finding.target.url, self._api_key, engine, self._settings.calibration, _PAUSE
+            )
             self._consider(plan, when, fold, gpus, now)
-        if when == "never" and self.note:
-            self.note = _OFF
+        if self._is_paused and fold.phase == "ready":
+            self._offered_start = fold.starts
+        if when == "never":
+            self.note, attempts.is_asked = self.note and _OFF, False
 
     def stop(self, fold: Fold) -> None:
         if self._attempt is not None:
@@ -102,26 +139,33 @@ class Calibrator:
     def _consider(
         self, plan: Plan, when: CalibrateWhen, fold: Fold, gpus: list[Gpu], now: float
     ) -> None:
-        key = fingerprint(plan, fold.life.model, fold.life.settings, gpus)
+        attempts, life = self._attempts, fold.life
+        key = fingerprint(plan, life.model, life.settings, engine_gpus(gpus))
+        # A result from when the engine's own GPUs could not be told apart is for all of them.
+        for_all = fingerprint(plan, life.model, life.settings, gpus)
+        if key not in self._results and for_all in self._results:
+            self._keep(replace(self._results.pop(for_all), fingerprint=key))
         if result := self._results.get(key):
             self.shown, self.note = result, None
             self.warning = shortfall(result, plan.options)
-            return
-        if self.shown and not self.shown.stale:
+            if not attempts.is_asked:
+                return
+        elif self.shown and not self.shown.stale:
             self.shown, self.warning = replace(self.shown, stale=True), None
-        attempts, life = self._attempts, fold.life
         untouched = life.ready_line_seen and life.requests <= attempts.sent
         at_startup = untouched and attempts.gave_up is None
         is_quiet = now >= max(self._quiet_since + QUIET_SPELL, self._not_before)
         self.note = _OFF if when == "never" else self._obstacle(plan, fold, key)
         if self.note:
             return
-        if at_startup or (when == "idle" and is_quiet):
+        if at_startup and not self._has_heard:
+            self.note, self.awaits_server = "calibrating", True
+        elif at_startup or (when == "idle" and is_quiet):
             self.note = "calibrating"
+            # An engine that has been offered as ready stays so.
+            holds = at_startup and result is None and self._offered_start != fold.starts
             child = CalibrationChild(plan)
-            self._attempt = _Attempt(
-                child, key, at_startup, now, fold.starts, life.requests, life.ended
-            )
+            self._attempt = _Attempt(child, key, holds, now, fold.starts, life.requests, life.ended)
         elif when == "idle":
             self.note = attempts.gave_up or "waiting for a quiet spell"
         else:
@@ -130,6 +174,8 @@ class Calibrator:
             )
 
     def _obstacle(self, plan: Plan, fold: Fold, key: str) -> str | None:
+        if self._is_paused:
+            return "calibration is paused for the whole fleet"
         if fold.requests.finished is None:
             return "the log shows no requests, so other traffic could not be seen"
         if self._attempts.deaths.get(key, 0) >= _MOST_DEATHS:
@@ -143,6 +189,7 @@ class Calibrator:
     def _guard(self, attempt: _Attempt, fold: Fold, now: float) -> None:
         child, life = attempt.child, fold.life
         child.read()
+        self._count(attempt, fold)
         # Our first request may make a running server load its model.
         if fold.phase not in ("ready", "loading") or fold.starts != attempt.start:
             if fold.phase != "stopped":
@@ -151,6 +198,8 @@ class Calibrator:
             self._give_up(attempt, fold, now, "the engine stopped serving")
         elif life.requests - attempt.requests_before > child.sent:
             self._give_up(attempt, fold, now, "other requests arrived")
+        elif self._is_paused:
+            self._end(attempt, fold)
         elif child.result is None:
             if now - attempt.began > self._settings.calibration.budget + _CHILD_GRACE:
                 self._give_up(attempt, fold, now, "it overran --budget")
@@ -162,7 +211,10 @@ class Calibrator:
                 if now - attempt.result_came > _LOG_GRACE:  # time for a death to show
                     self._give_up(attempt, fold, now, str(child.result.error))
             elif logged or now - attempt.result_came > _LOG_GRACE:
-                self._keep(replace(child.result, fingerprint=attempt.fingerprint))
+                child.result.fingerprint = attempt.fingerprint
+                child.result.throttle_reasons = sorted(attempt.throttle_reasons)
+                self._keep(child.result)
+                self._attempts.is_asked = False
                 self._end(attempt, fold)
 
     def _keep(self, result: Calibration) -> None:
@@ -181,4 +233,8 @@ class Calibrator:
         self._attempt = None
         attempt.child.end()
         self._attempts.sent += attempt.child.sent
-        fold.requests.calibration = (fold.requests.calibration or 0) + attempt.child.succeeded
+        self._count(attempt, fold)
+
+    def _count(self, attempt: _Attempt, fold: Fold) -> None:
+        gained, attempt.counted = attempt.child.succeeded - attempt.counted, attempt.child.succeeded
+        fold.requests.calibration = (fold.requests.calibration or 0) + gained

@@ -35,6 +35,9 @@ class Attempts(msgspec.Struct):
     gave_up: str | None = None
     # How often the engine died under calibration, by fingerprint.
     deaths: dict[str, int] = {}
+    # The control server's last request to recalibrate, and whether it is still to be met.
+    last_request: str | None = None
+    is_asked: bool = False
 
 
 class Rewind(msgspec.Struct):

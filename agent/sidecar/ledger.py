@@ -82,6 +82,7 @@ class Ledger:
             time=time.time(),
             status=status,
             histograms=checkpoint.fold.histograms,
+            scraped_histograms=checkpoint.fold.scraped_histograms,
             incidents=checkpoint.fold.faults.take_unreported(),
             interval=self._settings.interval,
         )

@@ -13,10 +13,9 @@ from agent import __version__
 from agent.core.health import SERVING, Signs, judge
 from agent.core.status import LiveStatus
 from agent.core.vitals import Vitals
-from agent.hardware.host import describe_host
 from agent.sidecar.calibrator import Calibrator
 from agent.sidecar.engine_watch import EngineWatch
-from agent.sidecar.gpu_sampler import GpuSampler
+from agent.sidecar.hardware_sampler import HardwareSampler
 from agent.sidecar.http_face import HttpFace
 from agent.sidecar.intake import Intake
 from agent.sidecar.ledger import Ledger
@@ -45,10 +44,12 @@ class Sidecar:
         # Unlike an Event, this may be used from a signal handler.
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopping = self._log_is_complete = False
-        reporter = None
+        self._reporter = None
         if settings.control_url and secrets.token:
-            reporter = Reporter(settings.control_url, secrets.token)
-        self._ledger = ledger = Ledger(settings, reporter, say)
+            self._reporter = Reporter(
+                settings.control_url, secrets.token, settings.ca_file, self._wake
+            )
+        self._ledger = ledger = Ledger(settings, self._reporter, say)
         saved = ledger.checkpoint
         self._fold = saved.fold
         self._fold.requests.calibration = self._fold.requests.calibration or 0
@@ -57,8 +58,7 @@ class Sidecar:
         self._waker = Waker(self._wake)
         self._prober = Prober(secrets.engine_api_key, settings.scrape_interval, self._wake)
         self._watch = EngineWatch(settings, self._prober)
-        self._gpus = GpuSampler(self._wake)
-        self._host = describe_host()
+        self._hardware = HardwareSampler(settings.state_dir, self._wake)
         self._calibrator = Calibrator(
             settings, secrets.engine_api_key, saved.attempts, ledger.stored_calibrations
         )
@@ -116,7 +116,8 @@ class Sidecar:
         """Waking up is most of what an idle sidecar costs."""
         lines = self._fold.lines.read - lines_before
         will_be_woken = self._waker.after_read(self._source.watched, lines)
-        if not will_be_woken or self._signs.catching_up or self._calibrator.running:
+        signs = self._signs
+        if not will_be_woken or signs.catching_up or signs.probe_pending or signs.calibrating:
             return _POLL_INTERVAL
         settings, now = self._settings, time.monotonic()
         due = [
@@ -144,12 +145,15 @@ class Sidecar:
         if not signs.catching_up:
             scrape, hangs = (finding.scrape, finding.scrape_hangs) if finding else (None, False)
             signs.vitals.observe(fold, scrape, hangs, now)
-        signs.probe_pending = self._watch.pending or self._gpus.pending
+        self._hardware.aim(finding.process if finding else None, is_under_test=signs.calibrating)
+        if self._reporter is not None:
+            self._calibrator.hear(None if self._reporter.pending else self._reporter.requests)
+        signs.probe_pending = self._watch.pending or self._hardware.pending
         if self._calibrator.running or (is_current and not signs.probe_pending):
-            self._calibrator.step(fold, finding, self._gpus.gpus or [], now)
+            self._calibrator.step(fold, finding, self._hardware.latest.gpus or [], now)
         signs.source_problem = next(iter(self._source.problems), None)
         signs.probe_problem = finding.problem if finding else None
-        signs.calibrating = self._calibrator.running
+        signs.calibrating = self._calibrator.running or self._calibrator.awaits_server
         self._commit_if_due(now)
         return behind
 
@@ -163,7 +167,7 @@ class Sidecar:
         report = is_news or now - self._reported_at >= self._settings.interval
         content = (
             (asdict(fold.lines), fold.life.version, fold.life.model, health, self._warnings()),
-            (calibrator.note, calibrator.holds_readiness(now), self._gpus.gpus),
+            (calibrator.note, calibrator.holds_readiness(now), self._hardware.pending),
             (fold.life.load, fold.life.baseline),
         )
         self._has_changes = content != self._committed
@@ -184,8 +188,12 @@ class Sidecar:
             id=saved.worker,
             agent_version=__version__,
             labels=self._settings.labels,
-            host=self._host,
-            gpus=self._gpus.gpus,
+            **self._hardware.latest._asdict(),
+            gpu_probes=self._settings.gpu_probes,
+            price_per_hour=self._settings.price_per_hour,
+            advertise_url=self._settings.advertise_url,
+            load_is_calibration=calibrator.may_be_the_load(now),
+            last_request=saved.attempts.last_request,
             health=judge(fold, self._signs),
             calibration=calibrator.shown,
             calibration_note=calibrator.note,

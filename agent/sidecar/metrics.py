@@ -15,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from agent.core.fold import Phase
+from agent.core.hardware import Gpu, engine_gpus
 from agent.core.health import STATES
 from agent.core.histogram import Histogram
 from agent.core.scraped import CoarseHistogram
@@ -44,11 +45,29 @@ _GAUGES = (
     ("requests_waiting", "load.waiting", "Requests in the queue."),
     ("kv_usage_ratio", "load.kv_usage", "The share of the KV cache in use."),
     ("sustained_concurrency", "calibration.sustained.concurrency", "The calibrated load."),
+    ("engine_cpu_cores", "process.cpu_cores", "CPU in use by the engine's processes."),
+    ("engine_memory_bytes", "process.memory", "Resident memory of the engine's processes."),
+    ("sustained_images_per_second", "calibration.sustained.images_per_second", "Calibrated."),
     (
         "sustained_output_tokens_per_second",
         "calibration.sustained.output_tokens_per_second",
         "The calibrated throughput.",
     ),
+)
+# Each row: the name after gpu_, the field of a GPU, and its help.
+_GPU_GAUGES = (
+    ("memory_used_bytes", "memory_used", "Memory in use, by any process."),
+    ("memory_limit_bytes", "memory_total", "All of its memory."),
+    ("utilization_ratio", "utilization", "The share of time in which a kernel ran."),
+    ("power_watts", "power", "Power drawn."),
+    ("power_limit_watts", "power_limit", "The limit in force."),
+    ("temperature_celsius", "temperature", "Of the die."),
+    ("ecc_uncorrected_errors", "ecc_uncorrected", "Since the driver was loaded."),
+    ("pcie_lanes", "pcie_width", "The width of its link now."),
+)
+_GPU_EVENTS = (
+    ("throttled", "throttle_reasons", "reason", "1 for each reason that slows it now."),
+    ("xid", "xids", "code", "1 for each driver error of the last ten minutes."),
 )
 _HISTOGRAMS = {
     "e2e": ("request_duration_seconds", "The whole time that the engine logs for a request."),
@@ -96,7 +115,25 @@ class _SnapshotCollector(Collector):
         yield GaugeMetricFamily(
             "enginewatch_unsent_reports", "Reports in the outbox.", snapshot.unsent_reports
         )
+        yield from _gpus(engine_gpus(status.gpus))
         yield from _histograms(*_decode_histograms(snapshot.histograms))
+
+
+def _gpus(gpus: list[Gpu]) -> Iterator[Metric]:
+    for name, field, text in _GPU_GAUGES:
+        family = GaugeMetricFamily(f"enginewatch_gpu_{name}", text, labels=["gpu"])
+        for gpu in gpus:
+            if (value := getattr(gpu, field)) is not None:
+                family.add_metric([str(gpu.id)], value)
+        if family.samples:
+            yield family
+    for name, field, label, text in _GPU_EVENTS:
+        family = GaugeMetricFamily(f"enginewatch_gpu_{name}", text, labels=["gpu", label])
+        for gpu in gpus:
+            for value in getattr(gpu, field) or ():
+                family.add_metric([str(gpu.id), str(value)], 1)
+        if family.samples:
+            yield family
 
 
 def _histograms(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from agent.core.status import LiveStatus
-from agent.core.wording import number
+from agent.core.wording import describe_sustained
 
 
 class Narrator:
@@ -31,11 +31,7 @@ class Narrator:
         if health.state == "ok" and self._is_new("note", note) and note:
             self._say(f"not calibrated: {note.rstrip('.')}.")
         if result and result.sustained and not result.stale and self._is_new("result", result.time):
-            held = result.sustained
-            self._say(
-                f"sustains {number(held.output_tokens_per_second)} output tokens/s at "
-                f"concurrency {held.concurrency}."
-            )
+            self._say(f"sustains {describe_sustained(result)}.")
 
     def _is_new(self, topic: str, value: object) -> bool:
         is_new = self._said.get(topic) != value

@@ -42,6 +42,8 @@ class Finding(NamedTuple):
     why_undescribed: str | None = None
     scrape: Scrape | None = None
     scrape_hangs: bool = False
+    # The one that listens on the port, if it can be seen.
+    process: psutil.Process | None = None
 
 
 class Prober:
@@ -120,7 +122,7 @@ class _Rounds:
         # With the process in sight its end shows sooner than any probe could show it.
         interval = self._scrape_interval if self._process else min(self._scrape_interval, _UNSEEN)
         self._health_due = self._now + max(interval, self._dialect.least_health_interval)
-        self._update(problem=None, process_ended=False)
+        self._update(problem=None, process_ended=False, process=self._process)
 
     def _describe(self) -> None:
         self._describe_due = time.monotonic() + _DESCRIBE_RETRY

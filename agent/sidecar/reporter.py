@@ -1,19 +1,23 @@
 """Sends committed reports to the control server, on a thread of its own."""
 
+import math
 import random
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
+import msgspec
 import requests
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
 from agent.core.network import explain, is_loopback
+from agent.core.report import Request
 from parsers.redact import redact
 
 _BATCH = 32
-_TIMEOUT = 10.0
+_TIMEOUT, _FIRST_ANSWER_WAIT = 10.0, 2.0
 _FIRST_RETRY, _LONGEST_RETRY, _LONGEST_RETRY_AFTER = 0.5, 15.0, 300.0
 
 
@@ -37,9 +41,11 @@ def _asked_wait(retry_after: str) -> float:
 
 
 class Reporter:
-    """`delivered` and `problem` are written by the thread and only read by others."""
+    """`delivered`, `requests` and `problem` are written by the thread and only read by others."""
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, ca_file: str | None, wake: Callable[[], None]) -> None:
+        self.requests: list[Request] = []
+        self._wake, self._wait_until = wake, math.inf
         self.delivered = -1
         self.problem: str | None = None
         self._url = url
@@ -49,12 +55,17 @@ class Reporter:
         # ~/.netrc from replacing the token.
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
         self._request = requests.Request("POST", f"{url}/api/v1/reports", headers).prepare()
-        self._transport = self._session.merge_environment_settings(url, {}, None, None, None)
+        self._transport = self._session.merge_environment_settings(url, {}, None, ca_file, None)
         self._reports: dict[int, bytes] = {}
         self._changed = threading.Condition()
         self._last_try = threading.Event()
         self._gave_up = False
         threading.Thread(target=self._run, daemon=True).start()
+
+    @property
+    def pending(self) -> bool:
+        """The server's wishes are not known yet, and may be in a moment."""
+        return time.monotonic() < self._wait_until
 
     def offer(self, reports: Mapping[int, bytes]) -> None:
         with self._changed:
@@ -76,11 +87,12 @@ class Reporter:
             with self._changed:
                 batch = self._changed.wait_for(self._due)
             is_last_try = self._last_try.is_set()
+            self._wait_until = min(self._wait_until, time.monotonic() + _FIRST_ANSWER_WAIT)
             try:
                 self.problem = self._post([body for _, body in batch])
                 self.delivered, failures = batch[-1][0], 0
             except _NotDeliveredError as error:
-                self.problem, self._gave_up = str(error), is_last_try
+                self.problem, self._gave_up, self._wait_until = str(error), is_last_try, 0.0
                 self._last_try.wait(pause(failures, error.retry_after))
                 failures += 1
             with self._changed:
@@ -114,6 +126,8 @@ class Reporter:
             receipt = reply.json() if 200 <= status < 300 else None
         except ValueError:
             receipt = None
+        if isinstance(receipt, dict):
+            self._hear(receipt.get("requests"))
         match receipt:
             case {"rejected": [{"reason": reason}, *_]}:
                 return f"{server} rejects a report: {redact(str(reason))}."
@@ -122,3 +136,12 @@ class Reporter:
         raise _NotDeliveredError(
             f"{self._url} does not answer as a control server (HTTP {status}); check --control-url."
         )
+
+    def _hear(self, listed: object) -> None:
+        try:
+            wishes = msgspec.convert(listed, list[Request])
+        except msgspec.ValidationError:
+            wishes = []
+        if wishes != self.requests or self._wait_until:
+            self.requests, self._wait_until = wishes, 0.0
+            self._wake()

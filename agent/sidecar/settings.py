@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from agent.calibration.plan import Options
+from agent.core.hardware import Probe
 from parsers.registry import BACKENDS
 
 CalibrateWhen = Literal["startup", "idle", "never"]
@@ -24,6 +25,11 @@ class Settings(msgspec.Struct, kw_only=True):
     control_url: str | None = None
     id: str | None = None
     labels: dict[str, str] = {}
+    price_per_hour: float | None = None
+    advertise_url: str | None = None
+    # The only certificates to trust for the control server.
+    ca_file: str | None = None
+    gpu_probes: list[Probe] = []
     interval: float = 5.0
     stuck_after: float = 300.0
     stall_after: float = 60.0

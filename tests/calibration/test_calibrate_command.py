@@ -1,11 +1,14 @@
 """`enginewatch calibrate` against simulated engines and scripted faults."""
 
 import asyncio
+import itertools
 import json
+import signal
 
 import pytest
 from aiohttp import web
 
+from tests.calibration.support import completion, openai_server
 from tests.support.programs import ENGINEWATCH, free_port, wait_for
 from tests.support.servers import ask
 
@@ -95,20 +98,10 @@ def test_it_gives_way_to_traffic_that_arrives(programs, servers):
     assert "other requests" in running.stderr
 
 
-def openai_server(servers, generate, key=None):
-    async def handler(request):
-        if key and request.headers.get("Authorization") != f"Bearer {key}":
-            return web.Response(status=401)
-        if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": "scripted"}]})
-        return await generate(request) if request.method == "POST" else web.Response(status=404)
-
-    return servers.scripted(handler)
-
-
 async def chat_only(request):
     if request.path != "/v1/chat/completions":
         return web.Response(status=404)
+    await asyncio.sleep(0.01)
     usage = {"prompt_tokens": 5, "completion_tokens": 2}
     event = {"choices": [{"delta": {"content": "hi"}, "finish_reason": "length"}], "usage": usage}
     return web.Response(text=f"data: {json.dumps(event)}\n\n")
@@ -138,3 +131,85 @@ def test_no_engine(programs):
     done, _ = calibrate(programs, f"http://127.0.0.1:{free_port()}")
     assert done.returncode == 1
     assert "connection refused" in done.stderr
+
+
+def test_an_engine_that_hangs_part_way_gives_no_result(programs, servers):
+    numbers = itertools.count()
+
+    async def generate(request):
+        await (asyncio.sleep(0.1) if next(numbers) < 7 else asyncio.Event().wait())
+        return await completion(request)
+
+    done, result = calibrate(programs, openai_server(servers, generate), "--budget", 4)
+    assert (done.returncode, result["sustained"], len(result["runs"])) == (1, None, 1)
+    assert "stopped answering" in result["error"]
+
+
+def test_refusals_above_a_load_mark_it_as_the_limit(programs, servers):
+    open_requests = set()
+
+    async def generate(request):
+        if len(open_requests) >= 3:
+            return web.Response(status=429)
+        open_requests.add(id(request))
+        await asyncio.sleep(0.2)
+        open_requests.remove(id(request))
+        return await completion(request)
+
+    _, result = calibrate(programs, openai_server(servers, generate))
+    assert (result["sustained"]["concurrency"], result["sustained"]["limited_by"]) == (3, "errors")
+    assert list(result["runs"][-1]["errors"]) == ["overloaded"]
+    assert len(result["sustained"]["repeats"]) == 3
+
+
+def test_failures_at_any_load_give_no_result(programs, servers):
+    numbers = itertools.count(1)
+
+    async def generate(request):
+        await asyncio.sleep(0.2)
+        return await completion(request) if next(numbers) % 9 else web.Response(status=500)
+
+    done, result = calibrate(programs, openai_server(servers, generate))
+    assert (done.returncode, result["sustained"]) == (1, None)
+    assert "too many requests failed" in result["error"]
+
+
+def test_replies_that_end_early_give_no_result(programs, servers):
+    async def generate(request):
+        await asyncio.sleep(0.02)
+        return await completion(request, tokens=3)
+
+    url = openai_server(servers, generate)
+    done, result = calibrate(programs, url, "--output-tokens", 30, "--max-concurrency", 1)
+    assert (done.returncode, result["sustained"], "cut short" in done.stderr) == (1, None, True)
+
+
+def test_ctrl_c_keeps_the_curve(programs, servers):
+    url = servers.simulated("vllm", slots=64).url
+    running = programs.start(
+        ENGINEWATCH, "calibrate", "--engine-url", url, "--json", "--budget", 30
+    )
+    running.says("concurrency 1:")
+    running.process.send_signal(signal.SIGINT)
+    assert running.process.wait() == 1
+    result = json.loads(running.stdout)
+    assert (result["runs"][0]["concurrency"], result["sustained"]) == (1, None)
+
+
+def test_an_image_engine_is_measured_in_images(programs, servers):
+    bodies = []
+
+    async def handler(request):
+        if request.path == "/sdapi/v1/options":
+            return web.json_response({"sd_model_checkpoint": "scripted.safetensors"})
+        if request.path != "/sdapi/v1/txt2img":
+            return web.Response(status=404)
+        bodies.append(await request.json())
+        await asyncio.sleep(0.1)
+        return web.json_response({"images": [], "parameters": {}, "info": "{}"})
+
+    _, result = calibrate(programs, servers.scripted(handler))
+    held = result["sustained"]
+    assert (held["concurrency"], held["output_tokens_per_second"]) == (1, None)
+    assert 0 < held["images_per_second"] <= 10
+    assert (bodies[0]["width"], bodies[0]["steps"], bodies[0]["send_images"]) == (512, 20, False)

@@ -1,5 +1,7 @@
 """The sidecar beside simulated engines."""
 
+import os
+
 import pytest
 
 from tests.support.programs import wait_for
@@ -89,3 +91,14 @@ def test_an_engine_that_stops_answering_is_unreachable(programs, servers):
     servers.do(engine.close())
     status = sidecar.until_health("unreachable")
     assert (status["phase"], "connection refused" in status["health"]["reason"]) == ("ready", True)
+
+
+def test_one_short_request_is_seen_in_a_log_that_tells_only_of_ends(programs, servers):
+    engine = servers.simulated("tgi", slots=64, tpot=0.02)
+    sidecar = watch(programs, engine, "--budget", 600, "--output-tokens", 20)
+    wait_for(lambda: engine.open_requests == 2)
+    ask(engine, tokens=1)
+    status = sidecar.until_health("ok")
+    assert ("other requests" in status["calibration_note"], engine.most_open <= 8) == (True, True)
+    assert status["load_is_calibration"]
+    assert status["process"]["pid"] == os.getpid()

@@ -2,8 +2,10 @@
 
 import pytest
 
-from agent.core.calibration import Calibration
+from agent.core.calibration import Calibration, Sustained
 from agent.core.fold import Fold
+from agent.core.hardware import Gpu
+from agent.core.report import Request
 from agent.engines.dialect import Description
 from agent.sidecar import calibrator as module
 from agent.sidecar.calibrator import QUIET_SPELL, Calibrator
@@ -38,7 +40,7 @@ def no_real_load(monkeypatch):
 
 class Box:
     def __init__(self, when):
-        self.fold, self.now = Fold(), 1000.0
+        self.fold, self.now, self.gpus = Fold(), 1000.0, []
         self.calibrator = Calibrator(Settings(state_dir="", calibrate=when), None, Attempts(), {})
         self.start()
 
@@ -48,7 +50,7 @@ class Box:
 
     def calibrates_after(self, seconds):
         self.now += seconds
-        self.calibrator.step(self.fold, FINDING, [], self.now)
+        self.calibrator.step(self.fold, FINDING, self.gpus, self.now)
         return self.calibrator.running
 
 
@@ -75,6 +77,44 @@ def test_a_failed_run_is_never_kept(monkeypatch, when, tries_again):
     assert (box.calibrator.stored, box.calibrator.shown) == ({}, None)
     assert "requests failed" in box.calibrator.note
     assert box.calibrates_after(3600) == tries_again
+
+
+def test_a_pause_stops_it_and_it_goes_on_afterwards_without_unreadying_the_engine():
+    box = Box("startup")
+    box.calibrator.hear(None)
+    assert (box.calibrates_after(0), box.calibrator.holds_readiness(box.now)) == (False, True)
+    box.calibrator.hear([])
+    assert box.calibrates_after(0)
+    box.calibrator.hear([Request("pause_calibration")])
+    assert (box.calibrates_after(1), "paused" in box.calibrator.note) == (False, True)
+    box.calibrator.hear([Request("run_a_command")])
+    assert (box.calibrates_after(1), box.calibrator.holds_readiness(box.now)) == (True, False)
+
+
+@pytest.mark.parametrize(("when", "obeys"), [("idle", True), ("startup", False), ("never", False)])
+def test_the_box_decides_on_a_request_to_recalibrate(monkeypatch, when, obeys):
+    monkeypatch.setattr(SilentChild, "result", Calibration(sustained=Sustained(concurrency=1)))
+    box = Box(when)
+    assert [box.calibrates_after(3) for _ in range(4)][-1] is False
+    box.fold.apply(Finished())
+    box.calibrator.hear([Request("recalibrate", id="1")])
+    assert [box.calibrates_after(seconds) for seconds in (1, QUIET_SPELL)] == [False, obeys]
+    box.calibrator.hear([Request("recalibrate", id="1")])
+    assert [box.calibrates_after(QUIET_SPELL) for _ in range(4)][-2:] == [False, False]
+
+
+def test_only_the_engine_s_gpus_are_in_the_fingerprint(monkeypatch):
+    monkeypatch.setattr(SilentChild, "result", Calibration(sustained=Sustained(concurrency=1)))
+    box = Box("startup")
+    box.gpus = [Gpu("A", power_limit=300), Gpu("B", power_limit=300)]
+    assert [box.calibrates_after(3) for _ in range(2)] == [True, False]
+    box.fold.apply(Finished())
+    stale = []
+    for ours, others in ((300, 300), (300, 200), (200, 200)):
+        box.gpus = [Gpu("A", power_limit=ours, used=True), Gpu("B", power_limit=others, used=False)]
+        box.calibrates_after(1)
+        stale.append(box.calibrator.shown.stale)
+    assert stale == [False, False, True]
 
 
 def test_an_engine_that_dies_under_calibration_twice_is_spared():

@@ -43,7 +43,10 @@ def outside_program(name, variable, how_to_install):
     path = os.environ.get(variable) or shutil.which(name)
     if path and os.access(path, os.X_OK):
         return path
-    reason = f"needs {name} on PATH or in {variable}: {how_to_install}"
+    return lacking(f"needs {name} on PATH or in {variable}: {how_to_install}")
+
+
+def lacking(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from agent.demo.engine import SimulatedEngine
 from agent.demo.logs import Profile
+from agent.engines.generation import Ask, user_says
 from agent.engines.registry import DIALECTS
 from tests.support.programs import PATIENCE, http
 
@@ -56,5 +57,5 @@ class Servers:
 def ask(engine, tokens=3, **options):
     """One customer's request to a simulated engine."""
     route = DIALECTS[engine.profile.backend].routes[0]
-    body = route.body(engine.profile.model, "a customer's words", tokens)
+    body = route.body(Ask(engine.profile.model, [user_says("a customer's words")], tokens))
     return http.post(engine.url + route.path, json=body, timeout=PATIENCE, **options)

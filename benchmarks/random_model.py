@@ -1,16 +1,20 @@
-"""A 520 KB llama model with random weights, which a real llama-server loads in a blink.
+"""A llama model with random weights. At its default 520 KB a real llama-server loads it in a blink.
 
 It has one token per character and never ends a reply by itself.
 """
 
+from collections.abc import Iterator
+from pathlib import Path
+
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
-WIDTH, FEED_FORWARD, HEADS, LAYERS, CONTEXT = 64, 128, 2, 2, 32768
+HEADS, CONTEXT = 2, 32768
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
-def write_tiny_model(path):
+def write_random_model(path: Path, width: int = 64, layers: int = 2) -> None:
     kinds = gguf.TokenType
     vocabulary = [("<unk>", kinds.UNKNOWN), ("<s>", kinds.CONTROL), ("</s>", kinds.CONTROL)]
     vocabulary += [(f"<0x{byte:02X}>", kinds.BYTE) for byte in range(256)]
@@ -20,13 +24,13 @@ def write_tiny_model(path):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_name("tiny-random")
     writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(FEED_FORWARD)
-    writer.add_block_count(LAYERS)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(2 * width)
+    writer.add_block_count(layers)
     writer.add_head_count(HEADS)
     writer.add_head_count_kv(HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_rope_dimension_count(WIDTH // HEADS)
+    writer.add_rope_dimension_count(width // HEADS)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_tokenizer_model("llama")
     writer.add_token_list([token for token, _ in vocabulary])
@@ -36,7 +40,7 @@ def write_tiny_model(path):
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_chat_template(CHAT_TEMPLATE)
-    for name, tensor in _tensors(len(vocabulary), first_printable):
+    for name, tensor in _tensors(len(vocabulary), first_printable, width, layers):
         writer.add_tensor(f"{name}.weight", tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -44,23 +48,25 @@ def write_tiny_model(path):
     writer.close()
 
 
-def _tensors(tokens, first_printable):
+def _tensors(
+    tokens: int, first_printable: int, width: int, layers: int
+) -> Iterator[tuple[str, object]]:
     generator = np.random.default_rng(0)
 
-    def random(*shape):
+    def random(*shape: int) -> NDArray[np.float32]:
         return generator.normal(0, 0.02, shape).astype(np.float32)
 
-    ones = np.ones(WIDTH, np.float32)
-    embedding, output = random(tokens, WIDTH), random(tokens, WIDTH)
+    ones = np.ones(width, np.float32)
+    embedding, output = random(tokens, width), random(tokens, width)
     # Channel 0 is a bias against byte and control tokens, the end of sequence among them.
     embedding[:, 0], output[:, 0] = 1.0, 0.0
     output[:first_printable, 0] = -10.0
     yield from (("token_embd", embedding), ("output_norm", ones), ("output", output))
-    for layer in range(LAYERS):
+    for layer in range(layers):
         for name in ("attn_norm", "ffn_norm"):
             yield f"blk.{layer}.{name}", ones
         for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
-            yield f"blk.{layer}.{name}", random(WIDTH, WIDTH)
+            yield f"blk.{layer}.{name}", random(width, width)
         for name in ("ffn_gate", "ffn_up"):
-            yield f"blk.{layer}.{name}", random(FEED_FORWARD, WIDTH)
-        yield f"blk.{layer}.ffn_down", random(WIDTH, FEED_FORWARD)
+            yield f"blk.{layer}.{name}", random(2 * width, width)
+        yield f"blk.{layer}.ffn_down", random(width, 2 * width)

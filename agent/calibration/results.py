@@ -1,0 +1,65 @@
+"""What `bench` reports: a calibration's figures for each run, and more."""
+
+import math
+
+import msgspec
+
+from agent.core.calibration import Run
+from agent.core.histogram import Latency
+
+
+class Distribution(Latency, kw_only=True):
+    p25: float
+    p75: float
+    min: float
+    max: float
+    stddev: float
+
+
+class Level(msgspec.Struct, kw_only=True):
+    """One run's load. Exactly one field is set."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+    time_scale: float | None = None
+
+
+class BenchRun(Run, kw_only=True):
+    time_scale: float | None = None
+    # From the first measured send to the last end. `duration` leaves out ramp and drain.
+    wall_time: float | None = None
+    most_open: int | None = None
+    prompt_tokens: Distribution | None = None
+    output_tokens: Distribution | None = None
+    cached_tokens: int | None = None
+    # "engine" or "tokenizer".
+    tokens_counted_by: str | None = None
+    # Generated tokens over those that were asked for.
+    output_ratio: float | None = None
+    # A whole request's time over its output tokens.
+    time_per_token: Distribution | None = None
+    engine_timings: dict[str, Distribution] = {}
+    send_delay: Distribution | None = None
+    client_cpu: float | None = None
+    processes: int = 1
+    gpus: int | None = None
+    # Each rate over `gpus`.
+    per_gpu: dict[str, float] | None = None
+
+
+class BenchResult(msgspec.Struct, kw_only=True):
+    backend: str
+    engine_version: str | None = None
+    model: str | None = None
+    runs: list[BenchRun] = []
+    interrupted: bool = False
+    # Why it ended early, if not by Ctrl-C.
+    error: str | None = None
+
+
+def title_of(load: Level | BenchRun) -> str:
+    if load.concurrency:
+        return f"{load.concurrency} at once"
+    if load.time_scale:
+        return f"trace x{load.time_scale:g}"
+    return f"{load.rate:g}/s" if load.rate and load.rate < math.inf else "one burst"

@@ -1,0 +1,19 @@
+"""What the commands' tables and consoles have in common."""
+
+from rich.console import Console
+from rich.table import Table
+
+
+def console() -> Console:
+    # Log text is never markup.
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def table(*headers: str, names_first: bool = False) -> Table:
+    """Of figures, so aligned to the right."""
+    made = Table(box=None, pad_edge=False, header_style="dim")
+    for header in headers:
+        made.add_column(header, justify="right", no_wrap=bool(header))
+    if names_first:
+        made.columns[0].justify = "left"
+    return made

@@ -1,0 +1,50 @@
+"""What an engine's processes take of a box."""
+
+import contextlib
+import time
+
+import psutil
+
+from agent.core.hardware import Gpu, ProcessTree
+from agent.hardware.gpus import Gpus
+from agent.hardware.visibility import visible_to
+
+
+class EngineUsage:
+    def __init__(self, process: psutil.Process) -> None:
+        self.process = process
+        self._cpu_seconds: dict[int, float] = {}
+        self._read_at: float | None = None
+        # Once seen there, always: a worker that restarts must not change the fingerprint.
+        self._seen_on: set[str | None] = set()
+
+    def read(self) -> ProcessTree | None:
+        """None once the process is gone."""
+        try:
+            tree = [self.process, *self.process.children(recursive=True)]
+        except psutil.Error:
+            return None
+        now, memory, seconds = time.monotonic(), 0, {}
+        for each in tree:
+            with contextlib.suppress(psutil.Error), each.oneshot():
+                seconds[each.pid] = sum(each.cpu_times()[:2])
+                memory += each.memory_info().rss
+        spent = sum(max(0.0, n - self._cpu_seconds.get(pid, 0)) for pid, n in seconds.items())
+        cores = None if self._read_at is None else round(spent / (now - self._read_at), 2)
+        self._cpu_seconds, self._read_at = seconds, now
+        return ProcessTree(self.process.pid, len(tree), cores, memory or None)
+
+    def mark_used(self, gpus: list[Gpu], driver: Gpus) -> None:
+        """Those that it can see, narrowed to those that it runs on if the driver shows any."""
+        try:
+            visible = visible_to(self.process.environ(), gpus)
+        except psutil.Error:
+            visible = None  # another user's
+        for gpu in gpus if visible is None else visible:
+            if driver.pids_on(gpu) & self._cpu_seconds.keys():
+                self._seen_on.add(gpu.id)
+        for gpu in gpus:
+            if self._seen_on:
+                gpu.used = gpu.id in self._seen_on
+            elif visible is not None:
+                gpu.used = any(gpu is each for each in visible)
