@@ -169,6 +169,10 @@ def _real(folder: Path) -> Iterator[tuple[str, str]]:
         [_program("llama-server"), "-m", folder / "model.gguf", *options.split()],
         stderr=subprocess.DEVNULL,
     )
+    # A core each, or a costlier client would slow the engine that it measures.
+    cores = sorted(os.sched_getaffinity(0))
+    psutil.Process(server.pid).cpu_affinity(cores[:1])
+    os.sched_setaffinity(0, cores[1:])
     session, work = requests.Session(), Work(f"http://{address}", 4, 120, 8, 128)
     session.trust_env = False
 
@@ -192,6 +196,7 @@ def _real(folder: Path) -> Iterator[tuple[str, str]]:
                 f"{ours:,.0f} against {theirs:,.0f} tokens/s ({ours / theirs - 1:+.1%})",
             )
     finally:
+        os.sched_setaffinity(0, cores)
         server.kill()
         server.wait()
 

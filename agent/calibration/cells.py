@@ -16,7 +16,8 @@ _Reading = Callable[[str], float]
 _MOST_TOKENS = 10_000_000
 # 1,234.5 and 1 234.5, or with the marks swapped 1.234,5
 _NUMBER = (
-    r"\+?(?:[1-9]\d{{0,2}}(?:[{group}'\u2019\s]\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?"
+    r"\+?(?:[1-9]\d{{0,2}}(?:[{group}'\u2019\s]\d{{3}})+(?:[{mark}]\d*)?"
+    r"|\d*(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?)"
 )
 _WITH_POINT = re.compile(_NUMBER.format(group=",", mark="."))
 _WITH_COMMA = re.compile(_NUMBER.format(group=".", mark=","))
@@ -38,8 +39,11 @@ def with_comma(text: str) -> float:
     return float(re.sub(r"[.'\u2019\s]", "", text).replace(",", "."))
 
 
-def count(row: Row, key: str, title: str) -> int:
-    """1,234 and 1.234 are both 1234, since a count has no fraction."""
+def count(row: Row, key: str, title: str, beside: str = "") -> int:
+    """1,234 and 1.234 are both 1234, since a count has no fraction.
+
+    So 44.000 is 44000 if the count `beside` it shows that the table prints no decimals.
+    """
     text, readings = str(row.cells.get(key, "")), []
     for read in (with_point, with_comma):
         with contextlib.suppress(ValueError):
@@ -47,6 +51,10 @@ def count(row: Row, key: str, title: str) -> int:
     whole = [int(each) for each in readings if each.is_integer() and each <= _MOST_TOKENS]
     if not whole:
         raise UsageError(f"{row.where}: {title} is {_quoted(text)}, not a count of tokens.")
+    if len(set(whole)) > 1 and re.search(r"^$|[.,]000$", str(row.cells.get(beside, ""))):
+        raise UsageError(
+            f"{row.where}: {title} {_quoted(text)} can be read in two ways; drop the mark."
+        )
     return max(whole)
 
 

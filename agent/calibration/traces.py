@@ -73,13 +73,14 @@ def read_trace(path: Path, most: int | None = None) -> Trace:
 
 
 def _sample(row: Row, layout: _Layout) -> Sample:
-    listed = row.cells.get("hashids") or ""
-    if not re.fullmatch(r"[\d\s,;\[\]']*", str(listed)):
+    listed = re.sub(r"\.0+\b", "", str(row.cells.get("hashids") or ""))
+    if not re.fullmatch(r"[\d\s,;\[\]']*", listed):
         raise UsageError(f"{row.where}: hash_ids is not a list of whole numbers.")
+    prompt, reply = key_of(layout.input), key_of(layout.output)
     return Sample(
-        input_tokens=cells.count(row, key_of(layout.input), layout.input),
-        output_tokens=cells.count(row, key_of(layout.output), layout.output),
-        blocks=tuple((int(id), _MOONCAKE_BLOCK_TOKENS) for id in re.findall(r"\d+", str(listed))),
+        input_tokens=cells.count(row, prompt, layout.input, beside=reply),
+        output_tokens=cells.count(row, reply, layout.output, beside=prompt),
+        blocks=tuple((int(id), _MOONCAKE_BLOCK_TOKENS) for id in re.findall(r"\d+", listed)),
     )
 
 

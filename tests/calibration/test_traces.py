@@ -27,7 +27,7 @@ def figures(trace):
         AZURE + '11/16/2023 6:15:46 PM,"1,200",44.0\n11/16/2023 6:15:47.5 PM,396,109\n',
         AZURE + "30/11/2023 23:59:59,1200,44\n01/12/2023 00:00:00.5,396,109\n",
         AZURE + "16 Nov 2023 18:15:46,1200,44\n16 Nov 2023 18:15:47.5,396,109\n",
-        AZURE + "45246.5,1200,44\n45246.50001736111111,396,109\n",
+        AZURE + "45246.5,1.200E+03,44\n45246.50001736111111,396,109\n",
         "sep=;\nAzure, 2023;;\n;;\n generated tokens ;Timestamp;CONTEXT_TOKENS\n44;05.11.2023 18:15:46,5;1.200\n;;\n\n109;05.11.2023 18:15:48;396\n",
         "Timestamp,Session ID,Model,Request tokens,Response tokens,Total tokens\n5,a,GPT-4,1200,44,1244\n6,b,GPT-4,7,0,7\n6.5,c,ChatGPT,396,109,505\n",
         BURST + "999,5;x;1 200;44\n1.001;x;396;109\n",
@@ -41,7 +41,7 @@ def test_however_it_was_saved(tmp_path, text, encoding):
 
 
 def test_mooncake_s_blocks_and_a_limit_on_rows(tmp_path):
-    row = '{"timestamp": 0, "input_length": 900, "output_length": 5, "hash_ids": [0, 46]}\n'
+    row = '{"timestamp": 0, "input_length": 900, "output_length": 5, "hash_ids": [0, 46.0]}\n'
     trace = read(tmp_path, row * 2 + "not read", most=2)
     assert [each.blocks for each in trace.samples] == [((0, 512), (46, 512))] * 2
 
@@ -56,6 +56,7 @@ def test_failed_requests_are_left_out_and_counted(tmp_path):
         (BURST + "1;x;5;5\n\n2;x;many;5\n", "line 4: Request tokens is 'many'"),
         (BURST + "1;x;5;-5\n", "line 2: Response tokens is '-5'"),
         (BURST + "1;x;5,5;5\n", "line 2: Request tokens"),
+        (BURST + "1;x;374,000;44,000\n", "line 2: .* two ways"),
         (BURST + "1;x;5\n", "line 2: Response tokens is empty"),
         (BURST + "1;x;5;5\nNaN;x;5;5\n", "line 3: the time is 'NaN'"),
         (BURST + "1,250;x;5;5\n2,375;x;5;5\n", "line 3: .* two ways"),
