@@ -4,13 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, knees, peers, speed
+from benchmarks import fleet, footprint, knees, peers, speed
 
 _PARTS = {
     "speed": speed.measure,
     "footprint": footprint.measure,
     "peers": peers.measure,
     "knees": knees.measure,
+    "fleet": fleet.measure,
 }
 
 with tempfile.TemporaryDirectory() as folder:

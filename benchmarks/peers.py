@@ -24,6 +24,7 @@ from benchmarks.simulated import serving
 _TOKENIZER = os.environ.get("TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _LONGEST_RUN = 600.0
+_REAL_ROUNDS = 5
 
 
 class Work(NamedTuple):
@@ -173,7 +174,7 @@ def _real(folder: Path) -> Iterator[tuple[str, str]]:
     cores = sorted(os.sched_getaffinity(0))
     psutil.Process(server.pid).cpu_affinity(cores[:1])
     os.sched_setaffinity(0, cores[1:])
-    session, work = requests.Session(), Work(f"http://{address}", 4, 120, 8, 128)
+    session, work = requests.Session(), Work(f"http://{address}", 4, 48, 8, 128)
     session.trust_env = False
 
     def prompt_tokens() -> list[float]:
@@ -184,16 +185,18 @@ def _real(folder: Path) -> Iterator[tuple[str, str]]:
         return []
 
     try:
-        for name in ("aiperf", "guidellm"):
+        ratios: dict[str, list[float]] = {"aiperf": [], "guidellm": []}
+        # In turns, since this engine's speed drifts with the machine's.
+        for name in [*ratios] * _REAL_ROUNDS:
             (before,) = wait_for(prompt_tokens)
-            theirs = _run(_TOOLS[name], work, lambda: True)[0].tokens_per_second
+            theirs, _ = _run(_TOOLS[name], work, lambda: True)
             length = round((wait_for(prompt_tokens)[0] - before) / work.requests)
-            ours = _run(_ours, work._replace(input_tokens=length), lambda: True)[
-                0
-            ].tokens_per_second
+            ours, _ = _run(_ours, work._replace(input_tokens=length), lambda: True)
+            ratios[name].append(ours.tokens_per_second / theirs.tokens_per_second)
+        for name, each in ratios.items():
             yield (
                 f"real llama-server, 4 at once, beside {name}",
-                f"{ours:,.0f} against {theirs:,.0f} tokens/s ({ours / theirs - 1:+.1%})",
+                f"{statistics.median(each):.3f}x its throughput ({min(each):.2f} to {max(each):.2f})",
             )
     finally:
         os.sched_setaffinity(0, cores)

@@ -1,19 +1,20 @@
 """A real sidecar and a real control server, on loopback, in a scratch folder."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import requests
 
+from agent.sidecar.supervisor import without_our_variables
+
 ENGINEWATCH = str(Path(sys.executable).with_name("enginewatch"))
-_TOKENS = {"ENGINEWATCH_TOKEN": "benchmark-report", "ENGINEWATCH_ADMIN_TOKEN": "benchmark-admin"}
+TOKENS = {"ENGINEWATCH_TOKEN": "benchmark-report", "ENGINEWATCH_ADMIN_TOKEN": "benchmark-admin"}
 _PATIENCE = 180.0
 _Value = TypeVar("_Value")
 
@@ -33,19 +34,18 @@ def free_address() -> str:
 
 
 class Program:
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: object, command: Sequence[str] = (ENGINEWATCH,)) -> None:
         address = free_address()
         self.url = f"http://{address}"
-        self._command = [ENGINEWATCH, *map(str, arguments), "--listen", address]
+        self._command = [*command, *map(str, arguments), "--listen", address]
         self._session = requests.Session()
         self._session.trust_env = False
-        self._session.headers["Authorization"] = f"Bearer {_TOKENS['ENGINEWATCH_ADMIN_TOKEN']}"
+        self._session.headers["Authorization"] = f"Bearer {TOKENS['ENGINEWATCH_ADMIN_TOKEN']}"
         self.start()
 
     def start(self) -> None:
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("ENGINEWATCH_")}
         self.process = subprocess.Popen(
-            self._command, env={**environment, **_TOKENS}, stderr=subprocess.DEVNULL
+            self._command, env={**without_our_variables(), **TOKENS}, stderr=subprocess.DEVNULL
         )
 
     def kill(self) -> None:

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.random_model import write_random_model
+from tests.support.postgres import Cluster
 from tests.support.programs import Programs
 from tests.support.servers import Servers
 
@@ -37,3 +38,10 @@ def tiny_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "tiny.gguf"
     write_random_model(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    cluster = Cluster()
+    yield cluster
+    cluster.stop()

@@ -7,7 +7,8 @@ import shutil
 import sqlite3
 from pathlib import Path
 
-from agent.control.store import Store
+from agent.control.storage import workers
+from agent.control.storage.database import open_database
 from tests.support.logs import append, tgi_start, tgi_success
 
 FORMATS = Path(__file__).with_name("formats")
@@ -42,15 +43,20 @@ def test_state_of_format_1(programs, tmp_path):
     assert "dropped" not in sidecar.stderr
 
 
-def test_a_server_s_database_of_revision_0001(tmp_path):
+def test_a_server_s_database_of_revision_0001(programs, tmp_path):
     restore("server-0001.sql", tmp_path / "server.db")
-    store = Store(tmp_path / "server.db")
-    (worker,) = store.workers(0)
-    assert (worker.id, worker.status.requests.finished, worker.status.failure.kind) == (
-        "sim-box",
-        6,
-        "oom",
-    )
-    assert worker.status.calibration.sustained.output_tokens_per_second == 136.893
-    assert [incident.kind for incident in store.incidents("sim-box", 9)] == ["oom"]
-    assert store.history("sim-box", 9)[-1].phase == "failed"
+    server = programs.server("--history-days", 100_000)
+    (worker,) = server.get("/api/v1/workers").json()["workers"]
+    status = worker["status"]
+    assert (worker["id"], status["requests"]["finished"]) == ("sim-box", 6)
+    assert status["failure"]["kind"] == "oom"
+    assert status["calibration"]["sustained"]["output_tokens_per_second"] == 136.893
+    assert server.get("/api/v1/workers/sim-box/history").json()["history"][-1]["phase"] == "failed"
+    assert "out of memory" in server.get("/workers/sim-box").text
+
+
+def test_the_incidents_of_revision_0001(tmp_path):
+    """Without a server, which would drop them once they are 90 days old."""
+    restore("server-0001.sql", tmp_path / "server.db")
+    with open_database(str(tmp_path / "server.db")).connect() as connection:
+        assert [each.kind for each in workers.incidents_of(connection, "sim-box", 9)] == ["oom"]

@@ -12,7 +12,7 @@ from agent.cli import secrets
 from agent.core.errors import UsageError
 from agent.tail.sniff import UTF16_BOMS
 
-_SECRETS = (secrets.TOKEN, secrets.ADMIN_TOKEN, secrets.ENGINE_API_KEY)
+_SECRETS = (secrets.TOKEN, secrets.ADMIN_TOKEN, secrets.READ_TOKEN, secrets.ENGINE_API_KEY)
 _SWEEPS = ("concurrency", "rate", "time_scale")
 
 

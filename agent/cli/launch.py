@@ -27,7 +27,12 @@ from parsers.registry import detect_command
 
 
 def launch(
-    settings: Settings, command: list[str], listen: str | None, *, dashboard: bool, probe_gpus: bool
+    settings: Settings,
+    command: list[str],
+    listen: str | None,
+    *,
+    dashboard: bool = False,
+    probe_gpus: bool = False,
 ) -> NoReturn:
     _check_sources(settings, command)
     secrets.read_secret(secrets.ENGINE_API_KEY)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from agent.cli import resources, secrets
 from agent.cli.output import say
 from agent.core.errors import CommandError
+from agent.sidecar.supervisor import NOTIFY_VARIABLES
 
 
 class OwnServer(NamedTuple):
@@ -26,12 +27,14 @@ class OwnServer(NamedTuple):
 def start(database: Path, listen: str | None) -> OwnServer:
     secrets.read_secret(secrets.ADMIN_TOKEN)
     token = secrets.read_secret(secrets.TOKEN) or random_secrets.token_urlsafe(24)
+    # It must not speak to systemd for the sidecar.
+    inherited = {name: value for name, value in os.environ.items() if name not in NOTIFY_VARIABLES}
     watched, lifeline = os.pipe()
     with resources.listen(listen, resources.SERVER_ADDRESS, or_any_port=True) as listener:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(database)],
             stdin=watched,
-            env={**os.environ, secrets.TOKEN: token},
+            env={**inherited, secrets.TOKEN: token},
             pass_fds=[listener.fileno()],
             start_new_session=True,  # it must outlive a Ctrl-C to take the last report
         )
@@ -47,9 +50,11 @@ def _stop_with_parent() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     from agent.cli.serving import serve
+    from agent.control.context import ServerSettings
 
     try:
-        serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]), show_join_line=False)
+        listener = socket.socket(fileno=int(sys.argv[1]))
+        serve(listener, sys.argv[2], ServerSettings(), show_join_line=False)
     except CommandError as error:
         say(str(error))
         sys.exit(error.exit_status)

@@ -9,7 +9,7 @@ import typer
 from agent.cli import options
 from agent.cli.config import Config
 from agent.core.errors import UsageError
-from agent.core.report import WORKER_ID
+from agent.core.report import MOST_LABELS, WORKER_ID
 
 _LABEL = re.compile(r"([A-Za-z0-9._/-]{1,64})=(.{0,256})")
 
@@ -151,6 +151,8 @@ def run(
         raise UsageError("--dashboard starts a control server of its own; leave out --control-url.")
     if id is not None and (not re.fullmatch(WORKER_ID, id) or id in (".", "..")):
         raise UsageError("--id must be 1 to 128 letters, digits, dots, dashes or underscores.")
+    if len(label or ()) > MOST_LABELS:
+        raise UsageError(f"a control server takes at most {MOST_LABELS} labels.")
     settings = Settings(
         state_dir=str(state_dir or ""),
         logs=[str(path) for path in log or ()],

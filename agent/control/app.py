@@ -1,48 +1,47 @@
-"""Puts the server together and runs it."""
+"""Puts the server together."""
 
-import asyncio
-import contextlib
-import socket
-import sys
-import time
-from collections.abc import AsyncIterator
-from pathlib import Path
+from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import Engine
+from sqlalchemy.exc import DataError, DBAPIError
 
-from agent.control import api, pages
-from agent.control.auth import Tokens
-from agent.control.context import CONTEXT, Context
-from agent.control.store import Store
+from agent.control.api.metrics import get_metrics
+from agent.control.api.openapi import OPERATIONS
+from agent.control.api.reports import INBOX, Inbox
+from agent.control.auth import DOORMAN, Doorman, refusal
+from agent.control.chores import run_chores
+from agent.control.context import CONTEXT, Context, ServerSettings
+from agent.control.dashboard import actions, pages, session
+from agent.control.limits import LARGEST_BODY
+from agent.control.storage.database import first_line
 
-LARGEST_BODY = 8 * 1024 * 1024
-_PRUNE_INTERVAL = 600.0
+# Log text is escaped; should that ever fail, no script of its own could run. The hash is that of
+# an empty <style>, which Plotly fills through the DOM.
+_POLICY = (
+    "default-src 'self'; style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
 _HEADERS = {
-    # Log text is escaped; should that ever fail, no script of its own could run.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": _POLICY,
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
 }
 
 
-def make_app(store: Store, tokens: Tokens) -> web.Application:
+def make_app(
+    database: Engine, settings: ServerSettings, say: Callable[[str], None]
+) -> web.Application:
     app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_database_errors])
-    app[CONTEXT] = Context(store, tokens)
-    app.add_routes([*api.routes, *pages.routes, web.get("/healthz", _healthz)])
-    app.router.add_static("/static", Path(__file__).with_name("static"))
+    context = app[CONTEXT] = Context(database, settings, say)
+    app[DOORMAN], app[INBOX] = Doorman(), Inbox(context)
+    app.add_routes([web.route(each.method, each.path, each.handler) for each in OPERATIONS])
+    app.add_routes([web.get("/metrics", get_metrics), web.get("/healthz", _healthz)])
+    app.add_routes([*session.routes, *actions.routes, *pages.routes])
     app.on_response_prepare.append(_add_headers)
-    app.cleanup_ctx.append(_housekeeping)
+    app.cleanup_ctx.append(run_chores)
     return app
-
-
-def run_server(listener: socket.socket, store: Store, tokens: Tokens) -> None:
-    # No access log: the sign-in link has the token in it.
-    web.run_app(
-        make_app(store, tokens), sock=listener, print=None, access_log=None, shutdown_timeout=2
-    )
 
 
 async def _healthz(_: web.Request) -> web.Response:
@@ -51,6 +50,7 @@ async def _healthz(_: web.Request) -> web.Response:
 
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
 
 
 @web.middleware
@@ -58,19 +58,8 @@ async def _database_errors(request: web.Request, handler: Handler) -> web.Stream
     """With a full disk, say, sidecars are told to keep their reports."""
     try:
         return await handler(request)
-    except OperationalError as error:
-        print(f"enginewatch: the database failed: {error.orig}.", file=sys.stderr)
-        raise api.refusal(web.HTTPServiceUnavailable, "the database is unavailable") from error
-
-
-async def _housekeeping(app: web.Application) -> AsyncIterator[None]:
-    async def prune() -> None:
-        while True:
-            with contextlib.suppress(OperationalError):
-                await app[CONTEXT].ask(lambda store: store.prune(time.time()))
-            await asyncio.sleep(_PRUNE_INTERVAL)
-
-    task = asyncio.create_task(prune())
-    yield
-    task.cancel()
-    app[CONTEXT].close()
+    except DataError as error:
+        raise refusal(web.HTTPBadRequest, "the request has a value that no id has") from error
+    except DBAPIError as error:
+        request.app[CONTEXT].say(f"the database failed: {first_line(error)}.")
+        raise refusal(web.HTTPServiceUnavailable, "the database is unavailable") from error

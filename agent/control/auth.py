@@ -1,51 +1,102 @@
-"""Two tokens: a sidecar's may only report, and the admin's may only read."""
+"""Who is asking: a box, which may only report; a reader; or the admin."""
 
-import hashlib
 import hmac
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
 from aiohttp import web
 
-_COOKIE_DAYS = 30
+from agent.control.context import CONTEXT
+from agent.control.limits import WRONG_TOKENS_PER_SECOND, RateLimit
+from agent.control.storage import tokens
+
+Role = Literal["report", "read", "admin"]
+_VARIABLES = {
+    "report": "ENGINEWATCH_TOKEN, or a box's own token",
+    "read": "ENGINEWATCH_ADMIN_TOKEN or ENGINEWATCH_READ_TOKEN",
+    "admin": "ENGINEWATCH_ADMIN_TOKEN",
+}
 
 
-class Tokens(NamedTuple):
-    report: str
-    admin: str
-
-    def _derived(self, purpose: str) -> str:
-        return hmac.new(self.admin.encode(), purpose.encode(), hashlib.sha256).hexdigest()
-
-    @property
-    def _cookie_name(self) -> str:
-        # Cookies ignore ports, so two servers on one host need two names.
-        return f"enginewatch-{self._derived('name')[:8]}"
-
-    def role_of(self, request: web.Request) -> str | None:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            return None
-        roles = self._asdict().items()
-        return next((role for role, token in roles if _same(given.strip(), token)), None)
-
-    def is_admin(self, given: str) -> bool:
-        return _same(given.strip(), self.admin)
-
-    def is_signed_in(self, request: web.Request) -> bool:
-        cookie = request.cookies.get(self._cookie_name, "")
-        return _same(cookie, self._derived("session")) or self.role_of(request) == "admin"
-
-    def sign_in(self, request: web.Request, response: web.StreamResponse) -> None:
-        """The cookie opens the pages only, and the token cannot be had from it."""
-        response.set_cookie(
-            self._cookie_name,
-            self._derived("session"),
-            max_age=_COOKIE_DAYS * 86400,
-            httponly=True,
-            samesite="Lax",
-            secure=request.secure or request.headers.get("X-Forwarded-Proto") == "https",
-        )
+class Caller(NamedTuple):
+    role: Role
+    # For a box's own token.
+    worker: str | None = None
+    token_hash: str | None = None
 
 
-def _same(given: str, secret: str) -> bool:
-    return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
+class Doorman:
+    def __init__(self) -> None:
+        self.wrong_tokens = RateLimit(WRONG_TOKENS_PER_SECOND)
+        # A token's worker never changes. Whether it still stands is asked when it writes.
+        self.box_tokens: dict[str, str] = {}
+
+
+DOORMAN = web.AppKey("doorman", Doorman)
+
+
+def refusal(kind: type[web.HTTPError], reason: str, **headers: str) -> web.HTTPError:
+    body = msgspec.json.encode({"error": reason}).decode()
+    return kind(text=body, content_type="application/json", headers=headers)
+
+
+def too_often(reason: str) -> web.HTTPError:
+    return refusal(web.HTTPTooManyRequests, reason, **{"Retry-After": "1"})
+
+
+def unknown_token(wanted: Role) -> web.HTTPError:
+    reason = f"the token is missing or wrong; {_needs(wanted)}"
+    return refusal(web.HTTPUnauthorized, reason, **{"WWW-Authenticate": "Bearer"})
+
+
+def is_same(given: str, secret: str | None) -> bool:
+    return bool(secret) and hmac.compare_digest(
+        given.strip().encode(errors="replace"), str(secret).encode()
+    )
+
+
+def bearer_of(request: web.Request) -> str:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" else ""
+
+
+def count_wrong_token(request: web.Request) -> None:
+    limit, client = request.app[DOORMAN].wrong_tokens, request.remote or ""
+    if limit.is_exceeded(client):
+        raise too_often("too many wrong tokens have come from this address")
+    limit.count(client)
+
+
+async def require(request: web.Request, wanted: Role) -> Caller:
+    caller = await _identify(request)
+    if caller is None:
+        count_wrong_token(request)
+        raise unknown_token(wanted)
+    if caller.role != wanted and (caller.role, wanted) != ("admin", "read"):
+        raise refusal(web.HTTPForbidden, _needs(wanted))
+    return caller
+
+
+async def _identify(request: web.Request) -> Caller | None:
+    context, doorman, given = request.app[CONTEXT], request.app[DOORMAN], bearer_of(request)
+    known = context.settings.tokens
+    roles: dict[Role, str | None] = {
+        "report": known.report,
+        "admin": known.admin,
+        "read": known.read,
+    }
+    for role, secret in roles.items():
+        if is_same(given, secret):
+            return Caller(role)
+    token_hash = tokens.hash_of(given)
+    worker = doorman.box_tokens.get(token_hash)
+    if given and not worker and not doorman.wrong_tokens.is_exceeded(request.remote or ""):
+        worker = await context.read(tokens.worker_of, token_hash)
+    if worker is None:
+        return None
+    doorman.box_tokens[token_hash] = worker
+    return Caller("report", worker, token_hash)
+
+
+def _needs(wanted: Role) -> str:
+    return f"this route needs 'Authorization: Bearer' with the server's {_VARIABLES[wanted]}"

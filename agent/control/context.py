@@ -1,31 +1,77 @@
-"""What every handler needs."""
+"""What every handler needs: the settings, and the database on threads of its own."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from aiohttp import web
+from sqlalchemy import Connection, Engine
 
-from agent.control.auth import Tokens
-from agent.control.store import Store
+from agent.control.alerting.webhooks import Webhook
+from agent.control.storage.retention import HISTORY_DAYS
 
 _Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+
+
+class Tokens(NamedTuple):
+    # For any box. None if each must have its own.
+    report: str | None
+    admin: str
+    read: str | None = None
+    # The server made it, so the join line may show it. One that the user set is never shown.
+    made_report: bool = False
+
+
+class ServerSettings(NamedTuple):
+    # These admit nobody.
+    tokens: Tokens = Tokens(None, "")
+    webhooks: tuple[Webhook, ...] = ()
+    alert_wait: float = 5.0
+    history_days: float = HISTORY_DAYS
+    # Posts a second for each box.
+    rate_limit: float = 50.0
 
 
 class Context:
-    def __init__(self, store: Store, tokens: Tokens) -> None:
-        self.tokens = tokens
-        self._store = store
-        # One thread, so that transactions never compete for SQLite's one write lock.
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(
+        self, database: Engine, settings: ServerSettings, say: Callable[[str], None]
+    ) -> None:
+        self.settings, self.say, self._database = settings, say, database
+        # One writer, so that transactions never compete for SQLite's one write lock.
+        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
 
-    async def ask(self, question: Callable[[Store], _Result]) -> _Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, question, self._store)
+    async def read(
+        self,
+        query: Callable[Concatenate[Connection, _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        return await self._transact(self._readers, lambda each: query(each, *args, **kwargs))
+
+    async def write(
+        self,
+        change: Callable[Concatenate[Connection, _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        """Returns only after the commit."""
+        return await self._transact(self._writer, lambda each: change(each, *args, **kwargs))
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._store.close()
+        self._writer.shutdown()
+        self._readers.shutdown()
+        self._database.dispose()
+
+    async def _transact(
+        self, threads: ThreadPoolExecutor, work: Callable[[Connection], _Result]
+    ) -> _Result:
+        def run() -> _Result:
+            with self._database.begin() as connection:
+                return work(connection)
+
+        return await asyncio.get_running_loop().run_in_executor(threads, run)
 
 
 CONTEXT = web.AppKey("context", Context)

@@ -39,7 +39,13 @@ def lines(
         trace(name, points, _COLOURS[index % len(_COLOURS)])
         for index, (name, points) in enumerate(series.items())
     ]
-    axis = {"gridcolor": _GRID, "zerolinecolor": _GRID, "automargin": True, "fixedrange": True}
+    axis = {
+        "gridcolor": _GRID,
+        "zerolinecolor": _GRID,
+        "ticklabelstandoff": 6,
+        "automargin": True,
+        "fixedrange": True,
+    }
     x_kind = {"type": "date"} if is_time else {"rangemode": "tozero"}
     layout = {
         "xaxis": {**axis, **x_kind, "title": {"text": x_title}},

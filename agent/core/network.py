@@ -40,5 +40,7 @@ def explain(error: BaseException) -> str:
         error = cause
     if isinstance(error, TimeoutError):
         return "timed out"
+    if why := getattr(error, "verify_message", None):
+        return f"its certificate is not trusted ({why})"
     words = getattr(error, "strerror", None) or type(error).__name__
     return words[0].lower() + words[1:] if words[1:2].islower() else words

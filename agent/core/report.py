@@ -9,10 +9,13 @@ from agent.core.scraped import CoarseHistogram
 from agent.core.status import LiveStatus
 
 REPORT_VERSION = 1
+MOST_LABELS, LONGEST_LABEL_KEY, LONGEST_LABEL_VALUE = 64, 64, 256
 WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
 
 # Bounded so that whatever decodes also fits a database column and a date.
 Counter = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+# The last part keeps $ from matching before a final line break.
+WorkerId = Annotated[str, msgspec.Meta(pattern=rf"^{WORKER_ID}$(?!\n)")]
 UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
 
 
@@ -37,7 +40,7 @@ class Report(msgspec.Struct):
     """Cumulative: it replaces the earlier reports of its epoch, except for their incidents."""
 
     version: int
-    worker: Annotated[str, msgspec.Meta(pattern=rf"\A{WORKER_ID}\Z")]
+    worker: WorkerId
     epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | Counter
     sequence: Counter
     time: UnixTime

@@ -50,13 +50,13 @@ def waiting_on(ranks: list[int]) -> str:
 
 
 def number(value: float | None) -> str:
-    if value is None:
+    if value is None or abs(value) > 1e18:  # no real figure, and perhaps too large for a float
         return UNKNOWN
-    return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
 
 
 def size(count: float | None) -> str:
-    if count is None:
+    if count is None or abs(count) > 1e18:
         return UNKNOWN
     unit, bytes_each = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
     return f"{number(count / bytes_each)} {unit}"

@@ -41,10 +41,12 @@ class SimulatedEngine:
         self.open_requests = self.most_open = self._generated = self._running = 0
         # The true timings of the latest requests.
         self.served: deque[Served] = deque(maxlen=_KEPT_TIMINGS)
-        self._listener = _bound(0)
-        self._port = self._listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self._port}"
-        self._log = LOGS[profile.backend](profile, self._port)
+        # Bound but not listening, so it refuses connections until it serves.
+        self._listener = socket.socket()
+        self._listener.bind(("127.0.0.1", 0))
+        port = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self._log = LOGS[profile.backend](profile, port)
         self._numbers = itertools.count()
         self._free_slots: asyncio.Queue[int] = asyncio.Queue()
         for slot in range(profile.slots):
@@ -65,11 +67,8 @@ class SimulatedEngine:
         await web.SockSite(self._runner, self._listener, backlog=1024).start()
         self._write(self._log.ready())
 
-    async def run_out_of_memory(self) -> None:
-        """It can then be started again, on the same port."""
+    def run_out_of_memory(self) -> None:
         self._write(self._log.out_of_memory())
-        await self.close()
-        self._listener = _bound(self._port)
 
     async def close(self) -> None:
         if self._runner is not None:
@@ -159,11 +158,3 @@ class SimulatedEngine:
             self.served.append(Served(number, slot, *tokens, queue, first - began, last - first))
             self._write(self._log.finished(self.served[-1]))
         return response
-
-
-def _bound(port: int) -> socket.socket:
-    """It refuses connections until it serves."""
-    listener = socket.socket()
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.bind(("127.0.0.1", port))
-    return listener

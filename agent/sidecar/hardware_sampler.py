@@ -11,6 +11,7 @@ from agent.core.hardware import Gpu, Host, ProcessTree
 from agent.hardware.engine_usage import EngineUsage
 from agent.hardware.gpus import Gpus
 from agent.hardware.host import HostMeter
+from agent.sidecar.settings import Settings
 
 _INTERVAL, _INTERVAL_UNDER_TEST = 20.0, 1.0
 _FIRST_SAMPLE_WAIT = 10.0
@@ -25,13 +26,13 @@ class Hardware(NamedTuple):
 class HardwareSampler:
     """`latest` is written by the thread and only read by others."""
 
-    def __init__(self, state_dir: str, wake: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, wake: Callable[[], None]) -> None:
         self.latest = Hardware()
         self._process: psutil.Process | None = None
         self._is_under_test = False
         self._aimed_at, self._sampled_at = time.monotonic(), 0.0
         self._changed = threading.Event()
-        threading.Thread(target=self._run, args=(state_dir, wake), daemon=True).start()
+        threading.Thread(target=self._run, args=(settings, wake), daemon=True).start()
 
     @property
     def pending(self) -> bool:
@@ -47,8 +48,8 @@ class HardwareSampler:
             self._changed.set()
         self._is_under_test = is_under_test
 
-    def _run(self, state_dir: str, wake: Callable[[], None]) -> None:
-        driver, meter = Gpus(), HostMeter(state_dir)
+    def _run(self, settings: Settings, wake: Callable[[], None]) -> None:
+        driver, meter = Gpus(), HostMeter(settings.state_dir)
         usage: EngineUsage | None = None
         while True:
             self._changed.clear()
@@ -58,6 +59,7 @@ class HardwareSampler:
             gpus, tree = driver.read(), usage.read() if usage else None
             if usage and gpus:
                 usage.mark_used(gpus, driver)
+            gpus = settings.simulated_gpus or gpus
             was_awaited = self.pending
             self.latest, self._sampled_at = Hardware(meter.read(), gpus, tree), began
             if was_awaited:

@@ -107,7 +107,13 @@ class Reporter:
                 self._request, timeout=_TIMEOUT, allow_redirects=False, **self._transport
             )
         except OSError as error:  # requests' own errors among them
-            problem = f"cannot reach {server}: {explain(error)}; reports are kept until it answers."
+            is_tls = isinstance(error, requests.exceptions.SSLError)
+            fix = (
+                "check --control-url and --ca-file"
+                if is_tls
+                else "reports are kept until it answers"
+            )
+            problem = f"cannot reach {server}: {explain(error)}; {fix}."
             raise _NotDeliveredError(problem) from error
         status = reply.status_code
         if status in (401, 403):

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from agent.calibration.plan import Options
-from agent.core.hardware import Probe
+from agent.core.hardware import Gpu, Probe
 from parsers.registry import BACKENDS
 
 CalibrateWhen = Literal["startup", "idle", "never"]
@@ -30,6 +30,8 @@ class Settings(msgspec.Struct, kw_only=True):
     # The only certificates to trust for the control server.
     ca_file: str | None = None
     gpu_probes: list[Probe] = []
+    # The demo's, in place of the machine's.
+    simulated_gpus: list[Gpu] | None = None
     interval: float = 5.0
     stuck_after: float = 300.0
     stall_after: float = 60.0

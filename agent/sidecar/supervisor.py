@@ -22,6 +22,7 @@ from agent.sidecar.engine_output import Echo, OutputFiles
 ORDERS = "ENGINEWATCH_SUPERVISOR_ORDERS"
 # The sidecar reads the log to its end, and exits with 0, when this pipe closes.
 LIFELINE = "ENGINEWATCH_LIFELINE"
+NOTIFY_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
@@ -37,6 +38,11 @@ class Orders(TypedDict):
     folder: str
     sidecar: list[str]
     sidecar_descriptors: list[int]
+
+
+def without_our_variables() -> dict[str, str]:
+    ours = ("ENGINEWATCH_", *NOTIFY_VARIABLES)
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
 class _SidecarKeeper:
@@ -117,12 +123,11 @@ class _Supervisor:
 
     def _launch(self, engine_writes: int) -> subprocess.Popen[bytes]:
         # Engines print their environment in crash reports, so our tokens stay out of it.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("ENGINEWATCH_")}
         self._engine = subprocess.Popen(
             self._orders["command"],
             stdout=engine_writes,
             stderr=engine_writes,
-            env=environment,
+            env=without_our_variables(),
             start_new_session=True,  # or a Ctrl-C would reach it twice, which forces an exit
         )
         os.close(engine_writes)

@@ -7,9 +7,11 @@ def test_the_demo_shows_a_simulated_fleet_and_cleans_up(programs, tmp_path):
     demo = programs.start(
         ENGINEWATCH, "demo", "--listen", "127.0.0.1:0", env=environment, kind=Server
     )
-    demo.until("sim-llamacpp-1", lambda status: status["calibration"])
-    demo.until("sim-tgi-2", lambda status: status["health"]["state"] == "stuck")
-    demo.until("sim-vllm-2", lambda status: status["errors"] == {"oom": 1})
+    states = {"sim-120": "stuck", "sim-202": "crash_looping", "sim-204": "stalled", "sim-101": "ok"}
+    for name, state in states.items():
+        demo.until(name, lambda status, state=state: status["health"]["state"] == state)
+    wait_for(lambda: "twins; power capped at 250 W; $" in demo.get("/").text)
+    assert "2 boxes, same OOM, all on vLLM" in demo.get("/").text
     workers = demo.get("/api/v1/workers").json()["workers"]
     assert [worker["status"]["labels"] for worker in workers] == [{"simulated": "true"}] * len(
         BOXES

@@ -1,26 +1,63 @@
-import time
+import itertools
 
+import msgspec
 import pytest
 
 from agent.control.app import make_app
-from agent.control.auth import Tokens
-from agent.control.store import Store
+from agent.control.context import ServerSettings, Tokens
+from agent.control.storage import ingest, workers
+from agent.control.storage.database import open_database
+from agent.core.report import Report
+from tests.control.reports import report
 from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http
 
 
-def report(sequence=1, finished=0, worker="box", epoch="first", **more):
-    status = {"phase": "ready", "health": {"state": "ok"}, "requests": {"finished": finished}}
-    fields = {"version": 1, "worker": worker, "epoch": epoch, "sequence": sequence}
-    return {**fields, "time": time.time(), "status": status, **more}
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_name(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "server.db")
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def database(database_name):
+    database = open_database(database_name)
+    yield database
+    database.dispose()
+
+
+class Store:
+    """The database without a server, on a clock that the test turns."""
+
+    def __init__(self, database):
+        self._database, self._numbers = database, itertools.count(1)
+
+    def do(self, function, *arguments):
+        with self._database.begin() as connection:
+            return function(connection, *arguments)
+
+    def add(self, now, **fields):
+        fields = report(**{"sequence": next(self._numbers), "time": now, **fields})
+        self.do(ingest.add, [ingest.Batch([msgspec.convert(fields, Report)])], now)
+
+    def fleet(self, now):
+        return self.do(workers.fleet, now)
+
+
+@pytest.fixture
+def store(database):
+    return Store(database)
 
 
 class Api:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, database):
+        self.url, self.database = url, database
 
     def post(self, *reports, token=TOKEN):
-        body = {"reports": reports}
-        return http.post(f"{self.url}/api/v1/reports", json=body, headers=bearer(token))
+        return self.send("POST", "/reports", {"reports": reports}, token)
+
+    def send(self, method, path, body=None, token=ADMIN_TOKEN):
+        return http.request(method, f"{self.url}/api/v1{path}", json=body, headers=bearer(token))
 
     def get(self, path, token=ADMIN_TOKEN):
         return http.get(self.url + path, headers=bearer(token))
@@ -30,5 +67,14 @@ class Api:
 
 
 @pytest.fixture
-def api(servers, tmp_path):
-    return Api(servers.app(make_app(Store(tmp_path / "server.db"), Tokens(TOKEN, ADMIN_TOKEN))))
+def start_api(database, servers):
+    def start(**settings):
+        settings = ServerSettings(**{"tokens": Tokens(TOKEN, ADMIN_TOKEN), **settings})
+        return Api(servers.app(make_app(database, settings, print)), database)
+
+    return start
+
+
+@pytest.fixture
+def api(start_api):
+    return start_api()

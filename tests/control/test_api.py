@@ -1,12 +1,20 @@
+import gzip
+import itertools
 import time
 
 import pytest
+from sqlalchemy import select
 
-from tests.control.conftest import report
-from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http
+from agent.control.context import Tokens
+from agent.control.digest import digest_of
+from agent.control.storage import ingest
+from agent.control.storage.schema import box_tokens
+from tests.control.reports import report
+from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http, wait_for
 
 READING = [
-    "/api/v1/workers",
+    *(f"/api/v1/{name}" for name in ("workers", "models", "targets", "alerts", "openapi.json")),
+    "/metrics",
     *(f"/api/v1/workers/box{end}" for end in ("", "/history", "/incidents")),
 ]
 
@@ -54,8 +62,12 @@ def test_a_new_epoch_replaces_the_totals_and_the_old_one_cannot_return(api):
         (report(sequence=2**70), "sequence"),
         (report(status={"starts": "many"}), "starts"),
         (report(time=1e300), "time"),
+        (report(status={"labels": dict.fromkeys(map(str, range(65)), "")}), "64 labels"),
+        (report(status={"advice": ["x" * 1000] * 1100}), "1,048,576 bytes"),
+        (report(histograms={"e2e": {"buckets": {10**9: 1}}}), "out of range"),
         ("text", "object"),
     ],
+    ids=range(10),
 )
 def test_a_bad_report_is_named_and_the_rest_is_taken(api, bad, words):
     receipt = api.post(bad, report(finished=4, from_a_later_release=True)).json()
@@ -99,3 +111,128 @@ def test_an_incident_is_refined_and_not_doubled(api):
     api.post(report(2, incidents=[{"number": 1, "kind": "oom", "evidence": ["a"]}]))
     incidents = api.get("/api/v1/workers/box/incidents").json()["incidents"]
     assert [(each["kind"], each["evidence"]) for each in incidents] == [("oom", ["a"])]
+
+
+def test_nothing_in_one_report_can_spoil_the_fleet_s_view(api):
+    huge, nul = 10**400, "a\0b"
+    held = {"concurrency": huge, "output_tokens_per_second": 1e308}
+    status = {
+        "model": nul,
+        "health": {"state": "ok", "reason": nul},
+        "load": {"running": huge, "output_tokens_per_second": -1e308},
+        "requests": {"finished": huge},
+        "errors": {nul: huge},
+        "calibration": {"sustained": held, "runs": [held]},
+        "gpus": [{"memory_total": huge, "pcie_width": huge}],
+        "price_per_hour": 1e308,
+        "advertise_url": "http://[",
+    }
+    incidents = [{"number": 1, "kind": nul, "message": nul}]
+    receipt = api.post(
+        report(worker="odd", epoch=nul, status=status, incidents=incidents), report()
+    )
+    assert receipt.json()["accepted"] == 2
+    for path in (
+        "/",
+        "/workers/odd",
+        "/incidents",
+        "/metrics",
+        "/api/v1/models",
+        "/api/v1/targets",
+    ):
+        assert api.get(path).status_code == 200, path
+    assert api.get("/api/v1/workers/a%00b/history").status_code in (400, 404)
+
+
+def test_a_report_that_cannot_be_stored_holds_up_no_other(api, monkeypatch):
+    def fussy(report, *rest):
+        if report.worker == "odd":
+            raise OverflowError
+        return digest_of(report, *rest)
+
+    monkeypatch.setattr(ingest, "digest_of", fussy)
+    receipt = api.post(report(worker="odd"), report(finished=3)).json()
+    assert (receipt["accepted"], receipt["rejected"][0]["index"], api.finished()) == (1, 0, 3)
+
+
+def test_compressed_bodies_are_limited_by_what_they_become(api):
+    def post(body):
+        headers = {**bearer(TOKEN), "Content-Encoding": "gzip"}
+        return http.post(f"{api.url}/api/v1/reports", data=body, headers=headers).status_code
+
+    bodies = (gzip.compress(b'{"reports": []}'), gzip.compress(b" " * 20_000_000), b"not gzip")
+    assert list(map(post, bodies)) == [200, 413, 400]
+
+
+def test_a_box_that_posts_too_often_is_slowed_and_no_other(start_api):
+    api = start_api(rate_limit=0.1)
+    first, second = (api.post(report(number)) for number in (1, 2))
+    assert (first.status_code, second.status_code, second.headers["Retry-After"]) == (200, 429, "1")
+    assert api.post(report(worker="other")).status_code == 200
+
+
+def test_guessing_tokens_is_slowed_and_a_right_one_still_works(api):
+    wait_for(lambda: api.get("/api/v1/workers", "guess").status_code == 429)
+    assert api.get("/api/v1/workers").status_code == 200
+
+
+def test_a_box_s_own_token(start_api):
+    api = start_api(tokens=Tokens(None, ADMIN_TOKEN, "reader"))
+    issued = api.send("POST", "/tokens", {"worker": "box"}).json()
+    token = issued.pop("token")
+    assert api.get("/api/v1/tokens").json() == {"tokens": [issued]}
+    with api.database.connect() as connection:
+        assert token not in str(connection.execute(select(box_tokens)).all())
+    receipt = api.post(report(worker="other"), report(), token=token).json()
+    assert (receipt["accepted"], "--id box" in receipt["rejected"][0]["reason"]) == (1, True)
+    assert [api.get("/api/v1/workers", each).status_code for each in (token, "reader")] == [
+        403,
+        200,
+    ]
+    assert api.send("DELETE", f"/tokens/{issued['id']}", token="reader").status_code == 403
+    assert api.send("DELETE", f"/tokens/{issued['id']}").status_code == 204
+    statuses = [
+        api.post(report(2, 9), token=each).status_code for each in (token, token, TOKEN, "")
+    ]
+    assert (statuses, api.finished()) == ([401] * 4, 0)
+
+
+def test_requests_ride_on_the_reply(api):
+    numbers = itertools.count(1)
+
+    def requests(**status):
+        return api.post(report(next(numbers), status=status)).json()["requests"]
+
+    assert requests() == []
+    api.send("PUT", "/calibration", {"paused": True})
+    assert requests() == [{"kind": "pause_calibration", "worker": "box"}]
+    api.send("PUT", "/calibration", {"paused": False})
+    api.send("POST", "/workers/box/recalibrate")
+    (asked,) = requests()
+    assert (asked["kind"], requests()) == ("recalibrate", [asked])
+    assert requests(last_request=asked["id"]) == []
+    assert api.send("POST", "/workers/nobody/recalibrate").status_code == 404
+
+
+def test_a_retired_box_stays_out_until_it_is_restored_or_replaced(api):
+    def listed(query=""):
+        return [each["id"] for each in api.get(f"/api/v1/workers{query}").json()["workers"]]
+
+    api.post(report())
+    api.send("POST", "/workers/box/retire")
+    api.post(report(2))
+    assert (listed(), listed("?retired=true")) == ([], ["box"])
+    assert api.get("/api/v1/models").json() == {"models": []}
+    api.send("POST", "/workers/box/restore")
+    assert listed() == ["box"]
+    api.send("POST", "/workers/box/retire")
+    api.post(report(epoch="new"))
+    assert listed() == ["box"]
+
+
+def test_only_advertised_sidecars_are_targets(api):
+    status = {"advertise_url": "https://box:9477/a", "labels": {"__address__": "x", "a.b": "c"}}
+    api.post(report(status=status), report(worker="hidden"))
+    own = {"label___address__": "x", "label_a_b": "c"}
+    labels = {"__scheme__": "https", "__metrics_path__": "/a/metrics", "worker": "box", **own}
+    assert api.get("/api/v1/targets").json() == [{"targets": ["box:9477"], "labels": labels}]

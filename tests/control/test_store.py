@@ -1,60 +1,106 @@
-import sqlite3
-
-import msgspec
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from agent.control.database import open_database
-from agent.control.schema import metadata
-from agent.control.store import INCIDENT_DAYS, Store
+from agent.control.storage import wishes, workers
+from agent.control.storage.database import open_database
+from agent.control.storage.retention import INCIDENT_DAYS, prune
+from agent.control.storage.schema import metadata
 from agent.core.errors import CommandError
-from agent.core.report import Report
-from tests.control.conftest import report
+from tests.control.reports import OOM, serving
 
 
-@pytest.fixture
-def store(tmp_path):
-    store = Store(tmp_path / "server.db")
-    yield store
-    store.close()
-
-
-def add(store, now, **fields):
-    store.add([msgspec.convert(report(time=now, **fields), Report)], now)
-
-
-def test_the_migrations_give_the_schema(tmp_path):
-    with open_database(tmp_path / "server.db").connect() as connection:
+def test_the_migrations_give_the_schema(database):
+    with database.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
-def test_a_newer_database_is_refused(store, tmp_path):
-    with sqlite3.connect(tmp_path / "server.db") as connection:
-        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+def test_a_newer_database_is_refused(database, database_name):
+    with database.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(CommandError, match="newer enginewatch"):
-        Store(tmp_path / "server.db")
+        open_database(database_name)
 
 
 def test_stale_data_is_never_green(store):
-    add(store, 1000)
-    add(store, 1000, worker="dead", status={"health": {"state": "failed"}})
-    assert [each.status.health.state for each in store.workers(1010)] == ["ok", "failed"]
-    assert [each.status.health.state for each in store.workers(1020)] == ["silent", "failed"]
-    assert [each.silent for each in store.workers(1020)] == [True, True]
+    store.add(1000, status=serving(load={"running": 3}))
+    store.add(1000, worker="dead", status={"health": {"state": "failed"}})
+    fresh, stale = (store.fleet(now).values() for now in (1010, 1020))
+    assert [(box.health.state, box.load.running) for box in fresh] == [("ok", 3), ("failed", None)]
+    assert [(box.health.state, box.load.running) for box in stale] == [
+        ("silent", None),
+        ("failed", None),
+    ]
+    assert [box.silent for box in stale] == [True, True]
 
 
 def test_an_earlier_epoch_returns_once_the_later_one_is_silent(store):
-    add(store, 1000)
-    add(store, 1001, epoch="second")
-    add(store, 1100, sequence=2)
-    assert store.worker("box", 1100).epoch == "first"
+    store.add(1000)
+    store.add(1001, epoch="second")
+    store.add(1100)
+    (worker,) = store.do(workers.whole, list(store.fleet(1100).values()))
+    assert (worker.epoch, worker.first_seen, worker.duplicate_id) == ("first", 1000, False)
 
 
-def test_old_history_and_incidents_are_dropped(store):
+def test_two_live_boxes_with_one_id_are_flagged_and_not_merged(store):
+    store.add(1000, status=serving(100))
+    store.add(1002, epoch="second", status=serving(200))
+    store.add(1003, time=1001)
+    assert not store.fleet(1003)["box"].duplicate_id  # that one was merely late
+    store.add(1005, status=serving(100))
+    box = store.fleet(1005)["box"]
+    assert (box.duplicate_id, box.rating.rate) == (True, 200)
+    store.add(1030, epoch="second")
+    assert not store.fleet(1030)["box"].duplicate_id
+
+
+@pytest.mark.parametrize(
+    ("time", "host", "flagged"), [(1001, "b", True), (999, "b", False), (1001, "a", False)]
+)
+def test_boxes_cloned_with_their_state_are_flagged_too(store, time, host, flagged):
+    store.add(1000, sequence=5, status={"host": {"name": "a"}})
+    store.add(1001, sequence=4, time=time, status={"host": {"name": host}})
+    assert store.fleet(1001)["box"].duplicate_id == flagged
+
+
+def test_calibration_is_no_demand(store):
+    def demand_after(now, finished, own, state="ok", **more):
+        requests = {"finished": finished, "output_tokens": 10 * finished, "calibration": own}
+        load = {"running": 7}
+        store.add(
+            now, status=serving(requests=requests, health={"state": state}, load=load, **more)
+        )
+        box = store.fleet(now)["box"]
+        return box.demand.requests_per_second, box.load.output_tokens_per_second, box.load.running
+
+    assert demand_after(1000, 500, 0) == (None, None, 7)
+    assert demand_after(1005, 510, 0) == (2, 20, 7)
+    assert demand_after(1010, 900, 380, "calibrating") == (0, 0, 0)
+    assert demand_after(1015, 2000, 1490, load_is_calibration=True) == (0, None, None)
+    assert demand_after(1020, 2000, 1490) == (0, 0, 7)
+
+
+def test_a_box_s_timeline(store):
+    startup = {"seconds": 9, "stages": [{"name": "weights", "seconds": 8}]}
+    store.add(1000, status={"starts": 1, "health": {"state": "loading"}})
+    for now in (1010, 1020):
+        store.add(now, status=serving(100, starts=1, startup=startup))
+    store.add(
+        1030, status={**OOM, "starts": 1}, incidents=[{"number": 1, "kind": "oom", "time": 1029}]
+    )
+    events = store.do(workers.timeline, "box", 99)
+    kinds = ["health", "incident", "calibration", "health", "ready", "health", "start"]
+    assert [event.kind for event in events] == kinds
+    assert events[4].text == "ready after 9 s (weights 8 s)"
+
+
+def test_what_is_old_is_dropped(store):
     later = 1000 + INCIDENT_DAYS * 86400 + 60
-    add(store, 1000, incidents=[{"number": 1, "kind": "oom"}])
-    add(store, later, sequence=2, incidents=[{"number": 2, "kind": "cuda"}])
-    store.prune(later)
-    assert [point.time for point in store.history("box", 9)] == [later]
-    assert [incident.kind for incident in store.incidents("box", 9)] == ["cuda"]
+    for name in ("box", "retired", "forgotten"):
+        store.add(1000, worker=name, incidents=[{"number": 1, "kind": "oom"}])
+    store.do(wishes.retire, "retired", 1000)
+    store.add(later, incidents=[{"number": 2, "kind": "cuda"}])
+    store.do(prune, later)
+    assert [point.time for point in store.do(workers.points, "box", 9)] == [later]
+    assert [event.text for event in store.do(workers.timeline, "box", 9)] == ["cuda: "]
+    assert list(store.fleet(later)) == ["box", "forgotten"]

@@ -116,7 +116,7 @@ def test_reports_outlast_an_outage_and_a_restart(programs, log):
     append(log, [tgi_record("Shard 0 crashed", "ERROR"), *tgi_start(), tgi_success()])
     sidecar.until(finished(1))
     assert sidecar.stop() == 0
-    server = programs.server(port)
+    server = programs.server(port=port)
     programs.sidecar(*arguments)
     server.until("box", finished(1))
     assert len(server.get("/api/v1/workers/box/incidents").json()["incidents"]) == 1

@@ -6,8 +6,8 @@ import time
 
 import msgspec
 import pytest
-
 from agent.control.store import Store
+
 from agent.core.reader import Batch, Reader
 from agent.core.report import Incident, Report
 from agent.core.status import LiveStatus, Requests

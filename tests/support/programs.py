@@ -138,7 +138,7 @@ class Sidecar(Running):
 class Server(Running):
     @property
     def url(self):
-        return self.says(r"dashboard at (http://[^/]+)")[1]
+        return self.says(r"dashboard at (https?://[^/]+)")[1]
 
     def get(self, path, token=ADMIN_TOKEN):
         return http.get(self.url + path, headers=bearer(token), timeout=PATIENCE)
@@ -187,8 +187,8 @@ class Programs:
         env = {**defaults, **(env or {})}
         return self.start(ENGINEWATCH, "run", *arguments, env=env, kind=Sidecar, **options)
 
-    def server(self, port=0, env=None):
+    def server(self, *options, port=0, env=None):
         if env is None:
             env = {"ENGINEWATCH_TOKEN": TOKEN, "ENGINEWATCH_ADMIN_TOKEN": ADMIN_TOKEN}
         arguments = ("--listen", f"127.0.0.1:{port}", "--db", self.folder / "server.db")
-        return self.start(ENGINEWATCH, "server", *arguments, env=env, kind=Server)
+        return self.start(ENGINEWATCH, "server", *arguments, *options, env=env, kind=Server)

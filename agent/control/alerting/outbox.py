@@ -1,0 +1,53 @@
+"""Notices that a webhook has yet to take. Each webhook gets them in order."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, delete, insert, select, update
+
+from agent.control.alerting.notices import Notice
+from agent.control.storage.database import as_json, lock
+from agent.control.storage.schema import deliveries
+
+# If the replica that claimed a delivery dies, another takes it after this long.
+LEASE = 20.0
+_GIVE_UP_AFTER = 86400
+_LONGEST_BACK_OFF = 60.0
+
+
+class Delivery(NamedTuple):
+    number: int
+    # This one included.
+    attempts: int
+    notice: Notice
+
+
+def add(connection: Connection, notice: Notice, webhooks: Collection[str], now: float) -> None:
+    row = {"created": now, "due": now, "attempts": 0, "notice": as_json(notice)}
+    for webhook in webhooks:
+        connection.execute(insert(deliveries).values(**row, webhook=webhook))
+
+
+def claim(connection: Connection, webhook: str, now: float) -> Delivery | None:
+    lock(connection, "deliveries")
+    connection.execute(delete(deliveries).where(deliveries.c.created < now - _GIVE_UP_AFTER))
+    waiting = select(deliveries).where(deliveries.c.webhook == webhook)
+    oldest = connection.execute(waiting.order_by(deliveries.c.number).limit(1)).first()
+    if oldest is None or oldest.due > now:
+        return None
+    claimed = update(deliveries).where(deliveries.c.number == oldest.number)
+    connection.execute(claimed.values(due=now + LEASE, attempts=oldest.attempts + 1))
+    notice = msgspec.json.decode(oldest.notice, type=Notice)
+    return Delivery(oldest.number, oldest.attempts + 1, notice)
+
+
+def finish(connection: Connection, delivery: Delivery) -> None:
+    connection.execute(delete(deliveries).where(deliveries.c.number == delivery.number))
+
+
+def put_off(connection: Connection, delivery: Delivery, now: float) -> None:
+    due = now + min(2.0 ** min(delivery.attempts - 1, 10), _LONGEST_BACK_OFF)
+    connection.execute(
+        update(deliveries).where(deliveries.c.number == delivery.number).values(due=due)
+    )

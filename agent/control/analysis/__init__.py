@@ -1,0 +1,1 @@
+"""What the fleet's reports say when they are put side by side. Pure."""

@@ -1,0 +1,89 @@
+"""Routes for tokens, alerts, silences and the pause of calibration."""
+
+import time
+
+import msgspec
+from aiohttp import web
+
+from agent.control.alerting import alerts
+from agent.control.api.operations import Operations, body_of, found
+from agent.control.context import CONTEXT
+from agent.control.storage import silences, tokens, wishes
+from agent.control.storage.silences import Silence, WantedSilence
+from agent.control.storage.tokens import BoxToken, IssuedToken, WantedToken
+
+operations = Operations()
+
+
+class BoxTokens(msgspec.Struct):
+    tokens: list[BoxToken]
+
+
+class Alerts(msgspec.Struct):
+    alerts: list[alerts.Alert]
+
+
+class Silences(msgspec.Struct):
+    silences: list[Silence]
+
+
+class Pause(msgspec.Struct):
+    paused: bool
+
+
+@operations.add("GET /tokens", "admin")
+async def list_tokens(request: web.Request) -> BoxTokens:
+    """The tokens for single boxes, without their secrets."""
+    return BoxTokens(await request.app[CONTEXT].read(tokens.listed))
+
+
+@operations.add("POST /tokens", "admin", body=WantedToken)
+async def issue_token(request: web.Request) -> IssuedToken:
+    """Makes a token that can report as one worker alone. Only its hash is kept."""
+    wanted = await body_of(request, WantedToken)
+    return await request.app[CONTEXT].write(tokens.issue, wanted.worker, time.time())
+
+
+@operations.add("DELETE /tokens/{id}", "admin")
+async def revoke_token(request: web.Request) -> None:
+    """Revokes a token, at once and on every replica."""
+    found(await request.app[CONTEXT].write(tokens.revoke, request.match_info["id"]), "token")
+
+
+@operations.add("GET /alerts", "read")
+async def list_alerts(request: web.Request) -> Alerts:
+    """The alerts that are open."""
+    return Alerts(await request.app[CONTEXT].read(alerts.listed))
+
+
+@operations.add("GET /silences", "read")
+async def list_silences(request: web.Request) -> Silences:
+    """The silences that are in force."""
+    return Silences(await request.app[CONTEXT].read(silences.active, time.time()))
+
+
+@operations.add("POST /silences", "admin", body=WantedSilence)
+async def add_silence(request: web.Request) -> Silence:
+    """Holds back the alerts of the boxes that match, for a time."""
+    wanted = await body_of(request, WantedSilence)
+    return await request.app[CONTEXT].write(silences.add, wanted, time.time())
+
+
+@operations.add("DELETE /silences/{id}", "admin")
+async def end_silence(request: web.Request) -> None:
+    """Ends a silence. What it held back is then told, if it still stands."""
+    found(await request.app[CONTEXT].write(silences.remove, request.match_info["id"]), "silence")
+
+
+@operations.add("GET /calibration", "read")
+async def get_pause(request: web.Request) -> Pause:
+    """Whether calibration is paused for the whole fleet."""
+    return Pause(await request.app[CONTEXT].read(wishes.is_calibration_paused))
+
+
+@operations.add("PUT /calibration", "admin", body=Pause)
+async def set_pause(request: web.Request) -> Pause:
+    """Pauses or resumes calibration for the whole fleet."""
+    wanted = await body_of(request, Pause)
+    await request.app[CONTEXT].write(wishes.pause_calibration, wanted.paused)
+    return wanted

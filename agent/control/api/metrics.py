@@ -1,0 +1,71 @@
+"""The fleet in Prometheus's format. Each box's own figures come from its sidecar."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from operator import attrgetter
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from sqlalchemy import Connection
+
+from agent.control import overview
+from agent.control.auth import require
+from agent.control.context import CONTEXT
+from agent.core.health import STATES
+
+# Each row: the name after enginewatch_fleet_, where its value is in a model, and its help.
+MODEL_GAUGES = (
+    ("serving_workers", "serving", "Boxes that serve the model."),
+    ("needed_workers", "workers_needed", "Boxes that its load needs at 80% utilization."),
+    ("utilization_ratio", "utilization", "Load over calibrated capacity."),
+    ("capacity_concurrency", "capacity.concurrency", "Calibrated requests at once."),
+    ("capacity_tokens_per_second", "capacity.output_tokens_per_second", "Calibrated output."),
+    ("demand_tokens_per_second", "load.output_tokens_per_second", "Output for customers."),
+)
+
+
+async def get_metrics(request: web.Request) -> web.Response:
+    await require(request, "read")
+    body = await request.app[CONTEXT].read(_exposition)
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _exposition(connection: Connection) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_FleetCollector(connection))
+    return generate_latest(registry)
+
+
+class _FleetCollector(Collector):
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def collect(self) -> Iterator[Metric]:
+        boxes = overview.in_service(self._connection, time.time())
+        states = Counter(box.health.state for box in boxes)
+        by_state = _gauge("workers", "Boxes in each state of health.", "state")
+        for state in (*STATES, "silent"):
+            by_state.add_metric([state], states[state])
+        yield by_state
+        slow = _gauge("slow_workers", "Boxes well below their twins or their own past.")
+        slow.add_metric([], sum(bool(box.standing and box.standing.slow) for box in boxes))
+        yield slow
+        shares = _gauge("twin_ratio", "Calibrated throughput over its twins' median.", "worker")
+        for box in boxes:
+            if box.standing and box.standing.share_of_twins is not None:
+                shares.add_metric([box.id], box.standing.share_of_twins)
+        yield shares
+        models = overview.describe_models(self._connection, boxes, latencies=())
+        for name, path, text in MODEL_GAUGES:
+            family = _gauge(name, text, "model")
+            for model in models:
+                if model.model and (value := attrgetter(path)(model)) is not None:
+                    family.add_metric([model.model], value)
+            yield family
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"enginewatch_fleet_{name}", text, labels=labels)

@@ -1,0 +1,89 @@
+"""The OpenAPI document, made from the operations and their types."""
+
+import functools
+import re
+from typing import Any, get_type_hints
+
+import msgspec
+from aiohttp import web
+
+from agent import __version__
+from agent.control.api import fleet, management, reports, workers
+from agent.control.api.operations import Operation, Operations
+
+_own = Operations()
+_REFERENCE = "#/components/schemas/{name}"
+_ROLES = {"report": "a box's", "read": "the admin or the read", "admin": "the admin"}
+
+
+class Refusal(msgspec.Struct):
+    error: str
+
+
+@_own.add("GET /openapi.json", "read")
+async def get_document(_: web.Request) -> dict[str, Any]:
+    """This document."""
+    return document()
+
+
+OPERATIONS = (
+    *reports.operations,
+    *workers.operations,
+    *fleet.operations,
+    *management.operations,
+    *_own,
+)
+
+
+@functools.cache
+def document() -> dict[str, Any]:
+    shapes = [Refusal, *(kind for each in OPERATIONS for kind in (each.body, _reply(each)) if kind)]
+    schemas, components = msgspec.json.schema_components(shapes, ref_template=_REFERENCE)
+    content = {
+        shape: {"application/json": {"schema": schema}}
+        for shape, schema in zip(shapes, schemas, strict=True)
+    }
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in OPERATIONS:
+        reply = _reply(operation)
+        done = {"200": {"description": "Done.", "content": content[reply]}} if reply else {}
+        described = {
+            "operationId": operation.action.__name__,
+            "summary": operation.action.__doc__,
+            "description": f"Needs {_ROLES[operation.role]} token.",
+            "parameters": _parameters(operation),
+            "responses": {
+                **(done or {"204": {"description": "Done."}}),
+                "default": {"description": "Refused.", "content": content[Refusal]},
+            },
+        }
+        if operation.body:
+            described["requestBody"] = {"required": True, "content": content[operation.body]}
+        paths.setdefault(operation.path, {})[operation.method.lower()] = described
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "enginewatch control server", "version": __version__},
+        "security": [{"token": []}],
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _reply(operation: Operation) -> Any:
+    returned = get_type_hints(operation.action)["return"]
+    return None if returned is type(None) else returned
+
+
+def _parameters(operation: Operation) -> list[dict[str, Any]]:
+    parameters: list[dict[str, Any]] = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", operation.path)
+    ]
+    if operation.query:
+        _, components = msgspec.json.schema_components([operation.query])
+        fields = components[operation.query.__name__]["properties"].items()
+        parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields]
+    return parameters

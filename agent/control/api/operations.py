@@ -1,0 +1,88 @@
+"""Declares an API route once, for the router, its token check and the OpenAPI document."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agent.control.auth import Caller, Role, refusal, require
+from agent.control.limits import BODY_SECONDS, LARGEST_BODY
+
+_Shape = TypeVar("_Shape")
+_Action = Callable[[web.Request], Awaitable[object]]
+CALLER = web.RequestKey("caller", Caller)
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    role: Role
+    action: _Action
+    query: type[msgspec.Struct] | None
+    body: type[msgspec.Struct] | None
+
+    @property
+    def handler(self) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            request[CALLER] = await require(request, self.role)
+            answer = await self.action(request)
+            if answer is None:
+                return web.Response(status=204)
+            return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
+        return handle
+
+
+class Operations(list[Operation]):
+    def add(
+        self,
+        route: str,
+        role: Role,
+        query: type[msgspec.Struct] | None = None,
+        body: type[msgspec.Struct] | None = None,
+    ) -> Callable[[_Action], _Action]:
+        """The action's docstring is the summary, and its return type the reply's schema."""
+        method, path = route.split()
+
+        def register(action: _Action) -> _Action:
+            self.append(Operation(method, f"/api/v1{path}", role, action, query, body))
+            return action
+
+        return register
+
+
+def query_of(request: web.Request, shape: type[_Shape]) -> _Shape:
+    try:
+        return msgspec.convert(dict(request.query), shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise refusal(web.HTTPBadRequest, f"the query is wrong: {error}") from error
+
+
+async def body_of(request: web.Request, shape: type[_Shape]) -> _Shape:
+    try:
+        if (request.content_length or 0) > LARGEST_BODY:
+            raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
+        async with asyncio.timeout(BODY_SECONDS):
+            return msgspec.json.decode(await request.read(), type=shape)
+    except web.HTTPRequestEntityTooLarge as error:
+        reason = f"a body may have {LARGEST_BODY:,} bytes, after decompression too"
+        error.text, error.content_type = _error(reason), "application/json"
+        raise
+    except TimeoutError as error:
+        raise refusal(web.HTTPRequestTimeout, "the body came too slowly") from error
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise refusal(web.HTTPBadRequest, "the body is cut off or wrongly compressed") from error
+    except (ValueError, RecursionError) as error:
+        raise refusal(web.HTTPBadRequest, f"the body is wrong: {error}") from error
+
+
+def found(thing: Any, what: str) -> None:
+    if not thing:
+        raise refusal(web.HTTPNotFound, f"there is no {what} with this id")
+
+
+def _error(reason: str) -> str:
+    return msgspec.json.encode({"error": reason}).decode()

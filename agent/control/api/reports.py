@@ -1,0 +1,125 @@
+"""The route that sidecars post to. Reports that arrive together share a commit."""
+
+import asyncio
+import time
+
+import msgspec
+from aiohttp import web
+from sqlalchemy.exc import DataError, OperationalError
+
+from agent.control import limits
+from agent.control.api.operations import CALLER, Operations, body_of
+from agent.control.auth import DOORMAN, Caller, refusal, too_often, unknown_token
+from agent.control.context import CONTEXT, Context
+from agent.control.storage import ingest
+from agent.control.storage.ingest import Batch
+from agent.core.report import REPORT_VERSION, Receipt, Rejection, Report, Request
+
+operations = Operations()
+# A commit costs as much as several reports, so a busy server lets some gather.
+_LINGER = 0.01
+_Answer = list[Request] | None
+_decode_report = msgspec.json.Decoder(Report).decode
+
+
+class Reports(msgspec.Struct):
+    reports: list[Report]
+
+
+class _RawReports(msgspec.Struct):
+    # Decoded one by one, so that a bad report does not take the others with it.
+    reports: list[msgspec.Raw]
+
+
+class Inbox:
+    def __init__(self, context: Context) -> None:
+        self.posts = limits.RateLimit(context.settings.rate_limit)
+        self._context = context
+        self._waiting: list[tuple[Batch, asyncio.Future[_Answer]]] = []
+        self._committer: asyncio.Task[None] | None = None
+        self._is_busy = False
+
+    async def store(self, batch: Batch) -> _Answer:
+        answer: asyncio.Future[_Answer] = asyncio.Future()
+        self._waiting.append((batch, answer))
+        if self._committer is None or self._committer.done():
+            self._committer = asyncio.create_task(self._commit_all())
+        return await asyncio.shield(answer)
+
+    async def _commit_all(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(_LINGER if self._is_busy else 0)
+            count = size = 0
+            while count < len(self._waiting) and size < limits.MOST_REPORTS:
+                count, size = count + 1, size + len(self._waiting[count][0].reports)
+            group, self._waiting = self._waiting[:count], self._waiting[count:]
+            await self._commit(group)
+            self._is_busy = count > 1 or bool(self._waiting)
+
+    async def _commit(self, group: list[tuple[Batch, asyncio.Future[_Answer]]]) -> None:
+        try:
+            batches = [batch for batch, _ in group]
+            answers = await self._context.write(ingest.add, batches, time.time())
+        except Exception as error:
+            for each in group:
+                if len(group) == 1 or isinstance(error, OperationalError):
+                    each[1].set_exception(error)
+                else:  # one of them is at fault, and the others must not suffer
+                    await self._commit([each])
+        else:
+            for (_, future), answer in zip(group, answers, strict=True):
+                future.set_result(answer)
+
+
+INBOX = web.AppKey("inbox", Inbox)
+
+
+@operations.add("POST /reports", "report", body=Reports)
+async def post_reports(request: web.Request) -> Receipt:
+    """Stores reports, and answers after the commit. A repeat is accepted and changes nothing."""
+    caller, inbox = request[CALLER], request.app[INBOX]
+    batch = (await body_of(request, _RawReports)).reports
+    if len(batch) > limits.MOST_REPORTS:
+        raise refusal(web.HTTPBadRequest, f"send at most {limits.MOST_REPORTS} reports at a time")
+    reports, rejected = {}, []
+    for index, raw in enumerate(batch):
+        try:
+            reports[index] = _read(raw, caller)
+        except (ValueError, RecursionError) as error:
+            rejected.append(Rejection(index, str(error)))
+    sender = caller.worker or next((each.worker for each in reports.values()), "")
+    if inbox.posts.is_exceeded(sender):
+        most = request.app[CONTEXT].settings.rate_limit
+        raise too_often(f"a box may post {most:g} times a second")
+    inbox.posts.count(sender)
+    requests = await _store(inbox, reports, caller, rejected)
+    if requests is None:
+        request.app[DOORMAN].box_tokens.pop(caller.token_hash or "", None)
+        raise unknown_token("report")
+    return Receipt(len(batch) - len(rejected), rejected, requests)
+
+
+def _read(raw: msgspec.Raw, caller: Caller) -> Report:
+    if len(raw) > limits.LARGEST_REPORT:
+        raise ValueError(f"a report may have {limits.LARGEST_REPORT:,} bytes")
+    report = _decode_report(raw)
+    if report.version != REPORT_VERSION:
+        raise ValueError(f"version {report.version} is unknown; this server reads {REPORT_VERSION}")
+    if caller.worker not in (None, report.worker):
+        raise ValueError(f"this token is for {caller.worker} alone; run with --id {caller.worker}")
+    limits.check(report)
+    return report
+
+
+async def _store(
+    inbox: Inbox, reports: dict[int, Report], caller: Caller, rejected: list[Rejection]
+) -> _Answer:
+    """A report that cannot be stored is rejected, or its box would send it for ever."""
+    try:
+        return await inbox.store(Batch(list(reports.values()), caller.token_hash))
+    except (DataError, ValueError, ArithmeticError):
+        if len(reports) == 1:
+            rejected.append(Rejection(next(iter(reports)), "it has a value that cannot be stored"))
+            return []
+    answers = [await _store(inbox, dict([each]), caller, rejected) for each in reports.items()]
+    return answers[-1]

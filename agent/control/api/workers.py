@@ -1,0 +1,113 @@
+"""Routes about single workers."""
+
+import time
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+from sqlalchemy import Connection
+
+from agent.control.api.operations import Operations, found, query_of
+from agent.control.context import CONTEXT
+from agent.control.records import Event, PastIncident, Point, Worker
+from agent.control.storage import wishes, workers
+
+operations = Operations()
+
+
+class Limited(msgspec.Struct):
+    limit: Annotated[int, msgspec.Meta(ge=1, le=10080)] = 500
+
+
+class Paged(Limited):
+    cursor: str = ""
+    # Those that are retired, instead of the others.
+    retired: bool = False
+
+
+class WorkerPage(msgspec.Struct):
+    workers: list[Worker]
+    next: str | None
+
+
+class History(msgspec.Struct):
+    history: list[Point]
+
+
+class Incidents(msgspec.Struct):
+    incidents: list[PastIncident]
+
+
+class Timeline(msgspec.Struct):
+    events: list[Event]
+
+
+async def _known_id(request: web.Request) -> str:
+    name = request.match_info["id"]
+    found(await request.app[CONTEXT].read(workers.exists, name), "worker")
+    return name
+
+
+@operations.add("GET /workers", "read", query=Paged)
+async def list_workers(request: web.Request) -> WorkerPage:
+    """Workers by id, a page at a time."""
+    asked = query_of(request, Paged)
+
+    def read(connection: Connection) -> WorkerPage:
+        boxes = workers.fleet(connection, time.time()).values()
+        rest = [box for box in boxes if box.id > asked.cursor and box.retired == asked.retired]
+        page = rest[: asked.limit]
+        return WorkerPage(workers.whole(connection, page), page[-1].id if rest != page else None)
+
+    return await request.app[CONTEXT].read(read)
+
+
+@operations.add("GET /workers/{id}", "read")
+async def get_worker(request: web.Request) -> Worker:
+    """One worker."""
+
+    def read(connection: Connection) -> list[Worker]:
+        box = workers.fleet(connection, time.time()).get(request.match_info["id"])
+        return workers.whole(connection, [box] if box else [])
+
+    found(listed := await request.app[CONTEXT].read(read), "worker")
+    return listed[0]
+
+
+@operations.add("GET /workers/{id}/history", "read", query=Limited)
+async def get_history(request: web.Request) -> History:
+    """A point for each minute, oldest first."""
+    name, limit = await _known_id(request), query_of(request, Limited).limit
+    return History(await request.app[CONTEXT].read(workers.points, name, limit))
+
+
+@operations.add("GET /workers/{id}/incidents", "read", query=Limited)
+async def get_incidents(request: web.Request) -> Incidents:
+    """Its faults, newest first."""
+    name, limit = await _known_id(request), query_of(request, Limited).limit
+    return Incidents(await request.app[CONTEXT].read(workers.incidents_of, name, limit))
+
+
+@operations.add("GET /workers/{id}/timeline", "read", query=Limited)
+async def get_timeline(request: web.Request) -> Timeline:
+    """Its starts, changes of health, incidents and calibrations, newest first."""
+    name, limit = await _known_id(request), query_of(request, Limited).limit
+    return Timeline(await request.app[CONTEXT].read(workers.timeline, name, limit))
+
+
+@operations.add("POST /workers/{id}/recalibrate", "admin")
+async def recalibrate(request: web.Request) -> None:
+    """Asks the box to calibrate again. Its own --calibrate decides whether and when."""
+    await request.app[CONTEXT].write(wishes.ask_to_recalibrate, await _known_id(request))
+
+
+@operations.add("POST /workers/{id}/retire", "admin")
+async def retire(request: web.Request) -> None:
+    """Takes the box out of the fleet's lists, weights, comparisons and alerts."""
+    await request.app[CONTEXT].write(wishes.retire, await _known_id(request), time.time())
+
+
+@operations.add("POST /workers/{id}/restore", "admin")
+async def restore(request: web.Request) -> None:
+    """Brings a retired box back."""
+    await request.app[CONTEXT].write(wishes.retire, await _known_id(request), None)

@@ -1,0 +1,163 @@
+"""The pages that show the fleet. Each is read and rendered off the thread that takes reports."""
+
+import functools
+import math
+import re
+import time
+from importlib import resources
+from pathlib import Path
+
+from aiohttp import web
+from sqlalchemy import Connection
+
+from agent.control import overview
+from agent.control.alerting import alerts
+from agent.control.analysis.groups import by_cause, open_cases
+from agent.control.context import CONTEXT
+from agent.control.dashboard import figures, table
+from agent.control.dashboard.rendering import page
+from agent.control.dashboard.session import signed_in
+from agent.control.storage import silences, tokens, wishes, workers
+from agent.core import charts
+
+routes = web.RouteTableDef()
+_PLOTLY = resources.files("plotly").joinpath(charts.SCRIPT)
+_ROWS = 100
+_EVENTS, _TWINS, _MINUTES = 40, 12, 360
+
+
+def join_line(request: web.Request, token: str | None = None, worker: str | None = None) -> str:
+    known = request.app[CONTEXT].settings.tokens
+    shown = token or (known.report if known.made_report else None) or "…"
+    is_secure = request.secure or request.headers.get("X-Forwarded-Proto") == "https"
+    origin = f"{'https' if is_secure else 'http'}://{request.host}"
+    named = f" --id {worker}" if worker else ""
+    return (
+        f"ENGINEWATCH_TOKEN={shown} enginewatch run --log ENGINE.log --control-url {origin}{named}"
+    )
+
+
+@routes.get("/")
+@signed_in
+async def fleet(request: web.Request) -> web.Response:
+    def render(connection: Connection) -> web.Response:
+        everyone = list(workers.fleet(connection, time.time()).values())
+        boxes = [box for box in everyone if not box.retired]
+        rows, asked = table.select(everyone, request.query), request.query.get("page", "")
+        pages = max(1, math.ceil(len(rows) / _ROWS))
+        number = min(max(1, int(asked[:9])), pages) if asked.isdecimal() else 1
+        cases = [case for case in open_cases(boxes) if case.trouble.state != "slow"]
+        slow = sorted(
+            (box for box in boxes if box.standing and box.standing.slow),
+            key=lambda box: -((box.standing and box.standing.usd_lost_per_day) or 0),
+        )
+        return page(
+            request,
+            "fleet.html",
+            is_empty=not everyone,
+            boxes=boxes,
+            groups=by_cause(cases),
+            troubled=len({case.box.id for case in cases}),
+            slow=slow,
+            models=overview.describe_models(connection, boxes, ["e2e"]),
+            columns=table.COLUMNS,
+            choices=table.choices(everyone, request.query),
+            rows=rows[(number - 1) * _ROWS : number * _ROWS],
+            matching=len(rows),
+            number=number,
+            pages=pages,
+            is_paused=wishes.is_calibration_paused(connection),
+            join_line=join_line(request),
+        )
+
+    return await request.app[CONTEXT].read(render)
+
+
+@routes.get("/workers.csv")
+@signed_in
+async def fleet_csv(request: web.Request) -> web.Response:
+    def render(connection: Connection) -> str:
+        everyone = list(workers.fleet(connection, time.time()).values())
+        return table.as_csv(table.select(everyone, request.query))
+
+    return web.Response(text=await request.app[CONTEXT].read(render), content_type="text/csv")
+
+
+@routes.get("/workers/{id}")
+@signed_in
+async def worker(request: web.Request) -> web.Response:
+    name = request.match_info["id"]
+
+    def render(connection: Connection) -> web.Response:
+        now = time.time()
+        boxes = workers.fleet(connection, now)
+        if (box := boxes.get(name)) is None:
+            return page(request, "problem.html", 404, problem=f"No box has reported as {name}.")
+        twins = [
+            each
+            for each in boxes.values()
+            if box.rating and each.rating and each.rating.twins == box.rating.twins
+            if each is not box and not each.retired
+        ]
+        whole, *whole_twins = workers.whole(connection, [box, *twins[:_TWINS]])
+        return page(
+            request,
+            "worker.html",
+            box=box,
+            worker=whole,
+            curve=figures.load_curve(whole, whole_twins),
+            unneeded_styles=_plotly_style_ids(),
+            shown_twins=len(whole_twins),
+            traffic=figures.traffic(workers.points(connection, name, _MINUTES)),
+            events=workers.timeline(connection, name, _EVENTS),
+            silences=[each for each in silences.active(connection, now) if each.covers(box)],
+        )
+
+    return await request.app[CONTEXT].read(render)
+
+
+@routes.get("/incidents")
+@signed_in
+async def incidents(request: web.Request) -> web.Response:
+    def render(connection: Connection) -> web.Response:
+        now = time.time()
+        boxes = overview.in_service(connection, now)
+        return page(
+            request,
+            "incidents.html",
+            groups=overview.incident_groups(connection, boxes, now - overview.INCIDENT_SECONDS),
+            alerts=alerts.listed(connection),
+            has_webhooks=bool(request.app[CONTEXT].settings.webhooks),
+        )
+
+    return await request.app[CONTEXT].read(render)
+
+
+@routes.get("/manage")
+@signed_in
+async def manage(request: web.Request) -> web.Response:
+    def render(connection: Connection) -> web.Response:
+        return page(
+            request,
+            "manage.html",
+            is_paused=wishes.is_calibration_paused(connection),
+            silences=silences.active(connection, time.time()),
+            tokens=tokens.listed(connection),
+            join_line=request.app[CONTEXT].settings.tokens.report and join_line(request),
+        )
+
+    return await request.app[CONTEXT].read(render)
+
+
+@functools.cache
+def _plotly_style_ids() -> list[str]:
+    """Plotly adds inline styles for maps, which our policy forbids, unless their ids are taken."""
+    return re.findall(r'getElementById\("([0-9a-f]{64})"\)', _PLOTLY.read_text("utf-8"))
+
+
+@routes.get("/static/plotly.js")
+async def plotly(_: web.Request) -> web.FileResponse:
+    return web.FileResponse(str(_PLOTLY), headers={"Cache-Control": "max-age=86400"})
+
+
+routes.static("/static", Path(__file__).with_name("static"))

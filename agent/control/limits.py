@@ -1,0 +1,54 @@
+"""How much a client may send."""
+
+import time
+
+from agent.core.report import LONGEST_LABEL_KEY, LONGEST_LABEL_VALUE, MOST_LABELS, Report
+
+LARGEST_BODY = 8 * 1024 * 1024
+LARGEST_REPORT = 1024 * 1024
+MOST_REPORTS = 1000
+BODY_SECONDS = 30.0
+WRONG_TOKENS_PER_SECOND = 10.0
+_BURST_SECONDS = 5
+_MOST_CLIENTS = 100_000
+# From a nanosecond to 30,000 years.
+_BUCKETS = 1280
+
+
+class RateLimit:
+    """A token bucket for each client. Each replica keeps its own."""
+
+    def __init__(self, per_second: float) -> None:
+        self._cost = 1 / per_second
+        self._paid_until: dict[str, float] = {}
+
+    def is_exceeded(self, client: str) -> bool:
+        return self._paid_until.get(client, 0) > time.monotonic() + _BURST_SECONDS
+
+    def count(self, client: str) -> None:
+        if len(self._paid_until) > _MOST_CLIENTS:
+            self._paid_until.clear()
+        earlier = self._paid_until.get(client, 0)
+        self._paid_until[client] = max(earlier, time.monotonic()) + self._cost
+
+
+def check(report: Report) -> None:
+    """Raises ValueError for what would burden every view of the fleet."""
+    labels = report.status.labels
+    if len(labels) > MOST_LABELS or any(
+        len(key) > LONGEST_LABEL_KEY or len(value) > LONGEST_LABEL_VALUE
+        for key, value in labels.items()
+    ):
+        raise ValueError(
+            f"a report may have {MOST_LABELS} labels, with keys of {LONGEST_LABEL_KEY} characters "
+            f"and values of {LONGEST_LABEL_VALUE}"
+        )
+    for name, histogram in report.histograms.items():
+        if buckets := histogram.buckets:
+            counts = buckets.values()
+            indices_fit = -_BUCKETS <= min(buckets) <= max(buckets) <= _BUCKETS
+            if not (indices_fit and 0 <= min(counts) <= max(counts) < 2**63):
+                raise ValueError(f"histograms.{name[:32]} has a bucket out of range")
+    for name, coarse in report.scraped_histograms.items():
+        if not all(0 <= count < 2**63 for _, _, count in coarse.buckets):
+            raise ValueError(f"scraped_histograms.{name[:32]} has a count out of range")

@@ -1,0 +1,1 @@
+"""The database. Each function takes a connection, whose transaction is the caller's."""

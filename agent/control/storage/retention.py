@@ -1,0 +1,31 @@
+"""Drops what is too old to keep."""
+
+from sqlalchemy import Connection, delete, exists, select
+
+from agent.control.storage.database import lock
+from agent.control.storage.schema import epochs, events, history, incidents, silences, workers
+
+HISTORY_DAYS = 7.0
+INCIDENT_DAYS = 90
+_DAY = 86400
+
+
+def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS) -> None:
+    lock(connection, "prune")
+    oldest_point, oldest_incident = now - history_days * _DAY, now - INCIDENT_DAYS * _DAY
+    is_retired = exists().where(
+        epochs.c.worker == workers.c.id,
+        epochs.c.epoch == workers.c.epoch,
+        epochs.c.retired.is_not(None),
+    )
+    gone = select(workers.c.id).where(workers.c.last_seen < oldest_incident, is_retired)
+    names = connection.scalars(gone.limit(1000)).all()
+    for statement in (
+        delete(history).where(history.c.minute < int(oldest_point // 60)),
+        delete(incidents).where(incidents.c.time < oldest_incident),
+        delete(events).where(events.c.time < oldest_incident),
+        delete(silences).where(silences.c.until < now),
+        delete(workers).where(workers.c.id.in_(names)),
+        delete(epochs).where(epochs.c.worker.in_(names)),
+    ):
+        connection.execute(statement)

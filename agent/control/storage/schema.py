@@ -1,0 +1,114 @@
+"""The server's tables. A change here needs a migration, and a test holds the two together."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, String, Table, Text
+
+metadata = MetaData()
+
+# The latest report of each worker's current epoch.
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", String(128), primary_key=True),
+    Column("epoch", String(128), nullable=False),
+    Column("sequence", BigInteger, nullable=False),
+    Column("first_seen", Double, nullable=False),
+    Column("last_seen", Double, nullable=False),
+    Column("report_interval", Double, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("histograms", Text, nullable=False),
+    Column("scraped_histograms", Text),
+)
+# How far each epoch has come, which is how a repeat is known.
+epochs = Table(
+    "epochs",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("epoch", String(128), primary_key=True),
+    Column("sequence", BigInteger, nullable=False),
+    # Here, so that reading the fleet never touches a whole status.
+    Column("digest", Text),
+    # The id of the last request to recalibrate.
+    Column("recalibrate", String(32)),
+    Column("retired", Double),
+)
+# The last report of each minute, cut down to a few figures.
+history = Table(
+    "history",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("minute", BigInteger, primary_key=True, index=True),
+    Column("point", Text, nullable=False),
+)
+incidents = Table(
+    "incidents",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("epoch", String(128), primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("time", Double, nullable=False, index=True),
+    Column("kind", Text, nullable=False),
+    Column("fatal", Boolean, nullable=False),
+    Column("count", BigInteger, nullable=False),
+    Column("historical", Boolean, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("hint", Text, nullable=False),
+    Column("evidence", Text, nullable=False),
+)
+# Tokens that the server made for itself. It prints them at each start, so they are not hashed.
+own_tokens = Table(
+    "own_tokens",
+    metadata,
+    Column("role", String(16), primary_key=True),
+    Column("token", Text, nullable=False),
+)
+# A box's timeline, but for its incidents.
+events = Table(
+    "events",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("epoch", String(128), primary_key=True),
+    Column("sequence", BigInteger, primary_key=True),
+    Column("kind", String(32), primary_key=True),
+    Column("time", Double, nullable=False, index=True),
+    Column("text", Text, nullable=False),
+)
+box_tokens = Table(
+    "box_tokens",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("worker", String(128), nullable=False),
+    Column("hash", String(64), nullable=False, unique=True),
+    Column("created", Double, nullable=False),
+)
+# Those that are on.
+switches = Table("switches", metadata, Column("name", String(32), primary_key=True))
+# Those that are open.
+alerts = Table(
+    "alerts",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("topic", String(32), primary_key=True),
+    Column("opened", Double, nullable=False),
+    Column("cleared", Double),
+    Column("told", Boolean, nullable=False),
+    Column("trouble", Text, nullable=False),
+)
+silences = Table(
+    "silences",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("match", Text, nullable=False),
+    Column("until", Double, nullable=False),
+    Column("comment", Text, nullable=False),
+)
+# Notices on their way. A webhook is known by the hash of its URL.
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("webhook", String(64), nullable=False),
+    Column("created", Double, nullable=False),
+    Column("due", Double, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("notice", Text, nullable=False),
+)

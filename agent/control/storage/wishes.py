@@ -1,0 +1,38 @@
+"""What the operator has asked of the fleet. A box hears of it in the reply to its next report."""
+
+import secrets
+
+from sqlalchemy import Connection, delete, select, update
+
+from agent.control.storage.database import upsert
+from agent.control.storage.schema import epochs, switches, workers
+
+_PAUSED = "calibration_paused"
+_IS_PAUSED = select(switches.c.name).where(switches.c.name == _PAUSED)
+
+
+def is_calibration_paused(connection: Connection) -> bool:
+    return connection.scalar(_IS_PAUSED) is not None
+
+
+def pause_calibration(connection: Connection, paused: bool) -> None:
+    if paused:
+        upsert(connection, switches, [{"name": _PAUSED}])
+    else:
+        connection.execute(delete(switches).where(switches.c.name == _PAUSED))
+
+
+def ask_to_recalibrate(connection: Connection, name: str) -> bool:
+    """False if there is no such worker."""
+    return _set(connection, name, recalibrate=secrets.token_hex(8))
+
+
+def retire(connection: Connection, name: str, when: float | None) -> bool:
+    """None brings it back. So does a new epoch, which is a new box under the old id."""
+    return _set(connection, name, retired=when)
+
+
+def _set(connection: Connection, name: str, **values: object) -> bool:
+    current = select(workers.c.epoch).where(workers.c.id == name).scalar_subquery()
+    change = update(epochs).where(epochs.c.worker == name, epochs.c.epoch == current)
+    return bool(connection.execute(change.values(values)).rowcount)

@@ -1,0 +1,126 @@
+"""What a large fleet costs the control server, beside a bare handler that only stores."""
+
+import asyncio
+import itertools
+import random
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from agent.core.calibration import Calibration, Run, Sustained, Workload
+from agent.core.fold import Fold
+from agent.core.hardware import Gpu, Host, ProcessTree
+from agent.core.report import REPORT_VERSION, Report
+from agent.core.status import Health, LiveStatus
+from benchmarks.programs import TOKENS, Program, wait_for
+from parsers.events import Capacity, Described, Finished, Load, Ready, Stage, Starting
+
+WORKERS = 5000
+_ROUNDS, _CONNECTIONS = 6, 100
+_PAGES = ("/", "/api/v1/models", "/workers/box-7", "/api/v1/workers", "/metrics")
+
+
+def _template() -> bytes:
+    """The report of a calibrated box with two GPUs, after 20,000 requests of all lengths."""
+    dice, fold = random.Random(0), Fold(backend="tgi")
+    described = Described("@model", "3.3.6", 80, {"num_shard": 2, "dtype": "bfloat16"})
+    stages = (Stage(name, time=index) for index, name in enumerate(("config", "weights", "warmup")))
+    for event in (Starting(0), described, *stages, Capacity(400_000, 8192, 4096, 128), Ready(9)):
+        fold.apply(event)
+    for _ in range(20_000):
+        e2e, queue, each = (dice.lognormvariate(mean, 0.7) for mean in (1, -5, -4))
+        fold.apply(Finished(500, 200, e2e=e2e, queue=queue, time_per_token=each))
+    fold.apply(Load(20, 0, 0.4))
+    logged, latency = fold.status(), fold.histograms["e2e"].summary()
+    run = Run(succeeded=200, duration=3.4123, requests_per_second=58.6712, goodput=58.6712)
+    run.ttft = run.tpot = run.itl = run.e2e = latency
+    runs = [
+        msgspec.structs.replace(run, concurrency=level, output_tokens_per_second=93.712 * level)
+        for level in (1, 2, 4, 8, 16, 32, 40, 44, 48, 64, 128)
+    ]
+    held = Sustained(concurrency=48, output_tokens_per_second=1234.5, limited_by="throughput")
+    uuid = "GPU-8f6a1c2e-0000-4000-8000-0123456789ab"
+    gpu = Gpu(uuid, "NVIDIA H100 80GB HBM3", 85_520_809_984, 700.0, uuid, 0, "00000000:18:00.0")
+    status = LiveStatus(
+        **msgspec.structs.asdict(logged),
+        labels={"region": "eu-west", "rack": "r12"},
+        host=Host("host", 64, 2**39, 2**38, 0.2, 2**40, 2**39),
+        gpus=[gpu, gpu],
+        process=ProcessTree(1, 4, 2.1, 2**34),
+        price_per_hour=4.0,
+        health=Health("ok", "serving"),
+        calibration=Calibration(runs=runs, sustained=held, workload=Workload(256, 64), time=1),
+        sources=fold.sources(logged),
+    )
+    report = Report(
+        REPORT_VERSION, "@worker", "epoch", 987654321, 123456789.0, status, fold.histograms
+    )
+    return msgspec.json.encode({"reports": [report]})
+
+
+async def _post(url: str, template: bytes, rounds: range, per_second: float | None = None) -> None:
+    """One report a post, as sidecars send them."""
+    due, began = enumerate(itertools.product(rounds, range(WORKERS))), time.monotonic()
+
+    async def client(session: aiohttp.ClientSession) -> None:
+        for number, (sequence, box) in due:
+            if per_second:
+                await asyncio.sleep(began + number / per_second - time.monotonic())
+            body = template.replace(b"987654321", b"%d" % sequence, 1)
+            body = body.replace(b"123456789.0", b"%f" % time.time(), 1)
+            body = body.replace(b"@worker", b"box-%d" % box, 1)
+            body = body.replace(b"@model", b"model-%d" % (box % 10), 1)
+            body = body.replace(b"1234.5,", b"%d," % (4400 + box % 200 if box % 100 else 2700), 1)
+            async with session.post(f"{url}/api/v1/reports", data=body) as reply:
+                if not (await reply.read()).startswith(b'{"accepted":1'):
+                    raise SystemExit(f"a report was not taken: {await reply.text()}")
+
+    headers = {"Authorization": f"Bearer {TOKENS['ENGINEWATCH_TOKEN']}"}
+    async with aiohttp.ClientSession(headers=headers) as session:
+        await asyncio.gather(*(client(session) for _ in range(_CONNECTIONS)))
+
+
+def _rate(server: Program, template: bytes) -> float:
+    wait_for(lambda: server.get("/healthz"))
+    asyncio.run(_post(server.url, template, range(1)))
+    before = server.cpu_seconds
+    asyncio.run(_post(server.url, template, range(1, 1 + _ROUNDS)))
+    return WORKERS * _ROUNDS / (server.cpu_seconds - before)
+
+
+def _seconds(server: Program, path: str) -> float:
+    began = time.monotonic()
+    if server.get(path) is None:
+        raise SystemExit(f"{path} did not answer")
+    return time.monotonic() - began
+
+
+def measure(folder: Path) -> Iterator[tuple[str, str]]:
+    template = _template()
+    bare = Program(folder / "bare.db", command=[sys.executable, "-m", "benchmarks.bare_server"])
+    server = Program("server", "--db", folder / "fleet.db")
+    try:
+        least, ours = _rate(bare, template), _rate(server, template)
+        yield f"bare handler, reports of {len(template):,} bytes", f"{least:,.0f} per CPU-second"
+        yield "server on SQLite", f"{ours:,.0f} per CPU-second, {ours / least:.2f}x the bare one"
+        last = server.get(f"/api/v1/workers/box-{WORKERS - 1}")
+        if last is None or last.json()["sequence"] != _ROUNDS:
+            raise SystemExit("reports were lost; the speed would mean nothing")
+        with ThreadPoolExecutor(1) as pool:
+            reporting = _post(server.url, template, range(100, 104), per_second=WORKERS / 5)
+            load = pool.submit(asyncio.run, reporting)
+            times = {path: [_seconds(server, path) for _ in range(5)] for path in _PAGES}
+            load.result()
+        for path, seconds in times.items():
+            figure = f"median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s"
+            yield f"{path}, {WORKERS:,} boxes reporting each 5 s", figure
+        yield "the server's peak RSS", f"{server.peak_mebibytes:.0f} MiB"
+    finally:
+        bare.kill()
+        server.kill()

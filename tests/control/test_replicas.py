@@ -1,0 +1,98 @@
+"""Two real servers on one PostgreSQL."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import requests
+from aiohttp import web
+
+from tests.control.reports import OOM, report, serving
+from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, bearer, http, wait_for
+
+BOXES, MOST_REPORTS = 8, 5000
+
+
+def test_one_of_two_is_killed_under_load(programs, servers, postgres):
+    notices, stop, recovered = [], threading.Event(), threading.Event()
+
+    async def receive(request):
+        notices.append(await request.json())
+        return web.Response()
+
+    options = ("--db", postgres.new_database(), "--webhook", servers.scripted(receive))
+    doomed, survivor = (
+        programs.server(*options, "--alert-wait", 0.5, "--rate-limit", 1e6) for _ in range(2)
+    )
+    urls, accepted = [doomed.url, survivor.url], [0] * BOXES
+
+    def box(index):
+        """As a sidecar behind a load balancer: it sends each report until it is taken."""
+        turns = itertools.cycle(urls[:: 1 if index % 2 else -1])
+        while not stop.is_set() and accepted[index] < MOST_REPORTS:
+            number = accepted[index] + 1
+            status = OOM if index < 4 and not recovered.is_set() else serving()
+            status = {**status, "requests": {"finished": number}}
+            incidents = [{"number": number, "kind": "timeout"}]
+            body = {
+                "reports": [
+                    report(number, worker=f"box-{index}", status=status, incidents=incidents)
+                ]
+            }
+            try:
+                reply = http.post(
+                    f"{next(turns)}/api/v1/reports",
+                    json=body,
+                    headers=bearer(TOKEN),
+                    timeout=PATIENCE,
+                )
+            except requests.RequestException:
+                continue
+            accepted[index] += reply.json()["accepted"]
+
+    def told(status):
+        return sorted(
+            name
+            for each in notices
+            if each["status"] == status
+            for group in each["groups"]
+            for name in group["workers"]
+        )
+
+    failing = [f"box-{index}" for index in range(4)]
+    with ThreadPoolExecutor(BOXES) as pool:
+        try:
+            boxes = [pool.submit(box, index) for index in range(BOXES)]
+            wait_for(lambda: len(told("firing")) >= 4)
+            # Past the instant between a webhook's answer and its record, where a kill would repeat it.
+            for action in (doomed.kill, recovered.set):
+                enough = min(accepted) + 20
+                wait_for(lambda enough=enough: min(accepted) >= enough)
+                action()
+            wait_for(lambda: len(told("resolved")) >= 4)
+        finally:
+            stop.set()
+    assert [each.result() for each in boxes] == [None] * BOXES
+    assert told("firing") == told("resolved") == failing
+    for index, count in enumerate(accepted):
+        path = f"/api/v1/workers/box-{index}"
+        assert survivor.get(path).json()["status"]["requests"]["finished"] == count
+        assert len(survivor.get(f"{path}/incidents?limit=10000").json()["incidents"]) == count
+
+
+def test_replicas_share_tokens_sessions_and_revocations(programs, postgres):
+    database = postgres.new_database()
+    one, other = (programs.server("--db", database, env={}) for _ in range(2))
+    admin = bearer(one.says(r"\?token=(\S+)")[1])
+    assert admin == bearer(other.says(r"\?token=(\S+)")[1]) != bearer(ADMIN_TOKEN)
+    cookies = requests.get(one.says(r"dashboard at (\S+)")[1], proxies={"http": ""}).cookies
+    assert requests.get(other.url, cookies=cookies, proxies={"http": ""}).status_code == 200
+    issued = http.post(f"{one.url}/api/v1/tokens", json={"worker": "box"}, headers=admin).json()
+
+    def post():
+        body, headers = {"reports": [report()]}, bearer(issued["token"])
+        return http.post(f"{other.url}/api/v1/reports", json=body, headers=headers).status_code
+
+    assert post() == 200
+    http.delete(f"{one.url}/api/v1/tokens/{issued['id']}", headers=admin)
+    assert post() == 401

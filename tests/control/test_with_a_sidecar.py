@@ -1,0 +1,43 @@
+import trustme
+
+from tests.support.logs import append, tgi_start
+from tests.support.programs import ADMIN_TOKEN, bearer, http, wait_for
+
+
+def test_tls_with_a_private_ca(programs, tmp_path):
+    authority, chain, ca = trustme.CA(), tmp_path / "chain.pem", tmp_path / "ca.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(chain)
+    authority.cert_pem.write_to_path(ca)
+    append(tmp_path / "engine.log", tgi_start())
+    server = programs.server("--tls-cert", chain)
+    options = ("--log", tmp_path / "engine.log", "--id", "box", "--control-url", server.url)
+    distrustful = programs.sidecar(*options)
+    distrustful.says("certificate.*--ca-file")
+    distrustful.stop()
+    programs.sidecar(*options, "--ca-file", ca)
+    asking = {"headers": bearer(ADMIN_TOKEN), "verify": str(ca)}
+    wait_for(lambda: http.get(f"{server.url}/api/v1/workers/box", **asking).ok)
+    assert (
+        "Secure"
+        in http.get(f"{server.url}/?token={ADMIN_TOKEN}", verify=str(ca)).headers["Set-Cookie"]
+    )
+
+
+def test_a_pause_holds_a_new_box_back_and_a_request_recalibrates_it(programs, servers):
+    server, engine = programs.server(), servers.simulated("tgi")
+
+    def send(method, path, **body):
+        http.request(method, f"{server.url}/api/v1{path}", json=body, headers=bearer(ADMIN_TOKEN))
+
+    send("PUT", "/calibration", paused=True)
+    options = ("--id", "box", "--control-url", server.url, "--engine-url", engine.url)
+    programs.sidecar(
+        "--log", engine.log_path, *options, "--max-concurrency", 1, "--output-tokens", 2
+    )
+    server.until("box", lambda status: "paused" in (status["calibration_note"] or ""))
+    assert engine.most_open == 0
+    send("PUT", "/calibration", paused=False)
+    first = server.until("box", lambda status: status["calibration"])["calibration"]
+    send("POST", "/workers/box/recalibrate")
+    server.until("box", lambda status: status["calibration"]["time"] > first["time"])
+    assert not server.get("/api/v1/workers/box").json()["recalibration_pending"]
