@@ -5,6 +5,7 @@ import sqlite3
 import sys
 
 import orjson
+import uvloop
 from aiohttp import web
 
 _LINGER = 0.01
@@ -35,7 +36,9 @@ def main(database: str, address: str) -> None:
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", take)
     host, port = address.split(":")
-    web.run_app(app, host=host, port=int(port), print=None, access_log=None)
+    web.run_app(
+        app, host=host, port=int(port), loop=uvloop.new_event_loop(), print=None, access_log=None
+    )
 
 
 if __name__ == "__main__":

@@ -19,10 +19,12 @@ from agent.core.hardware import Gpu, Host, ProcessTree
 from agent.core.report import REPORT_VERSION, Report
 from agent.core.status import Health, LiveStatus
 from benchmarks.programs import TOKENS, Program, wait_for
-from parsers.events import Capacity, Described, Finished, Load, Ready, Stage, Starting
+from parsers.events import Capacity, Described, Event, Finished, Load, Ready, Stage, Starting
 
 WORKERS = 5000
-_ROUNDS, _CONNECTIONS = 6, 100
+# A minute of reports, so that what is written once a minute is in the figure.
+_ROUNDS, _CONNECTIONS = 12, 100
+_FIRST_TIME = time.time() - 3600
 _PAGES = ("/", "/api/v1/models", "/workers/box-7", "/api/v1/workers", "/metrics")
 
 
@@ -31,7 +33,8 @@ def _template() -> bytes:
     dice, fold = random.Random(0), Fold(backend="tgi")
     described = Described("@model", "3.3.6", 80, {"num_shard": 2, "dtype": "bfloat16"})
     stages = (Stage(name, time=index) for index, name in enumerate(("config", "weights", "warmup")))
-    for event in (Starting(0), described, *stages, Capacity(400_000, 8192, 4096, 128), Ready(9)):
+    start: list[Event] = [Starting(0), described, *stages, Capacity(400_000, 8192, 4096, 128)]
+    for event in (*start, Ready(9)):
         fold.apply(event)
     for _ in range(20_000):
         e2e, queue, each = (dice.lognormvariate(mean, 0.7) for mean in (1, -5, -4))
@@ -73,9 +76,13 @@ async def _post(url: str, template: bytes, rounds: range, per_second: float | No
             if per_second:
                 await asyncio.sleep(began + number / per_second - time.monotonic())
             body = template.replace(b"987654321", b"%d" % sequence, 1)
-            body = body.replace(b"123456789.0", b"%f" % time.time(), 1)
+            body = body.replace(b"123456789.0", b"%f" % (_FIRST_TIME + 5 * sequence), 1)
             body = body.replace(b"@worker", b"box-%d" % box, 1)
             body = body.replace(b"@model", b"model-%d" % (box % 10), 1)
+            body = body.replace(b'"count":20000', b'"count":%d' % (20_000 + 25 * sequence), 3)
+            # Real rows change in length, so SQLite cannot skip their unchanged pages.
+            body = body.replace(b'"read":0', b'"read":%d' % 10 ** (sequence % 2), 1)
+            body = body.replace(b"3.4123", b"3.%d" % box, 1)  # a curve of its own
             body = body.replace(b"1234.5,", b"%d," % (4400 + box % 200 if box % 100 else 2700), 1)
             async with session.post(f"{url}/api/v1/reports", data=body) as reply:
                 if not (await reply.read()).startswith(b'{"accepted":1'):
@@ -113,7 +120,9 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
         if last is None or last.json()["sequence"] != _ROUNDS:
             raise SystemExit("reports were lost; the speed would mean nothing")
         with ThreadPoolExecutor(1) as pool:
-            reporting = _post(server.url, template, range(100, 104), per_second=WORKERS / 5)
+            reporting = _post(
+                server.url, template, range(1 + _ROUNDS, 5 + _ROUNDS), per_second=WORKERS / 5
+            )
             load = pool.submit(asyncio.run, reporting)
             times = {path: [_seconds(server, path) for _ in range(5)] for path in _PAGES}
             load.result()

@@ -196,7 +196,7 @@ def _real(folder: Path) -> Iterator[tuple[str, str]]:
         for name, each in ratios.items():
             yield (
                 f"real llama-server, 4 at once, beside {name}",
-                f"{statistics.median(each):.3f}x its throughput ({min(each):.2f} to {max(each):.2f})",
+                f"{statistics.median(each):.3f}x its figure ({min(each):.2f} to {max(each):.2f})",
             )
     finally:
         os.sched_setaffinity(0, cores)

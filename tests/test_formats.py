@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+from agent.control import overview
 from agent.control.storage import workers
 from agent.control.storage.database import open_database
 from tests.support.logs import append, tgi_start, tgi_success
@@ -52,11 +53,14 @@ def test_a_server_s_database_of_revision_0001(programs, tmp_path):
     assert status["failure"]["kind"] == "oom"
     assert status["calibration"]["sustained"]["output_tokens_per_second"] == 136.893
     assert server.get("/api/v1/workers/sim-box/history").json()["history"][-1]["phase"] == "failed"
+    assert server.get("/api/v1/models").json()["models"][0]["workers"] == 1
     assert "out of memory" in server.get("/workers/sim-box").text
 
 
-def test_the_incidents_of_revision_0001(tmp_path):
-    """Without a server, which would drop them once they are 90 days old."""
+def test_the_incidents_and_histograms_of_revision_0001(tmp_path):
+    """Without a server, which would drop incidents once they are 90 days old."""
     restore("server-0001.sql", tmp_path / "server.db")
     with open_database(str(tmp_path / "server.db")).connect() as connection:
         assert [each.kind for each in workers.incidents_of(connection, "sim-box", 9)] == ["oom"]
+        (model,) = overview.describe_models(connection, overview.in_service(connection, 0), ["e2e"])
+    assert model.latency["e2e"].count == 6

@@ -1,11 +1,13 @@
 """Runs the control server, and tells its owner how to sign in and how to join a box."""
 
 import asyncio
+import gc
 import signal
 import socket
 import ssl
 from pathlib import Path
 
+import uvloop
 from aiohttp import web
 
 from agent.cli import secrets
@@ -75,7 +77,10 @@ def serve(
         )
     if not (tls or is_loopback(address.host)):
         say("tokens travel in clear; use --tls-cert, or a TLS proxy.")
-    asyncio.run(_run(make_app(database, settings._replace(tokens=tokens), say), listener, tls))
+    # Reports and views make many small objects and few cycles, so collecting often is wasted.
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 10)
+    uvloop.run(_run(make_app(database, settings._replace(tokens=tokens), say), listener, tls))
 
 
 async def _run(app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None) -> None:

@@ -102,6 +102,9 @@ class Digest(_Part):
     rating: Rating | None = None
     # The latest is last, and may be stale.
     ratings: list[Rating] = []
+    # Of what is stored apart: the load curve's checksum, and the histograms' minute and count.
+    curve: int | None = None
+    histograms: tuple[int, float] | None = None
     clues: Clues = msgspec.field(default_factory=Clues)
 
 

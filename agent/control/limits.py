@@ -11,8 +11,6 @@ BODY_SECONDS = 30.0
 WRONG_TOKENS_PER_SECOND = 10.0
 _BURST_SECONDS = 5
 _MOST_CLIENTS = 100_000
-# From a nanosecond to 30,000 years.
-_BUCKETS = 1280
 
 
 class RateLimit:
@@ -43,12 +41,3 @@ def check(report: Report) -> None:
             f"a report may have {MOST_LABELS} labels, with keys of {LONGEST_LABEL_KEY} characters "
             f"and values of {LONGEST_LABEL_VALUE}"
         )
-    for name, histogram in report.histograms.items():
-        if buckets := histogram.buckets:
-            counts = buckets.values()
-            indices_fit = -_BUCKETS <= min(buckets) <= max(buckets) <= _BUCKETS
-            if not (indices_fit and 0 <= min(counts) <= max(counts) < 2**63):
-                raise ValueError(f"histograms.{name[:32]} has a bucket out of range")
-    for name, coarse in report.scraped_histograms.items():
-        if not all(0 <= count < 2**63 for _, _, count in coarse.buckets):
-            raise ValueError(f"scraped_histograms.{name[:32]} has a count out of range")

@@ -27,7 +27,7 @@ def describe_models(
     grouped = models.by_model(boxes)
     merged = {name: MergedLatency(latencies) for name in grouped}
     of_box = {box.id: merged[box.digest.model] for box in boxes if not box.silent}
-    for name, logged, scraped in workers.histograms(connection) if latencies else ():
+    for name, logged, scraped in workers.latencies(connection) if latencies else ():
         if name in of_box:
             of_box[name].add(logged, scraped)
     return [

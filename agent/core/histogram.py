@@ -1,6 +1,7 @@
 """The one histogram: exponential buckets that merge by addition."""
 
 from math import ceil, log2
+from typing import Annotated
 
 import msgspec
 
@@ -8,6 +9,8 @@ import msgspec
 BUCKETS_PER_DOUBLING = 32
 _ZERO_BUCKET = -30 * BUCKETS_PER_DOUBLING  # a nanosecond or less
 _SMALLEST = 2.0**-30
+# Bounded so that whatever decodes also fits a database column.
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Latency(msgspec.Struct, omit_defaults=True):
@@ -23,7 +26,7 @@ class Latency(msgspec.Struct, omit_defaults=True):
 
 
 class Histogram(msgspec.Struct):
-    buckets: dict[int, int] = {}
+    buckets: dict[int, Count] = {}
     sum: float = 0.0
 
     @property

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from agent.core.histogram import Histogram
+from agent.core.histogram import Count, Histogram
 from agent.core.scraped import CoarseHistogram
 from agent.core.status import LiveStatus
 
@@ -12,24 +12,23 @@ REPORT_VERSION = 1
 MOST_LABELS, LONGEST_LABEL_KEY, LONGEST_LABEL_VALUE = 64, 64, 256
 WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
 
-# Bounded so that whatever decodes also fits a database column and a date.
-Counter = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 # The last part keeps $ from matching before a final line break.
 WorkerId = Annotated[str, msgspec.Meta(pattern=rf"^{WORKER_ID}$(?!\n)")]
+# Bounded so that whatever decodes also fits a date.
 UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
 
 
 class Incident(msgspec.Struct):
     """One fault. A later report may refine it under the same number."""
 
-    number: Counter
+    number: Count
     kind: str
     message: str = ""
     hint: str = ""
     evidence: list[str] = []
     fatal: bool = False
     # A fault that the engine survives is one incident with its repeats.
-    count: Counter = 1
+    count: Count = 1
     # When the sidecar read it.
     time: UnixTime | None = None
     # It was already in the log when the sidecar started.
@@ -41,8 +40,8 @@ class Report(msgspec.Struct):
 
     version: int
     worker: WorkerId
-    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | Counter
-    sequence: Counter
+    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | Count
+    sequence: Count
     time: UnixTime
     status: LiveStatus
     histograms: dict[str, Histogram] = {}

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from agent.core.histogram import BUCKETS_PER_DOUBLING, Histogram, Latency
+from agent.core.histogram import BUCKETS_PER_DOUBLING, Count, Histogram, Latency
 from agent.core.status import CurrentLoad
 
 
@@ -40,7 +40,7 @@ class CoarseHistogram(msgspec.Struct):
     """Adds up scraped histograms, whose bounds may change with the engine's version."""
 
     # Each is a bucket's lower bound, its upper one (None for no bound) and its count.
-    buckets: list[tuple[float, float | None, int]] = []
+    buckets: list[tuple[float, float | None, Count]] = []
     sum: float = 0.0
 
     def add(self, now: Buckets, before: Buckets | None) -> None:

@@ -134,3 +134,17 @@ def test_fleet_percentiles_are_of_all_requests_and_no_mean_of_boxes(api):
         True,
         None,
     )
+
+
+def test_stored_histograms_lag_by_at_most_a_hundredth_or_a_minute(store):
+    def merged_after(now, count):
+        (histogram := Histogram()).observe(*[1.0] * count)
+        latency = {"e2e": msgspec.to_builtins(histogram.summary())}
+        store.add(
+            now, status=serving(latency=latency), histograms={"e2e": msgspec.to_builtins(histogram)}
+        )
+        (model,) = store.do(overview.describe_models, list(store.fleet(now).values()), ["e2e"])
+        return model.latency["e2e"].count
+
+    reports = ((600, 1000), (605, 1005), (610, 1020), (615, 1021), (660, 1021))
+    assert [merged_after(*each) for each in reports] == [1000, 1000, 1020, 1020, 1021]

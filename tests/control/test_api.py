@@ -9,7 +9,7 @@ from agent.control.context import Tokens
 from agent.control.digest import digest_of
 from agent.control.storage import ingest
 from agent.control.storage.schema import box_tokens
-from tests.control.reports import report
+from tests.control.reports import report, serving
 from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http, wait_for
 
 READING = [
@@ -64,10 +64,11 @@ def test_a_new_epoch_replaces_the_totals_and_the_old_one_cannot_return(api):
         (report(time=1e300), "time"),
         (report(status={"labels": dict.fromkeys(map(str, range(65)), "")}), "64 labels"),
         (report(status={"advice": ["x" * 1000] * 1100}), "1,048,576 bytes"),
-        (report(histograms={"e2e": {"buckets": {10**9: 1}}}), "out of range"),
+        (report(histograms={"e2e": {"buckets": {1: -1}}}), "histograms"),
+        (report(status={"calibration": {"runs": [{"failed": "x"}]}}), "calibration.runs"),
         ("text", "object"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_report_is_named_and_the_rest_is_taken(api, bad, words):
     receipt = api.post(bad, report(finished=4, from_a_later_release=True)).json()
@@ -128,8 +129,10 @@ def test_nothing_in_one_report_can_spoil_the_fleet_s_view(api):
         "advertise_url": "http://[",
     }
     incidents = [{"number": 1, "kind": nul, "message": nul}]
+    histograms = {"e2e": {"buckets": {10**15: 1}}, "ttft": {"buckets": {-(10**15): 1, 3: 2**62}}}
     receipt = api.post(
-        report(worker="odd", epoch=nul, status=status, incidents=incidents), report()
+        report(worker="odd", epoch=nul, status=status, incidents=incidents, histograms=histograms),
+        report(),
     )
     assert receipt.json()["accepted"] == 2
     for path in (
@@ -236,3 +239,14 @@ def test_only_advertised_sidecars_are_targets(api):
     own = {"label___address__": "x", "label_a_b": "c"}
     labels = {"__scheme__": "https", "__metrics_path__": "/a/metrics", "worker": "box", **own}
     assert api.get("/api/v1/targets").json() == [{"targets": ["box:9477"], "labels": labels}]
+
+
+def test_a_load_curve_is_replaced_with_its_calibration(api):
+    def shown_after(number, rate, **more):
+        api.post(report(number, status=serving(rate), **more))
+        calibration = api.get("/api/v1/workers/box").json()["status"]["calibration"]
+        return calibration and calibration["runs"][-1]["output_tokens_per_second"]
+
+    rates = [100, 100, 200, None, 200]
+    assert [shown_after(number, rate) for number, rate in enumerate(rates)] == rates
+    assert shown_after(0, 100, epoch="second") == 100

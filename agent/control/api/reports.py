@@ -11,6 +11,7 @@ from agent.control import limits
 from agent.control.api.operations import CALLER, Operations, body_of
 from agent.control.auth import DOORMAN, Caller, refusal, too_often, unknown_token
 from agent.control.context import CONTEXT, Context
+from agent.control.decoding import LazyReport
 from agent.control.storage import ingest
 from agent.control.storage.ingest import Batch
 from agent.core.report import REPORT_VERSION, Receipt, Rejection, Report, Request
@@ -19,7 +20,7 @@ operations = Operations()
 # A commit costs as much as several reports, so a busy server lets some gather.
 _LINGER = 0.01
 _Answer = list[Request] | None
-_decode_report = msgspec.json.Decoder(Report).decode
+_decode_report = msgspec.json.Decoder(LazyReport).decode
 
 
 class Reports(msgspec.Struct):
@@ -117,9 +118,11 @@ async def _store(
     """A report that cannot be stored is rejected, or its box would send it for ever."""
     try:
         return await inbox.store(Batch(list(reports.values()), caller.token_hash))
-    except (DataError, ValueError, ArithmeticError):
-        if len(reports) == 1:
-            rejected.append(Rejection(next(iter(reports)), "it has a value that cannot be stored"))
+    except (DataError, ValueError, ArithmeticError) as error:
+        if len(reports) <= 1:
+            reason = str(error) if isinstance(error, ValueError) else "it cannot be stored"
+            rejected.extend(Rejection(index, reason) for index in reports)
             return []
-    answers = [await _store(inbox, dict([each]), caller, rejected) for each in reports.items()]
-    return answers[-1]
+    listed, half = list(reports.items()), len(reports) // 2
+    await _store(inbox, dict(listed[:half]), caller, rejected)
+    return await _store(inbox, dict(listed[half:]), caller, rejected)

@@ -9,9 +9,17 @@ from sqlalchemy import Connection, Table, and_, bindparam, select
 
 from agent.control.digest import Digest, digest_of
 from agent.control.records import Point, is_silent
-from agent.control.storage import tokens, wishes
+from agent.control.storage import bulky, tokens, wishes
 from agent.control.storage.database import as_json, lock, storable, upsert
-from agent.control.storage.schema import epochs, events, history, incidents, workers
+from agent.control.storage.schema import (
+    curves,
+    epochs,
+    events,
+    histograms,
+    history,
+    incidents,
+    workers,
+)
 from agent.core.report import Report, Request
 from agent.core.wording import describe_sustained, duration
 
@@ -89,6 +97,8 @@ class _Intake:
         self._latest: dict[str, Report] = {}
         # By primary key, since one statement may change a row only once.
         self._rows: dict[Table, dict[object, dict[str, Any]]] = {
+            curves: {},
+            histograms: {},
             history: {},
             incidents: {},
             events: {},
@@ -111,13 +121,15 @@ class _Intake:
         if current and is_earlier and not is_silent(known.last_seen, known.interval, now):
             self._note_rival(report, current)
             return
-        before = epoch.digest
+        before, shown = epoch.digest, current.digest if current else None
         digest = epoch.digest = digest_of(report, before, sent)
-        if is_new and current and current.digest:
-            earlier = [each for each in current.digest.ratings if each not in digest.ratings]
+        if is_new and shown:
+            earlier = [each for each in shown.ratings if each not in digest.ratings]
             digest.ratings = [*earlier[-5:], *digest.ratings]
             if digest.health.state in ("unknown", "loading"):  # which shows no recovery yet
-                digest.trouble = current.digest.trouble
+                digest.trouble = shown.trouble
+        for table, row in bulky.changed_rows(report, digest, shown if current is epoch else None):
+            self._rows[table][name] = row
         known.current, known.last_seen, known.interval = epoch, now, report.interval
         self._latest[name] = report
         self._add_point(report, digest, sent)
@@ -151,9 +163,7 @@ class _Intake:
                 "first_seen": self._now,
                 "last_seen": self._now,
                 "report_interval": report.interval,
-                "status": as_json(report.status),
-                "histograms": as_json(report.histograms),
-                "scraped_histograms": as_json(report.scraped_histograms),
+                "status": as_json(bulky.without_curve(report.status)),
             }
             for name, report in self._latest.items()
         ]

@@ -3,7 +3,16 @@
 from sqlalchemy import Connection, delete, exists, select
 
 from agent.control.storage.database import lock
-from agent.control.storage.schema import epochs, events, history, incidents, silences, workers
+from agent.control.storage.schema import (
+    curves,
+    epochs,
+    events,
+    histograms,
+    history,
+    incidents,
+    silences,
+    workers,
+)
 
 HISTORY_DAYS = 7.0
 INCIDENT_DAYS = 90
@@ -26,6 +35,8 @@ def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS
         delete(events).where(events.c.time < oldest_incident),
         delete(silences).where(silences.c.until < now),
         delete(workers).where(workers.c.id.in_(names)),
+        delete(curves).where(curves.c.worker.in_(names)),
+        delete(histograms).where(histograms.c.worker.in_(names)),
         delete(epochs).where(epochs.c.worker.in_(names)),
     ):
         connection.execute(statement)

@@ -15,8 +15,20 @@ workers = Table(
     Column("last_seen", Double, nullable=False),
     Column("report_interval", Double, nullable=False),
     Column("status", Text, nullable=False),
-    Column("histograms", Text, nullable=False),
-    Column("scraped_histograms", Text),
+)
+# These two are apart from the status, since they are large and are written less often.
+curves = Table(
+    "curves",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("runs", Text, nullable=False),
+)
+histograms = Table(
+    "histograms",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("logged", Text, nullable=False),
+    Column("scraped", Text, nullable=False),
 )
 # How far each epoch has come, which is how a repeat is known.
 epochs = Table(

@@ -1,15 +1,24 @@
 """Reads what the boxes have reported."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, and_, select
+from sqlalchemy import ColumnElement, Connection, Row, and_, select
 
 from agent.control.analysis.twins import compare
 from agent.control.digest import Digest, digest_of
 from agent.control.records import Box, Event, PastIncident, Point, Worker, box_of
-from agent.control.storage.schema import epochs, events, history, incidents, workers
+from agent.control.storage.schema import (
+    curves,
+    epochs,
+    events,
+    histograms,
+    history,
+    incidents,
+    workers,
+)
+from agent.core.calibration import Run
 from agent.core.report import REPORT_VERSION, Report
 from agent.core.status import LiveStatus
 
@@ -50,14 +59,15 @@ def exists(connection: Connection, name: str) -> bool:
 def whole(connection: Connection, boxes: Sequence[Box]) -> list[Worker]:
     columns = workers.c["id", "epoch", "sequence", "first_seen", "status"]
     named = workers.c.id.in_([box.id for box in boxes])
-    query = select(*columns, epochs.c.recalibrate).select_from(_CURRENT).where(named)
+    query = select(*columns, epochs.c.recalibrate, curves.c.runs).where(named)
+    query = query.select_from(_CURRENT.outerjoin(curves, curves.c.worker == workers.c.id))
     rows = {row.id: row for row in connection.execute(query)}
     return [_worker(box, rows[box.id]) for box in boxes if box.id in rows]
 
 
-def histograms(connection: Connection) -> Iterator[tuple[str, str, str | None]]:
+def latencies(connection: Connection) -> Sequence[Row[str, str, str]]:
     """Each worker's id, and its logged and scraped histograms as JSON."""
-    yield from connection.execute(select(*workers.c["id", "histograms", "scraped_histograms"]))
+    return connection.execute(select(histograms)).all()
 
 
 def points(connection: Connection, name: str, limit: int) -> list[Point]:
@@ -104,6 +114,8 @@ def _first_digest(connection: Connection, name: str, last_seen: float) -> Digest
 
 def _worker(box: Box, row: Any) -> Worker:
     status = _decode_status(row.status)
+    if status.calibration and row.runs:  # a status of revision 0001 has its own
+        status.calibration.runs = msgspec.json.decode(row.runs, type=list[Run])
     if box.silent:
         status.health = box.health
     return Worker(

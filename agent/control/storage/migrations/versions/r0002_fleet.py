@@ -1,4 +1,4 @@
-"""Digests and wishes for each epoch, timelines, tokens for single boxes, and alerts."""
+"""Digests and wishes, tables for curves and histograms, timelines, box tokens and alerts."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, String, Text
@@ -11,7 +11,15 @@ def upgrade() -> None:
     op.add_column("epochs", Column("digest", Text))
     op.add_column("epochs", Column("recalibrate", String(32)))
     op.add_column("epochs", Column("retired", Double))
-    op.add_column("workers", Column("scraped_histograms", Text))
+    op.create_table(
+        "histograms",
+        Column("worker", String(128), primary_key=True),
+        Column("logged", Text, nullable=False),
+        Column("scraped", Text, nullable=False),
+    )
+    op.execute("INSERT INTO histograms SELECT id, histograms, '{}' FROM workers")
+    with op.batch_alter_table("workers") as workers:
+        workers.drop_column("histograms")
     op.create_table(
         "events",
         Column("worker", String(128), primary_key=True),
@@ -27,6 +35,11 @@ def upgrade() -> None:
         Column("worker", String(128), nullable=False),
         Column("hash", String(64), nullable=False, unique=True),
         Column("created", Double, nullable=False),
+    )
+    op.create_table(
+        "curves",
+        Column("worker", String(128), primary_key=True),
+        Column("runs", Text, nullable=False),
     )
     op.create_table("switches", Column("name", String(32), primary_key=True))
     op.create_table(

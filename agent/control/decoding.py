@@ -1,0 +1,38 @@
+"""Decodes reports. Their load curves and histograms are most of them, and mostly stay JSON."""
+
+from typing import TypeVar
+
+import msgspec
+
+from agent.core.calibration import Calibration
+from agent.core.report import Report
+from agent.core.status import LiveStatus
+
+_Shape = TypeVar("_Shape")
+
+
+def _empty(json: bytes) -> msgspec.Raw:
+    return msgspec.field(default_factory=lambda: msgspec.Raw(json))
+
+
+class _Calibration(Calibration, kw_only=True):
+    runs: msgspec.Raw = _empty(b"[]")  # type: ignore[assignment]
+
+
+class _Status(LiveStatus):
+    calibration: _Calibration | None = None
+
+
+class LazyReport(Report):
+    """Read `histograms`, `scraped_histograms` and the calibration's `runs` with `part`."""
+
+    status: _Status
+    histograms: msgspec.Raw = _empty(b"{}")  # type: ignore[assignment]
+    scraped_histograms: msgspec.Raw = _empty(b"{}")  # type: ignore[assignment]
+
+
+def part(value: object, name: str, shape: type[_Shape]) -> _Shape:
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value), type=shape)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
