@@ -76,7 +76,7 @@ async def _post(url: str, template: bytes, rounds: range, per_second: float | No
             if per_second:
                 await asyncio.sleep(began + number / per_second - time.monotonic())
             body = template.replace(b"987654321", b"%d" % sequence, 1)
-            body = body.replace(b"123456789.0", b"%f" % (_FIRST_TIME + 5 * sequence), 1)
+            body = body.replace(b"123456789.0", b"%f" % (_FIRST_TIME + 5 * sequence + box % 60), 1)
             body = body.replace(b"@worker", b"box-%d" % box, 1)
             body = body.replace(b"@model", b"model-%d" % (box % 10), 1)
             body = body.replace(b'"count":20000', b'"count":%d' % (20_000 + 25 * sequence), 3)
@@ -119,9 +119,13 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
         last = server.get(f"/api/v1/workers/box-{WORKERS - 1}")
         if last is None or last.json()["sequence"] != _ROUNDS:
             raise SystemExit("reports were lost; the speed would mean nothing")
+        before = server.cpu_seconds
+        asyncio.run(_post(server.url, template, range(20, 20 + _ROUNDS), per_second=WORKERS / 5))
+        paced = WORKERS * _ROUNDS / (server.cpu_seconds - before)
+        yield "the same, with reports spread evenly over each 5 s", f"{paced:,.0f} per CPU-second"
         with ThreadPoolExecutor(1) as pool:
             reporting = _post(
-                server.url, template, range(1 + _ROUNDS, 5 + _ROUNDS), per_second=WORKERS / 5
+                server.url, template, range(20 + _ROUNDS, 24 + _ROUNDS), per_second=WORKERS / 5
             )
             load = pool.submit(asyncio.run, reporting)
             times = {path: [_seconds(server, path) for _ in range(5)] for path in _PAGES}

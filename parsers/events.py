@@ -123,6 +123,8 @@ class Finished(_Event):
     ttft: float | None = None
     tpot: float | None = None
     time_per_token: float | None = None
+    # From leaving the queue to the last token.
+    inference: float | None = None
     # An access line has counted it already; these are its figures.
     repeat: bool = False
 

@@ -168,7 +168,13 @@ class TgiParser(Parser):
         )
         # TGI divides the one by the count to get the other; max_new_tokens is only a ceiling.
         tokens = round(inference / per_token) if inference is not None and per_token else None
-        finished = Finished(output_tokens=tokens, e2e=total, queue=queue, time_per_token=per_token)
+        finished = Finished(
+            output_tokens=tokens,
+            e2e=total,
+            queue=queue,
+            time_per_token=per_token,
+            inference=inference,
+        )
         if self.faults.writers:
             self.faults.served(record.timestamp)
         if self.life in ("unknown", "loading"):

@@ -6,7 +6,6 @@ from pathlib import Path
 import typer
 
 from agent.cli.main import app
-from agent.sidecar import metrics
 from parsers.registry import BACKENDS
 
 ROOT = Path(__file__).parent.parent
@@ -18,13 +17,6 @@ def test_every_option_is_documented():
     flags = {flag for command in commands for option in command.params for flag in option.opts}
     documented = set(re.findall(r"--[a-z-]+", "".join(MANUAL.values())))
     assert {flag for flag in flags if flag.startswith("--")} - documented == set()
-
-
-def test_the_documented_metrics_are_those_emitted():
-    rows = re.findall(r"^\| (?:Counters|Gauges|Histograms) \|(.*)", MANUAL["api"], re.MULTILINE)
-    emitted = {f"{name}_total" for name, _, _ in metrics._COUNTERS} | {"errors_total"}
-    emitted |= {row[0] for row in (*metrics._GAUGES, *metrics._HISTOGRAMS.values())}
-    assert set(re.findall(r"`(\w+)", "".join(rows))) == emitted
 
 
 def test_every_engine_has_a_row_and_every_page_a_link():

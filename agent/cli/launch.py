@@ -19,7 +19,7 @@ from agent.cli import own_server, resources, secrets, sidecar_process
 from agent.cli.output import say
 from agent.core.errors import CommandError, UsageError
 from agent.core.hardware import Probe
-from agent.sidecar import engine_output, supervisor
+from agent.sidecar import engine_output, first_process, supervisor
 from agent.sidecar.checkpoint import StateFile
 from agent.sidecar.settings import Settings
 from agent.tail.follower import check_followable
@@ -34,7 +34,7 @@ def launch(
     dashboard: bool = False,
     probe_gpus: bool = False,
 ) -> NoReturn:
-    _check_sources(settings, command)
+    check_sources(settings, command)
     secrets.read_secret(secrets.ENGINE_API_KEY)
     if not secrets.read_secret(secrets.TOKEN) and settings.control_url:
         raise UsageError(
@@ -61,6 +61,7 @@ def launch(
         settings.logs = [f"{glob.escape(str(folder))}/{engine_output.PATTERN}"]
     handoff = sidecar_process.Handoff(settings, listener.fileno())
     os.environ[sidecar_process.HANDOFF] = msgspec.json.encode(handoff).decode()
+    first_process.hold_sigterm()
     if not command:
         os.execv(sys.executable, _python(sidecar_process.__name__, "run"))
     orders = supervisor.Orders(
@@ -98,7 +99,7 @@ def _python(module: str, role: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, "enginewatch", role]
 
 
-def _check_sources(settings: Settings, command: list[str]) -> None:
+def check_sources(settings: Settings, command: list[str]) -> None:
     if command and shutil.which(command[0]) is None:
         raise UsageError(
             f"cannot start '{command[0]}': no such program, or it is not executable; "

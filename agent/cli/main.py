@@ -9,16 +9,18 @@ from agent import __version__
 from agent.cli.bench import bench
 from agent.cli.calibrate import calibrate
 from agent.cli.demo import demo
+from agent.cli.doctor import doctor
 from agent.cli.gpu import gpu
 from agent.cli.inspect import inspect
 from agent.cli.run import run
 from agent.cli.server import server
 from agent.cli.status import status
 from agent.core.errors import CommandError
+from agent.sidecar import first_process
 
 app = typer.Typer(
-    help="Watch an inference engine: is it serving, and if not why; how much can it take.",
-    add_completion=False,
+    help="Watch an inference engine: is it serving, and if not why; how much can it take.\n\n"
+    "Example: enginewatch demo",
     # A pretty traceback would print local variables, which hold tokens and log text.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -30,6 +32,7 @@ app.command(context_settings=_ENVIRONMENT)(status)
 app.command(context_settings=_ENVIRONMENT)(calibrate)
 app.command(context_settings=_ENVIRONMENT)(bench)
 app.command(context_settings=_ENVIRONMENT)(gpu)
+app.command(context_settings=_ENVIRONMENT)(doctor)
 app.command(context_settings={"auto_envvar_prefix": "ENGINEWATCH_SERVER"})(server)
 app.command()(demo)
 
@@ -53,6 +56,7 @@ def _options(
 
 
 def main() -> None:
+    first_process.stop_on_sigterm()
     try:
         exit_status = app(
             sys.argv[1:] or ["--help"], prog_name="enginewatch", standalone_mode=False

@@ -19,6 +19,7 @@ def say(message: str) -> None:
 
 def print_json(document: object) -> None:
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+    sys.stdout.flush()
     sys.stdout.buffer.write(orjson.dumps(msgspec.to_builtins(document), option=options))
 
 

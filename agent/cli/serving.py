@@ -13,13 +13,13 @@ from aiohttp import web
 from agent.cli import secrets
 from agent.cli.output import say
 from agent.cli.resources import address_of
-from agent.cli.systemd import ServiceManager
 from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import tokens as stored
 from agent.control.storage.database import open_database
 from agent.core.errors import UsageError
 from agent.core.network import Address, is_loopback
+from agent.sidecar.systemd import ServiceManager
 
 # A whole fleet connects at once after a restart.
 _BACKLOG = 4096

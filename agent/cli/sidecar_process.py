@@ -13,8 +13,10 @@ from agent.cli import secrets
 from agent.cli.output import say
 from agent.cli.resources import address_of
 from agent.core.errors import CommandError
+from agent.sidecar import first_process
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.supervisor import LIFELINE
+from agent.sidecar.systemd import ServiceManager
 
 HANDOFF = "ENGINEWATCH_HANDOFF"
 # Tells the engine's parent that the log was not read to its end.
@@ -26,13 +28,23 @@ class Handoff(msgspec.Struct):
     listener: int
 
 
+def read_secrets(settings: Settings) -> Secrets:
+    return Secrets(
+        secrets.read_secret(secrets.TOKEN),
+        secrets.read_secret(secrets.ENGINE_API_KEY),
+        secrets.read_secret(secrets.MASTER_TOKEN) if settings.vast else None,
+    )
+
+
 def _run() -> int:
+    first_process.stop_on_sigterm()
+    first_process.release_sigterm()
     from agent.sidecar.loop import Sidecar
 
+    manager = ServiceManager()
     handoff = msgspec.json.decode(os.environ.pop(HANDOFF), type=Handoff)
     settings, listener = handoff.settings, socket.socket(fileno=handoff.listener)
-    known = Secrets(secrets.read_secret(secrets.TOKEN), secrets.read_secret(secrets.ENGINE_API_KEY))
-    sidecar = Sidecar(settings, known, listener, say)
+    sidecar = Sidecar(settings, read_secrets(settings), listener, say)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sidecar.stop())
 
@@ -46,7 +58,8 @@ def _run() -> int:
         f"{sidecar.worker} serves {address_of(listener).url}/status "
         f"and keeps its state in {settings.state_dir}"
     )
-    log_ended = sidecar.run()
+    manager.ready()
+    log_ended = sidecar.run(manager)
     return _INTERRUPTED if settings.supervised and not log_ended else 0
 
 

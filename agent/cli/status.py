@@ -14,7 +14,10 @@ def status(
     ] = "http://127.0.0.1:9477",
     json: options.Json = False,
 ) -> None:
-    """Ask a running sidecar how its engine is."""
+    """Ask a running sidecar how its engine is.
+
+    Example: enginewatch status --json
+    """
     import msgspec
     import requests
 

@@ -17,7 +17,7 @@ from agent.control.storage.retention import prune
 _PRUNE_INTERVAL = 60.0
 _INTERVAL = 1.0
 # A round takes at most one part in so many of the time, however large the fleet.
-_PAUSE_PER_WORK = 20
+_PAUSE_PER_WORK = 40
 # A pause that overruns by this means that the process was frozen.
 _FROZEN = 3.0
 _TRIES_IF_REFUSED = 3

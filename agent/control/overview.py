@@ -24,16 +24,15 @@ def describe_models(
     latencies: Collection[str],
     target: float = models.TARGET_UTILIZATION,
 ) -> list[models.Model]:
-    grouped = models.by_model(boxes)
-    merged = {name: MergedLatency(latencies) for name in grouped}
-    of_box = {box.id: merged[box.digest.model] for box in boxes if not box.silent}
-    for name, logged, scraped in workers.latencies(connection) if latencies else ():
-        if name in of_box:
-            of_box[name].add(logged, scraped)
-    return [
-        models.describe(name, its_boxes, merged[name].summaries(), target)
-        for name, its_boxes in grouped.items()
-    ]
+    stored = workers.latencies(connection) if latencies else {}
+    described = []
+    for name, its_boxes in models.by_model(boxes).items():
+        merged = MergedLatency(latencies)
+        for box in its_boxes:
+            if box.id in stored and not box.silent:
+                merged.add(*stored[box.id])
+        described.append(models.describe(name, its_boxes, merged.summaries(), target))
+    return described
 
 
 def incident_groups(connection: Connection, boxes: Sequence[Box], since: float) -> list[Group]:

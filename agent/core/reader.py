@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable
+from typing import Protocol
 
 import msgspec
 
@@ -12,7 +13,7 @@ from agent.core.fold import Fold
 from agent.core.vitals import UNKNOWN_LINES_FOR_BLIND
 from parsers.base import BrokenRecordError, Parser
 from parsers.envelopes import Envelopes, OversizedRecordError, after_fragment
-from parsers.events import Event
+from parsers.events import Event, Finished
 from parsers.registry import BACKENDS, detect
 
 _HELD_EVENTS = 2000
@@ -36,6 +37,15 @@ class Batch(msgspec.Struct):
     more: bool = False
 
 
+class Listener(Protocol):
+    """For what needs single lines, which the fold does not keep."""
+
+    def finished(self, event: Finished, text: str) -> None: ...
+
+    def other_line(self, text: str) -> None:
+        """One that gave no event."""
+
+
 class _Candidate(msgspec.Struct):
     """Until a line names the engine, every parser reads along and its events are held."""
 
@@ -49,6 +59,7 @@ class Reader:
         self, backend: str | None = None, fold: Fold | None = None, *, supervised: bool = False
     ) -> None:
         self.fold = fold or Fold()
+        self.listener: Listener | None = None
         self._named = backend is not None
         self._supervised = supervised
         self._envelopes = Envelopes()
@@ -71,8 +82,8 @@ class Reader:
         counts.gaps += batch.gaps
         index = 0
         while index < len(lines):
-            # In these phases a line may turn out to be another engine's.
-            parser = None if fold.phase in _OVER else self._parser
+            # In these phases a line may turn out to be another engine's. Skimming gives no events.
+            parser = None if fold.phase in _OVER or self.listener else self._parser
             if parser is not None and (run := parser.skim(lines, index)):
                 fold.add_successes(run)
                 counts.read += run.count
@@ -175,6 +186,10 @@ class Reader:
         event = None
         for event in self._parser.feed(text):
             fold.apply(event)
+            if self.listener and isinstance(event, Finished):
+                self.listener.finished(event, text)
+        if event is None and self.listener:
+            self.listener.other_line(text)
         if event is None and fold.phase == "loading":
             self._progress_bar(text)
         return event is not None

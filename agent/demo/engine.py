@@ -36,14 +36,14 @@ _METRICS = {
 class SimulatedEngine:
     """A word is a token. Each slot decodes at full speed, so throughput is flat beyond `slots`."""
 
-    def __init__(self, profile: Profile, log_path: Path) -> None:
+    def __init__(self, profile: Profile, log_path: Path, port: int = 0) -> None:
         self.profile, self.log_path = profile, log_path
         self.open_requests = self.most_open = self._generated = self._running = 0
         # The true timings of the latest requests.
         self.served: deque[Served] = deque(maxlen=_KEPT_TIMINGS)
         # Bound but not listening, so it refuses connections until it serves.
         self._listener = socket.socket()
-        self._listener.bind(("127.0.0.1", 0))
+        self._listener.bind(("127.0.0.1", port))
         port = self._listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self._log = LOGS[profile.backend](profile, port)

@@ -59,6 +59,8 @@ class Calibrator:
         self._results = {str(result.fingerprint): result for result in results}
         self.stored = stored
         self.shown = results[-1] if results else None
+        # `shown`, once it is known to be of the engine as it runs now.
+        self.current: Calibration | None = None
         self.note: str | None = None
         self.warning: str | None = None
         self._attempt: _Attempt | None = None
@@ -74,6 +76,10 @@ class Calibrator:
     @property
     def running(self) -> bool:
         return self._attempt is not None
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._attempts.gave_up is not None or self.note == _OFF
 
     def holds_readiness(self, now: float) -> bool:
         attempt, budget = self._attempt, self._settings.calibration.budget
@@ -102,7 +108,7 @@ class Calibrator:
             self._guard(self._attempt, fold, now)
         if self._attempt is not None:
             return
-        self.awaits_server = False
+        self.awaits_server, self.current = False, None
         attempts, when = self._attempts, self._settings.when_to_calibrate(fold.backend)
         if attempts.start != fold.starts:
             attempts.start, attempts.sent, attempts.gave_up = fold.starts, 0, None
@@ -146,7 +152,7 @@ class Calibrator:
         if key not in self._results and for_all in self._results:
             self._keep(replace(self._results.pop(for_all), fingerprint=key))
         if result := self._results.get(key):
-            self.shown, self.note = result, None
+            self.shown, self.current, self.note = result, result, None
             self.warning = shortfall(result, plan.options)
             if not attempts.is_asked:
                 return

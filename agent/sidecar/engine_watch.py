@@ -35,8 +35,8 @@ class EngineWatch:
 
     def _choose(self, fold: Fold) -> Target | None:
         url, life = self._settings.engine_url, fold.life
-        if url is None and life.port:
-            url = f"http://127.0.0.1:{life.port}"
+        if url is None and (port := life.port or self._settings.usual_port):
+            url = f"http://127.0.0.1:{port}"
         if url is None or url == "none":
             return None
         worth_asking = (

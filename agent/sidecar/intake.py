@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from agent.core.reader import Batch, Reader
+from agent.core.reader import Batch, Listener, Reader
 from agent.sidecar.checkpoint import Checkpoint, Rewind
 from agent.sidecar.settings import Settings
 from agent.tail.follower import Follower
@@ -39,6 +39,9 @@ class Intake:
         self._rewind = Rewind(checkpoint.place)
         if checkpoint.rewind and self._reader.mid_line:
             self._rewind = checkpoint.rewind
+
+    def tell(self, listener: Listener) -> None:
+        self._reader.listener = listener
 
     def read(self, seconds: float) -> bool:
         """True if it stopped for lack of time."""

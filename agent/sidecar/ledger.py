@@ -54,7 +54,7 @@ class Ledger:
         if self._reporter is not None:
             self.outbox.confirm(self._reporter.delivered)
             if report is not None:
-                self.outbox.add(self._next_report(report))
+                self.outbox.add(self.next_report(report))
         try:
             self._file.commit(self.checkpoint, self.outbox.reports, calibrations)
             self._disk_problem = None
@@ -71,7 +71,7 @@ class Ledger:
             self.commit(calibrations, None)
         self._file.close()
 
-    def _next_report(self, status: LiveStatus) -> Report:
+    def next_report(self, status: LiveStatus) -> Report:
         checkpoint = self.checkpoint
         checkpoint.sequence += 1
         return Report(

@@ -5,12 +5,14 @@ import queue
 import socket
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import asdict
 
 from agent import __version__
 from agent.core.health import SERVING, Signs, judge
+from agent.core.report import Report
 from agent.core.status import LiveStatus
 from agent.core.vitals import Vitals
 from agent.sidecar.calibrator import Calibrator
@@ -20,16 +22,25 @@ from agent.sidecar.http_face import HttpFace
 from agent.sidecar.intake import Intake
 from agent.sidecar.ledger import Ledger
 from agent.sidecar.narrator import Narrator
-from agent.sidecar.prober import Prober
+from agent.sidecar.prober import Finding, Prober
 from agent.sidecar.reporter import Reporter
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.snapshot import Snapshot
+from agent.sidecar.systemd import ServiceManager
+from agent.sidecar.vast.sender import VastSender
+from agent.sidecar.vast.watcher import Outlet, VastWatcher
 from agent.tail.waker import Waker
 
 _POLL_INTERVAL, _IDLE_POLL_INTERVAL = 0.25, 2.5
 _COMMIT_INTERVAL = 1.0
 # Together well under the 5 s that a stop may take.
 _LAST_READ, _LAST_REPORT = 1.0, 2.5
+
+
+class Preview(NamedTuple):
+    report: Report
+    finding: Finding | None
+    source_problems: list[str]
 
 
 class Sidecar:
@@ -39,6 +50,7 @@ class Sidecar:
         secrets: Secrets,
         listener: socket.socket,
         say: Callable[[str], None],
+        vast_outlet: Outlet | None = None,
     ) -> None:
         self._settings = settings
         # Unlike an Event, this may be used from a signal handler.
@@ -67,6 +79,14 @@ class Sidecar:
             vitals=Vitals(settings.stuck_after, settings.stall_after), catching_up=True
         )
         now = time.monotonic()
+        self._vast = self._vast_sender = None
+        if settings.vast:
+            if vast_outlet is None:
+                vast_outlet = self._vast_sender = VastSender(
+                    settings.vast, str(secrets.master_token)
+                )
+            self._vast = VastWatcher(settings.vast, self._fold, self._calibrator, vast_outlet, now)
+            self._intake.tell(self._vast)
         self._committed_at = self._reported_at = now
         self._committed: object = None
         self._has_changes = True
@@ -83,9 +103,22 @@ class Sidecar:
         self._stopping |= not log_is_complete
         self._wake()
 
-    def run(self) -> bool:
+    def preview(self, seconds: float) -> Preview:
+        """Instead of `run`: the report that it would send once it has a verdict."""
+        deadline, signs = time.monotonic() + seconds, self._signs
+        while time.monotonic() < deadline:
+            if not (self._step() or signs.catching_up or signs.probe_pending):
+                break
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=0.05)
+        status, _ = self._commit(time.monotonic(), report=False)
+        self._source.close()
+        return Preview(self._ledger.next_report(status), self._watch.finding, self._source.problems)
+
+    def run(self, manager: ServiceManager) -> bool:
         """True if it ended because the log did."""
         while not self._stopping:
+            manager.alive(self._face.snapshot.health)
             # Taken before the read: the log is complete only if that read finds its end.
             log_is_complete = self._log_is_complete
             lines_before = self._fold.lines.read
@@ -94,17 +127,25 @@ class Sidecar:
             if not behind and (log_is_complete or self._source.ended):
                 break
             with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=0 if behind else self._pause(lines_before))
+                pause = 0 if behind else self._pause(lines_before)
+                self._wakes.get(timeout=min(pause, manager.interval or pause))
                 while True:
                     self._wakes.get_nowait()
         log_ended = not self._stopping
+        if not self._settings.supervised:  # there the service is the engine's parent
+            manager.stopping()
         self._calibrator.stop(self._fold)
         self._intake.read(_LAST_READ)
         self._signs.calibrating = False
         self._signs.catching_up &= not log_ended
-        status, _ = self._commit(time.monotonic(), report=True)
+        now = time.monotonic()
+        if self._vast and not self._signs.catching_up:
+            self._vast.step(now, is_last=log_ended)
+        status, _ = self._commit(now, report=True)
         self._source.close()
         self._ledger.close(self._calibrator.stored, _LAST_REPORT)
+        if self._vast_sender:
+            self._vast_sender.flush(now + _LAST_REPORT - time.monotonic())
         status.warnings = self._warnings()
         self._narrator.tell(status, settled=not self._signs.catching_up)
         return log_ended
@@ -117,7 +158,8 @@ class Sidecar:
         lines = self._fold.lines.read - lines_before
         will_be_woken = self._waker.after_read(self._source.watched, lines)
         signs = self._signs
-        if not will_be_woken or signs.catching_up or signs.probe_pending or signs.calibrating:
+        is_busy = signs.catching_up or signs.probe_pending or signs.calibrating
+        if not will_be_woken or is_busy or (self._vast and self._vast.is_waiting):
             return _POLL_INTERVAL
         settings, now = self._settings, time.monotonic()
         due = [
@@ -151,6 +193,8 @@ class Sidecar:
         signs.probe_pending = self._watch.pending or self._hardware.pending
         if self._calibrator.running or (is_current and not signs.probe_pending):
             self._calibrator.step(fold, finding, self._hardware.latest.gpus or [], now)
+        if self._vast and not signs.catching_up:
+            self._vast.step(now)
         signs.source_problem = next(iter(self._source.problems), None)
         signs.probe_problem = finding.problem if finding else None
         signs.calibrating = self._calibrator.running or self._calibrator.awaits_server
@@ -215,5 +259,6 @@ class Sidecar:
         )
 
     def _warnings(self) -> list[str]:
-        shortfall = [self._calibrator.warning] if self._calibrator.warning else []
-        return [*self._source.problems, *self._ledger.problems, *shortfall]
+        others = (self._calibrator.warning, self._vast.problem if self._vast else None)
+        unsent = self._vast_sender.problems if self._vast_sender else ()
+        return [*self._source.problems, *self._ledger.problems, *unsent, *filter(None, others)]

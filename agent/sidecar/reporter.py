@@ -43,7 +43,9 @@ def _asked_wait(retry_after: str) -> float:
 class Reporter:
     """`delivered`, `requests` and `problem` are written by the thread and only read by others."""
 
-    def __init__(self, url: str, token: str, ca_file: str | None, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, url: str, token: str, ca_file: str | None, wake: Callable[[], None] = lambda: None
+    ) -> None:
         self.requests: list[Request] = []
         self._wake, self._wait_until = wake, math.inf
         self.delivered = -1
@@ -71,6 +73,13 @@ class Reporter:
         with self._changed:
             self._reports = dict(reports)
             self._changed.notify_all()
+
+    def greet(self) -> str | None:
+        """Posts no report, and returns what is wrong if the server would take none."""
+        try:
+            return self._post([])
+        except _NotDeliveredError as error:
+            return str(error).partition("; reports are kept")[0]
 
     def flush(self, timeout: float) -> None:
         """Tries once more, at once. What stays unsent is in the state file."""

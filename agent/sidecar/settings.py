@@ -6,6 +6,7 @@ import msgspec
 
 from agent.calibration.plan import Options
 from agent.core.hardware import Gpu, Probe
+from agent.sidecar.vast.settings import VastSettings
 from parsers.registry import BACKENDS
 
 CalibrateWhen = Literal["startup", "idle", "never"]
@@ -22,7 +23,10 @@ class Settings(msgspec.Struct, kw_only=True):
     backend: str | None = None
     # "none" reads logs only; None takes the port in the log.
     engine_url: str | None = None
+    # For a log that names none.
+    usual_port: int | None = None
     control_url: str | None = None
+    vast: VastSettings | None = None
     id: str | None = None
     labels: dict[str, str] = {}
     price_per_hour: float | None = None
@@ -56,3 +60,4 @@ class Settings(msgspec.Struct, kw_only=True):
 class Secrets(NamedTuple):
     token: str | None = None
     engine_api_key: str | None = None
+    master_token: str | None = None

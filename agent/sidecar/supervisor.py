@@ -17,6 +17,7 @@ from types import FrameType
 from typing import TypedDict
 
 from agent.core import markers
+from agent.sidecar import first_process
 from agent.sidecar.engine_output import Echo, OutputFiles
 
 ORDERS = "ENGINEWATCH_SUPERVISOR_ORDERS"
@@ -173,6 +174,7 @@ class _Supervisor:
         for number in _FORWARDED:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._forward)
+        first_process.release_sigterm()
         return wakeup
 
     def _forward(self, number: int, _: FrameType | None) -> None:

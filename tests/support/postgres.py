@@ -23,16 +23,19 @@ class Cluster:
         self._folder, self._numbers = tempfile.mkdtemp(prefix="enginewatch-pg-"), itertools.count()
         if self._user:
             shutil.chown(self._folder, self._user)
-        self._url = f"postgresql://tester@127.0.0.1:{(port := free_port())}"
+            Path(self._folder).chmod(0o711)  # for its socket
+        self._port = free_port()
+        self._url = f"postgresql://tester@127.0.0.1:{self._port}"
         self._control("initdb", "-o", "--username=tester --auth=trust --encoding=UTF8 --no-sync")
-        options = f"-h 127.0.0.1 -p {port} -k {self._folder} -c fsync=off"
+        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off"
         self._control("start", "-o", options, "-l", f"{self._folder}/log")
 
-    def new_database(self):
+    def new_database(self, over_tcp=True):
         name = f"test{next(self._numbers)}"
         with psycopg.connect(f"{self._url}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
-        return f"{self._url}/{name}"
+        by_socket = f"postgresql://tester@/{name}?host={self._folder}&port={self._port}"
+        return f"{self._url}/{name}" if over_tcp else by_socket
 
     def stop(self):
         self._control("stop", "-m", "immediate")

@@ -1,8 +1,8 @@
 """A model's percentiles, from its boxes' histograms added up."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from itertools import zip_longest
 
 import msgspec
 
@@ -12,6 +12,8 @@ from agent.core.status import Latencies
 
 # Beyond it lies no real time.
 _WIDEST_BUCKET = 32 * BUCKETS_PER_DOUBLING
+# Lists that start at the same bucket are added column by column, which is quickest.
+_ALIGNMENT = BUCKETS_PER_DOUBLING
 
 
 class DenseHistogram(msgspec.Struct, omit_defaults=True, gc=False):
@@ -24,7 +26,8 @@ class DenseHistogram(msgspec.Struct, omit_defaults=True, gc=False):
     buckets: dict[int, int] = {}
 
 
-_decode_logged = msgspec.json.Decoder(dict[str, DenseHistogram]).decode
+_by_name = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_logged = msgspec.json.Decoder(DenseHistogram).decode
 _decode_scraped = msgspec.json.Decoder(dict[str, CoarseHistogram]).decode
 
 
@@ -40,13 +43,15 @@ def _dense(buckets: dict[int, int], total: float) -> DenseHistogram:
     real = [index for index in buckets if -_WIDEST_BUCKET <= index <= _WIDEST_BUCKET]
     if not real:
         return DenseHistogram()
-    span = range(min(real), max(real) + 1)
+    span = range(min(real) // _ALIGNMENT * _ALIGNMENT, max(real) + 1)
     return DenseHistogram(span.start, [buckets.get(index, 0) for index in span], total)
 
 
 class MergedLatency:
     def __init__(self, names: Collection[str]) -> None:
-        self._fine = {name: [0] * (2 * _WIDEST_BUCKET + 1) for name in names}
+        self._fine: dict[str, dict[int, list[list[int]]]] = {
+            name: defaultdict(list) for name in names
+        }
         self._coarse: dict[str, dict[tuple[float, float | None], int]] = {
             name: defaultdict(int) for name in names
         }
@@ -54,12 +59,11 @@ class MergedLatency:
 
     def add(self, logged: str, scraped: str) -> None:
         """Of one box, as they are stored."""
-        for name, each in _decode_logged(logged).items():
-            if merged := self._fine.get(name):
+        for name, raw in _by_name(logged).items():
+            if name in self._fine:
+                each = _decode_logged(raw)
                 dense = _dense(each.buckets, each.sum) if each.buckets else each
-                start = dense.first + _WIDEST_BUCKET
-                span = slice(start, start + len(dense.counts))
-                merged[span] = map(operator.add, merged[span], dense.counts)
+                self._fine[name][dense.first].append(dense.counts)
                 self._sums[name] += dense.sum
         for name, coarse in _decode_scraped(scraped).items():
             if name in self._coarse:
@@ -71,7 +75,9 @@ class MergedLatency:
         return {name: self._summary(name) for name in self._sums}
 
     def _summary(self, name: str) -> Latency | None:
-        counts = enumerate(self._fine[name], -_WIDEST_BUCKET)
-        fine = Histogram({index: count for index, count in counts if count}, self._sums[name])
+        fine = Histogram(sum=self._sums[name])
+        for first, rows in self._fine[name].items():
+            for index, count in enumerate(map(sum, zip_longest(*rows, fillvalue=0)), first):
+                fine.buckets[index] = fine.buckets.get(index, 0) + count
         coarse = [(*edges, count) for edges, count in self._coarse[name].items() if count]
         return CoarseHistogram(coarse).summary(fine) if coarse else fine.summary()

@@ -17,8 +17,8 @@ from agent.control.storage.ingest import Batch
 from agent.core.report import REPORT_VERSION, Receipt, Rejection, Report, Request
 
 operations = Operations()
-# A commit costs as much as several reports, so a busy server lets some gather.
-_LINGER = 0.01
+# A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
+_LINGER, _MOST_LINGERS = 0.01, 8
 _Answer = list[Request] | None
 _decode_report = msgspec.json.Decoder(LazyReport).decode
 
@@ -49,7 +49,11 @@ class Inbox:
 
     async def _commit_all(self) -> None:
         while self._waiting:
-            await asyncio.sleep(_LINGER if self._is_busy else 0)
+            for _ in range(_MOST_LINGERS if self._is_busy else 0):
+                gathered = len(self._waiting)
+                await asyncio.sleep(_LINGER)
+                if len(self._waiting) == gathered:
+                    break
             count = size = 0
             while count < len(self._waiting) and size < limits.MOST_REPORTS:
                 count, size = count + 1, size + len(self._waiting[count][0].reports)

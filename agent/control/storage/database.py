@@ -101,7 +101,12 @@ def _sqlite(path: Path) -> Engine:
     def configure(connection: sqlite3.Connection, _: object) -> None:
         # Python's own transactions leave out schema changes, so a migration could stop half-way.
         connection.isolation_level = None
-        for pragma in ("journal_mode = WAL", "wal_autocheckpoint = 8000", "cache_size = -32000"):
+        for pragma in (
+            "journal_mode = WAL",
+            "wal_autocheckpoint = 8000",
+            "cache_size = -32000",
+            "temp_store = MEMORY",
+        ):
             connection.execute(f"PRAGMA {pragma}")
 
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Row, and_, select
+from sqlalchemy import ColumnElement, Connection, and_, select
 
 from agent.control.analysis.twins import compare
 from agent.control.digest import Digest, digest_of
@@ -65,9 +65,10 @@ def whole(connection: Connection, boxes: Sequence[Box]) -> list[Worker]:
     return [_worker(box, rows[box.id]) for box in boxes if box.id in rows]
 
 
-def latencies(connection: Connection) -> Sequence[Row[str, str, str]]:
-    """Each worker's id, and its logged and scraped histograms as JSON."""
-    return connection.execute(select(histograms)).all()
+def latencies(connection: Connection) -> dict[str, tuple[str, str]]:
+    """Each worker's logged and scraped histograms as JSON."""
+    rows = connection.execute(select(histograms)).all()
+    return {name: (logged, scraped) for name, logged, scraped in rows}
 
 
 def points(connection: Connection, name: str, limit: int) -> list[Point]:

@@ -1,0 +1,73 @@
+# An engine with a native sidecar (Kubernetes 1.29 or later). It needs server.yaml's secret.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: chat
+spec:
+  # Or a service named enginewatch or vllm would set variables that those programs read.
+  enableServiceLinks: false
+  initContainers:
+    - name: enginewatch
+      image: enginewatch
+      imagePullPolicy: IfNotPresent
+      restartPolicy: Always
+      args:
+        - run
+        - --log=/var/log/engine/engine.log
+        - --id=$(POD_NAME)
+        - --label=node=$(NODE_NAME)
+        - --engine-url=http://127.0.0.1:8000
+        - --control-url=http://enginewatch:9470
+        - --listen=0.0.0.0:9477
+        - --advertise-url=http://$(POD_IP):9477
+      env:
+        - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+        - {name: ENGINEWATCH_TOKEN, valueFrom: {secretKeyRef: {name: enginewatch, key: token}}}
+      ports:
+        - {name: enginewatch, containerPort: 9477}
+      # No startup or readiness probe: the engine must not wait for its sidecar.
+      livenessProbe:
+        httpGet: {path: /healthz, port: 9477}
+        initialDelaySeconds: 30
+      resources:
+        # Calibration's timings need a free core, so there is no limit on CPU.
+        requests: {cpu: 50m, memory: 96Mi}
+        limits: {memory: 512Mi}
+      securityContext:
+        runAsNonRoot: true
+        readOnlyRootFilesystem: true
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+        seccompProfile: {type: RuntimeDefault}
+      volumeMounts:
+        - {name: logs, mountPath: /var/log/engine, readOnly: true}
+        - {name: state, mountPath: /var/lib/enginewatch}
+  containers:
+    - name: engine
+      image: vllm/vllm-openai
+      # Its output goes to the container's log and to a file, which is rotated each 500,000 lines.
+      # With tee -p a full disk ends the copy and not the engine.
+      command: [bash, -c]
+      args:
+        - >-
+          exec vllm serve $(MODEL) --port 8000 &> >(cd /var/log/engine && tee -p >(split -l 500000
+          --filter 'mv -f engine.log engine.log.1 2>/dev/null; cat > engine.log'))
+      env:
+        - {name: MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
+        - {name: VLLM_NO_USAGE_STATS, value: "1"}
+      ports:
+        - {name: http, containerPort: 8000}
+      readinessProbe:
+        httpGet: {path: /health, port: 8000}
+        # To hold traffic back until calibration has ended, and during a stall, probe the sidecar
+        # instead. A dead sidecar then makes the pod unready.
+        # httpGet: {path: /readyz, port: 9477}
+      resources:
+        limits: {nvidia.com/gpu: 1}
+      volumeMounts:
+        - {name: logs, mountPath: /var/log/engine}
+  volumes:
+    - {name: logs, emptyDir: {}}
+    - {name: state, emptyDir: {}}

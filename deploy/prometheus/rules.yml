@@ -1,0 +1,60 @@
+groups:
+  - name: enginewatch
+    rules:
+      # Without the state's label, so that a crash loop is one alert.
+      - alert: EngineDown
+        expr: sum without (state) (enginewatch_health{state=~"failed|crash_looping|stalled|stuck|unreachable"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.worker }} is not serving. Its page on the dashboard has the cause."
+
+      - alert: SidecarDown
+        expr: up{job="enginewatch"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The sidecar of {{ $labels.worker }} does not answer. Its engine may be fine."
+
+      - alert: ControlServerDown
+        expr: up{job="enginewatch-server"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The control server does not answer, so it sends no alerts.
+
+      - alert: LogNotUnderstood
+        expr: enginewatch_health{state="blind"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The log of {{ $labels.worker }} is in no known format."
+
+      - alert: RequestsFailing
+        expr: >-
+          sum without (kind) (rate(enginewatch_errors_total{kind!~"invalid_request|cancelled"}[5m]))
+          > 0.05 * rate(enginewatch_requests_total[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} has more than one error for each 20 requests that it serves."
+
+      - alert: SlowerThanItsTwins
+        expr: max by (worker) (enginewatch_fleet_twin_ratio) < 0.8
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} gives {{ $value | humanizePercentage }} of its twins."
+
+      - alert: ModelNeedsMoreBoxes
+        expr: max by (model) (enginewatch_fleet_needed_workers - enginewatch_fleet_serving_workers) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} needs {{ $value }} more boxes."
+
+      - alert: GpuFault
+        expr: enginewatch_gpu_xid == 1 or delta(enginewatch_gpu_ecc_uncorrected_errors[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gpu }} on {{ $labels.worker }} has a driver or memory error."

@@ -1,0 +1,118 @@
+"""Each manifest's exact commands and environment."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from tests.deploy.containers import (
+    DEPLOY,
+    ENTRYPOINT,
+    Network,
+    simulated_vllm,
+    stop_as_a_runtime_does,
+)
+from tests.support.programs import ADMIN_TOKEN, TOKEN, outside_program, wait_for
+
+
+def workers(network, token):
+    return json.loads(network.get("http://127.0.0.1:9470/api/v1/workers", token) or "{}").get(
+        "workers"
+    )
+
+
+def test_compose_with_a_real_ollama(programs):
+    ollama = outside_program("ollama", "OLLAMA", "install conda-forge's ollama")
+    text = re.sub(r"\$\{ENGINEWATCH_TOKEN:[^}]*\}", TOKEN, (DEPLOY / "compose.yaml").read_text())
+    services = yaml.safe_load(text)["services"]
+    network, running = Network(programs, *services), {}
+    for name, service in services.items():
+        volumes = (each.replace("/root/", "/var/lib/").split(":") for each in service["volumes"])
+        mounts = [(volume, path, mode == ["ro"]) for volume, path, *mode in volumes]
+        # Ollama's image sets these, but for the place of its home.
+        image = {"HOME": "/var/lib", "OLLAMA_HOST": "0.0.0.0:11434"} if name == "engine" else {}
+        command = [*service.get("entrypoint", ENTRYPOINT), *service["command"]]
+        running[name] = network.start(
+            command, image | service["environment"], mounts, Path(ollama).parent
+        )
+    admin = running["server"].says(r"\?token=(\S+)")[1]
+    wait_for(
+        lambda: (
+            [each["status"]["health"]["state"] for each in workers(network, admin) or ()] == ["ok"]
+        )
+    )
+    assert workers(network, admin)[0]["status"]["backend"] == "ollama"
+    assert "Listening on" in running["engine"].stdout
+    assert [stop_as_a_runtime_does(running[name]) for name in ("engine", "sidecar", "server")] == [
+        0
+    ] * 3
+
+
+def test_the_pod_and_the_server_on_postgresql(programs, postgres, tmp_path):
+    pod = yaml.safe_load((DEPLOY / "kubernetes/engine-pod.yaml").read_text())
+    deployment, service = yaml.safe_load_all((DEPLOY / "kubernetes/server.yaml").read_text())
+    known = {
+        "metadata.name": pod["metadata"]["name"],
+        "spec.nodeName": "node-1",
+        "status.podIP": "127.0.0.1",
+        "token": TOKEN,
+        "admin-token": ADMIN_TOKEN,
+        "db": postgres.new_database(over_tcp=False),
+    }
+    network, tools = Network(programs, service["metadata"]["name"]), simulated_vllm(tmp_path)
+
+    def value_of(variable):
+        (source,) = variable.get("valueFrom", {"": None}).values()
+        return known[source.get("fieldPath") or source["key"]] if source else variable["value"]
+
+    def start(container):
+        environment = {each["name"]: value_of(each) for each in container["env"]}
+        words = [*container.get("command", ENTRYPOINT), *container["args"]]
+        command = [
+            re.sub(r"\$\((\w+)\)", lambda name: environment[name[1]], word) for word in words
+        ]
+        mounts = [
+            (each["name"], each["mountPath"], each.get("readOnly"))
+            for each in container.get("volumeMounts", ())
+        ]
+        running = network.start(command, environment, mounts, tools)
+        for probe in (
+            value["httpGet"] for key, value in container.items() if key.endswith("Probe")
+        ):
+            wait_for(
+                lambda probe=probe: network.get("http://127.0.0.1:{port}{path}".format(**probe)),
+                explain=lambda: running.stderr,
+            )
+        return running
+
+    (sidecar,), (engine,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
+    server, running_sidecar, _ = map(
+        start, (*deployment["spec"]["template"]["spec"]["containers"], sidecar, engine)
+    )
+    wait_for(
+        lambda: [each["status"]["phase"] for each in workers(network, ADMIN_TOKEN)] == ["ready"]
+    )
+    (target,) = json.loads(network.get("http://127.0.0.1:9470/api/v1/targets", ADMIN_TOKEN))
+    assert (target["labels"]["worker"], target["labels"]["label_node"]) == ("chat", "node-1")
+    assert 'backend="vllm"' in network.get(f"http://{target['targets'][0]}/metrics")
+    assert network.get("http://127.0.0.1:9477/status") is None
+    assert (sidecar["restartPolicy"], "readinessProbe" in sidecar) == ("Always", False)
+    assert [stop_as_a_runtime_does(each) for each in (running_sidecar, server)] == [0, 0]
+
+
+def test_as_process_1_it_passes_on_a_stop_and_reaps_orphans(programs):
+    script = "trap 'exit 7' TERM; (sleep 0.2 & echo orphan >&2); while :; do sleep 0.05; done"
+    command = [*ENTRYPOINT, "run", "--engine-url=none", "--", "sh", "-c", script]
+    container = Network(programs).start(command, {}, [("state", "/var/lib/enginewatch", False)])
+    container.says("serves")
+    wait_for(lambda: "orphan" in container.stdout)
+    first = container.child("supervisor")
+    wait_for(lambda: all(each.name() != "sleep" for each in first.children()))
+    assert stop_as_a_runtime_does(container) == 7
+
+
+def test_without_a_volume_it_names_the_cause(programs):
+    container = Network(programs).start([*ENTRYPOINT, "run", "--log=/var/log/engine.log"], {}, [])
+    assert container.process.wait() == 2
+    assert "Read-only file system; choose another --state-dir" in container.stderr
