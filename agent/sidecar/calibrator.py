@@ -133,7 +133,7 @@ class Calibrator:
                 finding.target.url, self._api_key, engine, self._settings.calibration, _PAUSE
             )
             self._consider(plan, when, fold, gpus, now)
-        if self._is_paused and fold.phase == "ready":
+        if fold.phase == "ready" and (self._is_paused or self.current) and not self.awaits_server:
             self._offered_start = fold.starts
         if when == "never":
             self.note, attempts.is_asked = self.note and _OFF, False
@@ -169,7 +169,7 @@ class Calibrator:
         elif at_startup or (when == "idle" and is_quiet):
             self.note = "calibrating"
             # An engine that has been offered as ready stays so.
-            holds = at_startup and result is None and self._offered_start != fold.starts
+            holds = at_startup and self._offered_start != fold.starts
             child = CalibrationChild(plan)
             self._attempt = _Attempt(child, key, holds, now, fold.starts, life.requests, life.ended)
         elif when == "idle":
@@ -181,7 +181,7 @@ class Calibrator:
 
     def _obstacle(self, plan: Plan, fold: Fold, key: str) -> str | None:
         if self._is_paused:
-            return "calibration is paused for the whole fleet"
+            return "the control server has paused calibration"
         if fold.requests.finished is None:
             return "the log shows no requests, so other traffic could not be seen"
         if self._attempts.deaths.get(key, 0) >= _MOST_DEATHS:

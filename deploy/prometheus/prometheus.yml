@@ -9,9 +9,9 @@ scrape_configs:
   - job_name: enginewatch
     http_sd_configs:
       - url: http://127.0.0.1:9470/api/v1/targets
-        authorization: {credentials_file: /etc/prometheus/read-token}
+        authorization: {type: Bearer, credentials_file: /etc/prometheus/read-token}
 
   - job_name: enginewatch-server
     static_configs:
       - targets: ["127.0.0.1:9470"]
-    authorization: {credentials_file: /etc/prometheus/read-token}
+    authorization: {type: Bearer, credentials_file: /etc/prometheus/read-token}

@@ -106,7 +106,9 @@ def test_a_real_prometheus_finds_a_sidecar_and_scrapes_it(programs, tmp_path):
     )
     programs.sidecar("--log", tmp_path / "engine.log", "--control-url", server.url, *options)
     server.until("box", lambda status: status["phase"] == "ready")
-    text = (DEPLOY / "prometheus/prometheus.yml").read_text().replace("/etc/prometheus", str(tmp_path))
+    text = (
+        (DEPLOY / "prometheus/prometheus.yml").read_text().replace("/etc/prometheus", str(tmp_path))
+    )
     config = yaml.safe_load(text.replace("127.0.0.1:9470", server.url.removeprefix("http://")))
     config["global"]["scrape_interval"], config["rule_files"] = (
         "1s",

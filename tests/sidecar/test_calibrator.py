@@ -126,3 +126,16 @@ def test_an_engine_that_dies_under_calibration_twice_is_spared():
         box.start()
     assert not box.calibrates_after(1)
     assert "died under calibration" in box.calibrator.note
+
+
+def test_a_request_that_waits_for_the_next_start_holds_that_start_s_readiness(monkeypatch):
+    monkeypatch.setattr(SilentChild, "result", Calibration(sustained=Sustained(concurrency=1)))
+    box = Box("startup")
+    assert [box.calibrates_after(1) for _ in range(2)] == [True, False]
+    holds = []
+    for number, begin in enumerate((lambda: None, box.start)):
+        box.calibrator.hear([Request("recalibrate", id=str(number))])
+        begin()
+        holds.append((box.calibrates_after(1), box.calibrator.holds_readiness(box.now)))
+        box.calibrates_after(1)
+    assert holds == [(True, False), (True, True)]

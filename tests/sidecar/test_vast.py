@@ -23,7 +23,10 @@ DONE_NEEDS = {
 LOADED = {"id": str, "mtoken": str, "loaded": bool, "loadtime": float, "cur_perf": float}
 QUICK = ("--max-concurrency", 2, "--input-tokens", 90, "--output-tokens", 10, "--budget", 20)
 CRASH = [
-    tgi_record("Method Warmup encountered an error.\ntorch.OutOfMemoryError: CUDA out of memory. token=s3cr3t", "ERROR"),
+    tgi_record(
+        "Method Warmup encountered an error.\nTraceback (most recent call last):\n  File x\ntorch.OutOfMemoryError: CUDA out of memory. token=s3cr3t",
+        "ERROR",
+    ),
     tgi_record("Shard 0 crashed", "ERROR"),
 ]
 

@@ -62,27 +62,35 @@ def query_of(request: web.Request, shape: type[_Shape]) -> _Shape:
 
 
 async def body_of(request: web.Request, shape: type[_Shape]) -> _Shape:
+    return decoded(await read_body(request), shape)
+
+
+def decoded(body: bytes, shape: type[_Shape]) -> _Shape:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except (ValueError, RecursionError) as error:
+        raise refusal(web.HTTPBadRequest, f"the body is wrong: {error}") from error
+
+
+async def read_body(request: web.Request) -> bytes:
     try:
         if (request.content_length or 0) > LARGEST_BODY:
             raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
         async with asyncio.timeout(BODY_SECONDS):
-            return msgspec.json.decode(await request.read(), type=shape)
+            return await request.read()
     except web.HTTPRequestEntityTooLarge as error:
         reason = f"a body may have {LARGEST_BODY:,} bytes, after decompression too"
-        error.text, error.content_type = _error(reason), "application/json"
+        error.text, error.content_type = (
+            msgspec.json.encode({"error": reason}).decode(),
+            "application/json",
+        )
         raise
     except TimeoutError as error:
         raise refusal(web.HTTPRequestTimeout, "the body came too slowly") from error
     except (web.RequestPayloadError, ConnectionError) as error:
         raise refusal(web.HTTPBadRequest, "the body is cut off or wrongly compressed") from error
-    except (ValueError, RecursionError) as error:
-        raise refusal(web.HTTPBadRequest, f"the body is wrong: {error}") from error
 
 
 def found(thing: Any, what: str) -> None:
     if not thing:
         raise refusal(web.HTTPNotFound, f"there is no {what} with this id")
-
-
-def _error(reason: str) -> str:
-    return msgspec.json.encode({"error": reason}).decode()

@@ -1,14 +1,16 @@
 """The route that sidecars post to. Reports that arrive together share a commit."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Sequence
 
 import msgspec
 from aiohttp import web
 from sqlalchemy.exc import DataError, OperationalError
 
 from agent.control import limits
-from agent.control.api.operations import CALLER, Operations, body_of
+from agent.control.api.operations import CALLER, Operations, decoded, read_body
 from agent.control.auth import DOORMAN, Caller, refusal, too_often, unknown_token
 from agent.control.context import CONTEXT, Context
 from agent.control.decoding import LazyReport
@@ -20,7 +22,6 @@ operations = Operations()
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
 _LINGER, _MOST_LINGERS = 0.01, 8
 _Answer = list[Request] | None
-_decode_report = msgspec.json.Decoder(LazyReport).decode
 
 
 class Reports(msgspec.Struct):
@@ -28,8 +29,14 @@ class Reports(msgspec.Struct):
 
 
 class _RawReports(msgspec.Struct):
-    # Decoded one by one, so that a bad report does not take the others with it.
     reports: list[msgspec.Raw]
+
+
+class _LazyReports(msgspec.Struct):
+    reports: list[LazyReport]
+
+
+_decode_all = msgspec.json.Decoder(_LazyReports).decode
 
 
 class Inbox:
@@ -83,13 +90,13 @@ INBOX = web.AppKey("inbox", Inbox)
 async def post_reports(request: web.Request) -> Receipt:
     """Stores reports, and answers after the commit. A repeat is accepted and changes nothing."""
     caller, inbox = request[CALLER], request.app[INBOX]
-    batch = (await body_of(request, _RawReports)).reports
+    batch = _split(await read_body(request))
     if len(batch) > limits.MOST_REPORTS:
         raise refusal(web.HTTPBadRequest, f"send at most {limits.MOST_REPORTS} reports at a time")
     reports, rejected = {}, []
-    for index, raw in enumerate(batch):
+    for index, each in enumerate(batch):
         try:
-            reports[index] = _read(raw, caller)
+            reports[index] = _checked(each, caller)
         except (ValueError, RecursionError) as error:
             rejected.append(Rejection(index, str(error)))
     sender = caller.worker or next((each.worker for each in reports.values()), "")
@@ -104,10 +111,19 @@ async def post_reports(request: web.Request) -> Receipt:
     return Receipt(len(batch) - len(rejected), rejected, requests)
 
 
-def _read(raw: msgspec.Raw, caller: Caller) -> Report:
-    if len(raw) > limits.LARGEST_REPORT:
-        raise ValueError(f"a report may have {limits.LARGEST_REPORT:,} bytes")
-    report = _decode_report(raw)
+def _split(body: bytes) -> Sequence[Report | msgspec.Raw]:
+    """In one pass if all is well. Else one by one, so that a bad report takes no other with it."""
+    if len(body) <= limits.LARGEST_REPORT:
+        with contextlib.suppress(ValueError, RecursionError):
+            return _decode_all(body).reports
+    return decoded(body, _RawReports).reports
+
+
+def _checked(report: Report | msgspec.Raw, caller: Caller) -> Report:
+    if isinstance(report, msgspec.Raw):
+        if len(report) > limits.LARGEST_REPORT:
+            raise ValueError(f"a report may have {limits.LARGEST_REPORT:,} bytes")
+        report = msgspec.json.decode(report, type=LazyReport)
     if report.version != REPORT_VERSION:
         raise ValueError(f"version {report.version} is unknown; this server reads {REPORT_VERSION}")
     if caller.worker not in (None, report.worker):
