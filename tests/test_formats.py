@@ -8,7 +8,8 @@ import sqlite3
 from pathlib import Path
 
 from agent.control import overview
-from agent.control.storage import workers
+from agent.control.alerting import alerts, outbox
+from agent.control.storage import silences, tokens, wishes, workers
 from agent.control.storage.database import open_database
 from tests.support.logs import append, tgi_start, tgi_success
 
@@ -64,3 +65,26 @@ def test_the_incidents_and_histograms_of_revision_0001(tmp_path):
         assert [each.kind for each in workers.incidents_of(connection, "sim-box", 9)] == ["oom"]
         (model,) = overview.describe_models(connection, overview.in_service(connection, 0), ["e2e"])
     assert model.latency["e2e"].count == 6
+
+
+def test_a_server_s_database_of_revision_0002(tmp_path):
+    restore("server-0002.sql", tmp_path / "server.db")
+    with open_database(str(tmp_path / "server.db")).begin() as connection:
+        (box,) = overview.in_service(connection, 0)
+        (worker,) = workers.whole(connection, [box])
+        (model,) = overview.describe_models(connection, [box], ["e2e"])
+        assert model.latency["e2e"].count == worker.status.requests.finished > 0
+        assert box.rating.rate == worker.status.calibration.sustained.output_tokens_per_second
+        assert (len(worker.status.calibration.runs), worker.recalibration_pending) == (1, True)
+        assert "calibration" in [
+            event.kind for event in workers.timeline(connection, "sim-box", 99)
+        ]
+        assert workers.points(connection, "sim-box", 9)[-1].phase == "failed"
+        assert [(each.trouble.kind, each.told) for each in alerts.listed(connection)] == [
+            ("oom", True)
+        ]
+        webhook, due = connection.exec_driver_sql("SELECT webhook, due FROM deliveries").one()
+        assert outbox.claim(connection, webhook, due).notice.groups[0].workers == ["sim-box"]
+        assert [each.worker for each in tokens.listed(connection)] == ["sim-box"]
+        assert [each.match for each in silences.active(connection, 0)] == ["other-*"]
+        assert wishes.is_calibration_paused(connection)

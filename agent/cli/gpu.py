@@ -34,7 +34,7 @@ def gpu(
     import psutil
 
     from agent.cli import output
-    from agent.cli.hardware_view import print_gpus, print_probes
+    from agent.cli.gpu_view import print_gpus, print_probes
     from agent.hardware import probe as probing
     from agent.hardware.engine_usage import EngineUsage
     from agent.hardware.gpus import Gpus

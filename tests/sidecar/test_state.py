@@ -6,8 +6,10 @@ import time
 
 import msgspec
 import pytest
-from agent.control.store import Store
 
+from agent.control.storage import ingest, workers
+from agent.control.storage.database import open_database
+from agent.control.storage.retention import prune
 from agent.core.reader import Batch, Reader
 from agent.core.report import Incident, Report
 from agent.core.status import LiveStatus, Requests
@@ -24,6 +26,18 @@ def report(sequence, time=0, incidents=(), **status):
 
 def reports_in(outbox):
     return [msgspec.json.decode(body, type=Report) for body in outbox.reports.values()]
+
+
+@pytest.fixture
+def server(tmp_path):
+    with open_database(str(tmp_path / "server.db")).begin() as connection:
+        yield connection
+
+
+def finished_after(server, reports, now):
+    ingest.add(server, [ingest.Batch(reports)], now)
+    (worker,) = workers.whole(server, list(workers.fleet(server, now).values()))
+    return worker.status.requests.finished
 
 
 def test_offset_ahead_of_delivery__position_and_report_are_stored_together_or_not_at_all(tmp_path):
@@ -105,7 +119,7 @@ def test_disk_full__it_reports_from_memory_and_recovers_without_a_restart(
     assert server.get("/api/v1/workers/box").json()["epoch"] == epoch
 
 
-def test_a_simulated_week_without_a_server_costs_resolution_and_nothing_else(tmp_path):
+def test_a_simulated_week_without_a_server_costs_resolution_and_nothing_else(server):
     outbox, last, daily = Outbox({}), 7 * 86400 // 5, 86400 // 5
     for sequence in range(1, last + 1):
         incidents = [Incident(sequence, "oom", fatal=True, time=5 * sequence)] * (
@@ -113,10 +127,9 @@ def test_a_simulated_week_without_a_server_costs_resolution_and_nothing_else(tmp
         )
         outbox.add(report(sequence, 5 * sequence, incidents))
         assert len(outbox.reports) <= MOST_REPORTS
-    store = Store(tmp_path / "server.db")
-    store.add(reports_in(outbox), 5 * last)
-    assert store.worker("box", 5 * last).status.requests.finished == last
-    assert [each.time // 86400 for each in store.incidents("box", 99)] == [6, 5, 4, 3, 2, 1, 0]
+    assert finished_after(server, reports_in(outbox), 5 * last) == last
+    days = [each.time // 86400 for each in workers.incidents_of(server, "box", 99)]
+    assert days == [6, 5, 4, 3, 2, 1, 0]
 
 
 def test_large_reports_are_held_to_the_size_limit():
@@ -141,12 +154,11 @@ def test_an_error_flood_is_one_incident_with_a_count():
     )
 
 
-def test_a_box_s_clock_may_jump_either_way(tmp_path):
-    store, now = Store(tmp_path / "server.db"), time.time()
+def test_a_box_s_clock_may_jump_either_way(server):
+    now = time.time()
     for sequence, clock in enumerate((now + 10**8, 100.0, now), 1):
-        store.add([report(sequence, clock, [Incident(sequence, "oom", time=clock - 3)])], now)
-        assert store.worker("box", now).status.requests.finished == sequence
-    store.prune(now)
-    assert [each.time for each in store.incidents("box", 9)] == pytest.approx(
-        [now - 3] * 3, abs=0.01
-    )
+        sent = report(sequence, clock, [Incident(sequence, "oom", time=clock - 3)])
+        assert finished_after(server, [sent], now) == sequence
+    prune(server, now)
+    times = [each.time for each in workers.incidents_of(server, "box", 9)]
+    assert times == pytest.approx([now - 3] * 3, abs=0.01)
