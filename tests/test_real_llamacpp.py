@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
+from aiohttp import web
 
 from tests.support.programs import free_port, http, outside_program, wait_for
 
@@ -159,3 +160,37 @@ def test_bench_sends_the_lengths_asked_for(programs, llama_command, options):
     assert run["prompt_tokens"]["min"] == pytest.approx(200, abs=5)
     assert (run["prompt_tokens"]["max"] > 400) == ("--turns" in options)
     assert run["engine_timings"]["prefill"]["count"] == 8
+
+
+def test_the_join_line_works_and_a_kill_gives_one_alert_that_a_restart_clears(
+    programs, servers, llama_command
+):
+    notices = []
+
+    async def receive(request):
+        notices.append(await request.json())
+        return web.Response()
+
+    server = programs.server("--webhook", servers.scripted(receive), "--alert-wait", 0.5, env={})
+    variable, _, _, *options = server.says("join a box with: (.*)")[1].split()
+    environment = {
+        "ENGINEWATCH_ENGINE_URL": "",
+        "ENGINEWATCH_CALIBRATE": "never",
+        **dict([variable.split("=")]),
+    }
+    sidecar, port = programs.sidecar(*options, env=environment, cwd=programs.folder), free_port()
+
+    def start_engine():
+        with (programs.folder / "ENGINE.log").open("ab") as log:
+            return programs.start(*llama_command(port), stdout=log, stderr=log)
+
+    engine = start_engine()
+    sidecar.until(lambda status: status["health"]["state"] == "ok")
+    engine.kill()
+    wait_for(lambda: notices)
+    start_engine()
+    wait_for(lambda: len(notices) > 1)
+    assert [(each["status"], each["groups"][0]["kind"]) for each in notices] == [
+        ("firing", "crash"),
+        ("resolved", "crash"),
+    ]
