@@ -27,6 +27,8 @@ class Faulty:
     async def _answer(self, request):
         fault, body = self.fault, await request.read()
         self.faults_served += fault is not None
+        if isinstance(fault, bytes) and fault in body:
+            return web.Response(status=413)
         if isinstance(fault, dict):
             return web.Response(**fault)
         while self.fault == "slow":
@@ -76,6 +78,18 @@ def test_reading_goes_on_and_the_totals_arrive_exactly(programs, servers, fault,
     )
     assert status["errors"] == {"crash": 1}
     assert len(box.server.get("/api/v1/workers/box/incidents").json()["incidents"]) == 1
+
+
+def test_a_report_that_a_proxy_finds_too_large_blocks_no_later_one(programs, servers):
+    box = Faulty(programs, servers)
+    box.fault = b'"phase":"failed"'
+    append(box.log, [tgi_success(), tgi_record("Shard 0 crashed", "ERROR")])
+    box.sidecar.until(lambda status: any("too large" in each for each in status["warnings"]))
+    append(box.log, [*tgi_start(), tgi_success()])
+    status = box.server.until(
+        "box", lambda status: status["requests"]["finished"] == 2 and not status["warnings"]
+    )
+    assert status["errors"] == {"crash": 1}
 
 
 @pytest.mark.parametrize("fault", [None, "slow"])
