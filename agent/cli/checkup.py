@@ -53,8 +53,8 @@ class _Collected(NamedTuple):
     def withdraw_error(self) -> None:
         """A preview shows all."""
 
-    def send_done(self, message: Message) -> None:
-        self.messages.append(message)
+    def send_done(self, batch: list[Message]) -> None:
+        self.messages.extend(batch)
 
 
 def examine(settings: Settings, command: list[str]) -> Checkup:

@@ -132,6 +132,16 @@ def test_a_whole_start_through_tail(programs, servers, tmp_path):
     assert MTOKEN.encode() not in stored + sidecar.stderr.encode()
 
 
+def test_a_start_and_its_first_request_in_one_write_keep_their_order(programs, servers, tmp_path):
+    receiver, log = Receiver(servers), tmp_path / "infer.log"
+    append(log, [MARKER])
+    watch(programs, receiver, "--log", log, "--calibrate", "never")
+    receiver.after(1)
+    append(log, itertools.takewhile(is_running, golden_lines("tgi/v1.1-json-healthy")))
+    assert receiver.after(7)[:4] == ["loading", "worker_status", "capacity", "loaded"]
+    assert "done" in receiver.after(7)
+
+
 def test_a_result_beyond_the_bounds_is_a_failure(programs, servers, tmp_path):
     receiver, engine = Receiver(servers), servers.simulated("tgi")
     (tmp_path / "sanity.json").write_text('{"max_throughput": 5000, "min_avg_latency": 5.0}')
@@ -252,7 +262,7 @@ def test_the_queue_of_finished_requests_is_bounded_and_a_dead_control_server_blo
     receiver.is_down = True
     sender.send([Message("control", "/worker_status/", {})])
     for number in range(MOST_DONE + 50):
-        sender.send_done(Message("auth", "/report_done", {"wait_time": number}))
+        sender.send_done([Message("auth", "/report_done", {"wait_time": number})])
     wait_for(lambda: len(sender.problems) == 2)
     receiver.is_down = False
     receiver.after(MOST_DONE)

@@ -56,9 +56,9 @@ class VastSender:
             for message in [each for each in self._states if each.fields.keys() == {"error_msg"}]:
                 self._states.remove(message)
 
-    def send_done(self, message: Message) -> None:
+    def send_done(self, batch: list[Message]) -> None:
         with self._changed:
-            self._done.append(message)
+            self._done.extend(batch)
             self._changed.notify_all()
 
     def flush(self, timeout: float) -> None:

@@ -28,7 +28,7 @@ class Outlet(Protocol):
     def withdraw_error(self) -> None:
         """One that is still unsent is over, and would silence the receiver for good."""
 
-    def send_done(self, message: Message) -> None: ...
+    def send_done(self, batch: list[Message]) -> None: ...
 
 
 @dataclass
@@ -51,6 +51,8 @@ class VastWatcher:
         # The spell in which the loading line came, and whether it has been passed on.
         self._announced_in: tuple[int, str] | None = None
         self._owes_loading = False
+        # Held until the step, so that none overtakes news of the start that served it.
+        self._done: list[Message] = []
         self.problem: str | None = None
 
     def other_line(self, text: str) -> None:
@@ -60,7 +62,7 @@ class VastWatcher:
     def finished(self, event: Finished, text: str) -> None:
         is_a_customers = self._spell is not None and not self._calibrator.running
         if is_a_customers and (message := messages.done(self._fold.backend, event, text)):
-            self._outlet.send_done(message)
+            self._done.append(message)
 
     def step(self, now: float, *, is_last: bool = False) -> None:
         """Call it only once the log's history has been read."""
@@ -83,6 +85,8 @@ class VastWatcher:
             spell.outcome = redact(f"{fold.failure.kind}: {fold.failure.message}")
             if not is_announced:  # or the launch script is at work again, and the failure is over
                 self._outlet.send(messages.error(spell.outcome))
+        self._outlet.send_done(self._done)
+        self._done = []
 
     @property
     def is_waiting(self) -> bool:
