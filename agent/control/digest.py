@@ -16,7 +16,7 @@ from agent.core.status import CurrentLoad, Health, LiveStatus
 from agent.core.wording import percentile
 
 _DEMAND_SECONDS = 30.0
-_KEPT_RATINGS = 6
+KEPT_RATINGS = 6
 _LONGEST_TEXT = 400
 
 
@@ -148,7 +148,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     digest.demand = _demand(last, digest)
     digest.rating = _rating(status, digest)
     if digest.rating and not _is_known(digest.rating, last.ratings):
-        digest.ratings = [*last.ratings, digest.rating][-_KEPT_RATINGS:]
+        digest.ratings = [*last.ratings, digest.rating][-KEPT_RATINGS:]
     return digest
 
 
