@@ -144,12 +144,10 @@ class SimulatedEngine:
         self._write(self._log.began(number, slot))
         with contextlib.suppress(ConnectionError):  # the client has gone
             await response.prepare(request)
-            # Against a plan, so that a late wake-up does not add up.
-            due = began + profile.ttft
             for index in range(ask.output_tokens):
-                await asyncio.sleep(due - time.monotonic())
+                # Against the start, so that a late wake-up does not add up.
+                await asyncio.sleep(began + profile.ttft + index * profile.tpot - time.monotonic())
                 await self.moving.wait()
-                due += profile.tpot + profile.tpot_per_request * (self._running - 1)
                 self._generated += 1
                 last = time.monotonic()
                 first = first if index else last

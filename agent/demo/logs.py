@@ -18,8 +18,6 @@ class Profile(NamedTuple):
     context_tokens: int = 4096
     ttft: float = 0.05
     tpot: float = 0.01
-    # What each further request in the batch adds to the time per token.
-    tpot_per_request: float = 0.0
 
 
 class Served(NamedTuple):
