@@ -58,7 +58,7 @@ class Dialect(NamedTuple):
     # If not, it may close a kept connection without warning, which would read as a failure.
     keeps_connections: bool = True
     # For how many seconds its gauges may still show a request that has ended.
-    gauge_lag: float = 0.5
+    gauge_lag: float = 2.0
 
     @property
     def makes_images(self) -> bool:
