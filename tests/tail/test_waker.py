@@ -1,6 +1,11 @@
 import threading
+from types import SimpleNamespace
+
+import pytest
+from watchdog.events import FileModifiedEvent
 
 from agent.tail.waker import Waker
+from tests.support.logs import append
 from tests.support.programs import PATIENCE
 
 
@@ -9,19 +14,65 @@ def asleep(waker, wanted, lines=0):
     return waker.after_read(wanted, lines)
 
 
-def test_a_write_wakes_an_idle_reader(tmp_path):
-    log, woken = tmp_path / "engine.log", threading.Event()
-    log.touch()
-    waker, wanted = Waker(woken.set), {(log, log.stat().st_ino)}
+def watching(folder, names):
+    logs, woken = [folder / name for name in names], threading.Event()
+    for log in logs:
+        log.touch()
+    waker = Waker(woken.set)
+    wanted = {(folder, None), *((log, log.stat().st_ino) for log in logs)}
     assert [asleep(waker, wanted), asleep(waker, wanted)] == [False, True]
-    log.write_text("a line\n")
-    assert woken.wait(PATIENCE)
+    return waker, wanted, woken
 
 
-def test_remote_mounts__lines_that_raised_no_event_bring_back_the_frequent_poll(tmp_path):
+def test_each_kind_of_change_wakes_an_idle_reader(tmp_path):
+    _, _, woken = watching(tmp_path, ["a.log", "b.log"])
+    for change in (
+        lambda: append(tmp_path / "a.log", ["a line"]),
+        lambda: append(tmp_path / "b.log", ["a line"]),
+        (tmp_path / "c.log").touch,
+        lambda: (tmp_path / "a.log").rename(tmp_path / "a.log.1"),
+        (tmp_path / "b.log").unlink,
+    ):
+        woken.clear()
+        change()
+        assert woken.wait(PATIENCE)
+
+
+def test_a_neighbour_wakes_nobody_until_it_is_so_busy_that_polling_is_cheaper(tmp_path):
+    waker, wanted, woken = watching(tmp_path, ["engine.log"])
+    write = FileModifiedEvent(str(tmp_path / "syslog"))
+    waker.on_any_event(write)
+    assert not woken.is_set()
+    assert asleep(waker, wanted)
+    for _ in range(100):
+        waker.on_any_event(write)
+    assert woken.is_set()
+    assert [asleep(waker, wanted), asleep(waker, wanted)] == [False, False]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("agent.tail.waker.time", clock)
+    return clock
+
+
+def test_remote_mounts__lines_that_raised_no_event_bring_back_the_frequent_poll(tmp_path, clock):
     waker, wanted = Waker(lambda: None), {(tmp_path, None)}
     states = [asleep(waker, wanted, lines) for lines in (0, 0, 1, 0, 0)]
     assert states == [False, True, False, False, False]
+    for _ in range(20):
+        clock.now += 5
+        assert not asleep(waker, wanted)
+
+
+def test_an_event_that_comes_several_quick_reads_after_its_line_is_still_trusted(tmp_path, clock):
+    waker, wanted, _ = watching(tmp_path, ["engine.log"])
+    for lines in (1, 0, 0):
+        asleep(waker, wanted, lines)
+    waker.on_any_event(FileModifiedEvent(str(tmp_path / "engine.log")))
+    clock.now += 5
+    assert [asleep(waker, wanted), asleep(waker, wanted)] == [True, True]
 
 
 def test_what_cannot_be_watched_is_polled(tmp_path):
