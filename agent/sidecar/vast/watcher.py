@@ -85,8 +85,9 @@ class VastWatcher:
             spell.outcome = redact(f"{fold.failure.kind}: {fold.failure.message}")
             if not is_announced:  # or the launch script is at work again, and the failure is over
                 self._outlet.send(messages.error(spell.outcome))
-        self._outlet.send_done(self._done)
-        self._done = []
+        if self._done:
+            self._outlet.send_done(self._done)
+            self._done = []
 
     @property
     def is_waiting(self) -> bool:
