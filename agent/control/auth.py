@@ -1,6 +1,7 @@
 """Who is asking: a box, which may only report; a reader; or the admin."""
 
 import hmac
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -35,7 +36,7 @@ class Doorman:
 DOORMAN = web.AppKey("doorman", Doorman)
 
 
-def refusal(kind: type[web.HTTPError], reason: str, **headers: str) -> web.HTTPError:
+def refusal(kind: Callable[..., web.HTTPError], reason: str, **headers: str) -> web.HTTPError:
     body = msgspec.json.encode({"error": reason}).decode()
     return kind(text=body, content_type="application/json", headers=headers)
 

@@ -1,6 +1,7 @@
 """Declares an API route once, for the router, its token check and the OpenAPI document."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,11 +81,8 @@ async def read_body(request: web.Request) -> bytes:
             return await request.read()
     except web.HTTPRequestEntityTooLarge as error:
         reason = f"a body may have {LARGEST_BODY:,} bytes, after decompression too"
-        error.text, error.content_type = (
-            msgspec.json.encode({"error": reason}).decode(),
-            "application/json",
-        )
-        raise
+        too_large = functools.partial(web.HTTPRequestEntityTooLarge, LARGEST_BODY, 0)
+        raise refusal(too_large, reason) from error
     except TimeoutError as error:
         raise refusal(web.HTTPRequestTimeout, "the body came too slowly") from error
     except (web.RequestPayloadError, ConnectionError) as error:
