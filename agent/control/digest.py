@@ -16,7 +16,7 @@ from agent.core.status import CurrentLoad, Health, LiveStatus
 from agent.core.wording import percentile
 
 _DEMAND_SECONDS = 30.0
-KEPT_RATINGS = 6
+_KEPT_RATINGS = 6
 _LONGEST_TEXT = 400
 
 
@@ -148,8 +148,16 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     digest.demand = _demand(last, digest)
     digest.rating = _rating(status, digest)
     if digest.rating and not _is_known(digest.rating, last.ratings):
-        digest.ratings = [*last.ratings, digest.rating][-KEPT_RATINGS:]
+        digest.ratings = [*last.ratings, digest.rating][-_KEPT_RATINGS:]
     return digest
+
+
+def hand_over(old: Digest, new: Digest) -> None:
+    """A box's past results and its trouble outlast its state folder."""
+    earlier = [each for each in old.ratings if each not in new.ratings]
+    new.ratings = [*earlier, *new.ratings][-_KEPT_RATINGS:]
+    if new.health.state in ("unknown", "loading"):  # which shows no recovery yet
+        new.trouble = old.trouble
 
 
 def cause_of(kind: str, message: str) -> str:

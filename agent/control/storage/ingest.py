@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Table, and_, bindparam, select
 
-from agent.control.digest import KEPT_RATINGS, Digest, digest_of
+from agent.control.digest import Digest, digest_of, hand_over
 from agent.control.records import Point, is_silent
 from agent.control.storage import bulky, tokens, wishes
 from agent.control.storage.database import as_json, lock, storable, upsert
@@ -124,7 +124,7 @@ class _Intake:
         before, shown = epoch.digest, current.digest if current else None
         digest = epoch.digest = digest_of(report, before, sent)
         if current and current is not epoch:
-            _hand_over(shown or Digest(), digest)
+            hand_over(shown or Digest(), digest)
             # Or each report would have to read the digests of all earlier epochs.
             current.digest, self._changed[name, current.name] = None, current
         for table, row in bulky.changed_rows(report, digest, shown if current is epoch else None):
@@ -211,14 +211,6 @@ class _Intake:
 
 def _epoch_of(report: Report) -> str:
     return storable(str(report.epoch))
-
-
-def _hand_over(old: Digest, new: Digest) -> None:
-    """A box's past results and its trouble outlast its state folder."""
-    earlier = [each for each in old.ratings if each not in new.ratings]
-    new.ratings = [*earlier, *new.ratings][-KEPT_RATINGS:]
-    if new.health.state in ("unknown", "loading"):  # which shows no recovery yet
-        new.trouble = old.trouble
 
 
 def _is_from_a_clone(report: Report, latest: Digest) -> bool:
