@@ -57,8 +57,7 @@ class Follower:
     @property
     def watched(self) -> set[Watched]:
         files = {live for chain in self._chains.values() if (live := chain.live_file)}
-        folders = self._folders | {path.parent for path, _ in files}
-        return {*files, *((folder, None) for folder in folders)}
+        return {*files, *((folder, None) for folder in self._folders)}
 
     def save(self) -> Place:
         return Place([chain.save() for chain in self._chains.values()])
