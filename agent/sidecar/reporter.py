@@ -130,9 +130,9 @@ class Reporter:
                 f"{server} refuses our token (HTTP {status}); set ENGINEWATCH_TOKEN to the one in "
                 "its join line."
             )
-        if status == 413 and len(bodies) == 1:
-            return f"{server} finds a report too large; raise the limit of any proxy before it."
         if status == 413 and bodies:  # a proxy's limit
+            if len(bodies) == 1:
+                return f"{server} finds a report too large; raise the limit of any proxy before it."
             half = len(bodies) // 2
             problems = self._post(bodies[:half]), self._post(bodies[half:])
             return problems[0] or problems[1]
