@@ -151,6 +151,8 @@ class Finished(_Event):
     cached_tokens: int | None = None
     # An access line has counted it already; these are its figures.
     repeat: bool = False
+    # In microseconds, how long it waited between the queue and the start of `ttft` and `e2e`.
+    delay: int = 0
 
 
 class Successes(_Event):
@@ -161,6 +163,7 @@ class Successes(_Event):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    delay: int = 0
 
 
 class Embedded(_Event):

@@ -258,7 +258,7 @@ class EngineState(msgspec.Struct):
     def _add_successes(self, successes: events.Successes) -> None:
         self._count_finished(successes.count)
         self.progress += len(successes.latencies.get("e2e", ()))
-        self._add_lengths(successes)
+        self._add_sums(successes)
         for name, values in successes.latencies.items():
             if values:
                 self._add_latencies(name, values)
@@ -267,18 +267,20 @@ class EngineState(msgspec.Struct):
         self._count_finished(0 if event.repeat else 1)
         # Without figures it is an access line, which a stream has at its start.
         self.progress += event.e2e is not None
-        self._add_lengths(event)
+        self._add_sums(event)
         for name in Latencies.__struct_fields__:
             if (seconds := getattr(event, name)) is not None:
                 self._add_latencies(name, (seconds,))
 
-    def _add_lengths(self, event: events.Finished | events.Successes) -> None:
+    def _add_sums(self, event: events.Finished | events.Successes) -> None:
         if event.prompt_tokens is not None:
             self._add_tokens("prompt_tokens", event.prompt_tokens)
         if event.output_tokens is not None:
             self._add_tokens("output_tokens", event.output_tokens)
         if event.cached_tokens is not None:
             self._count_logged(cached_tokens=event.cached_tokens)
+        if event.delay:
+            self._count_logged(delay_microseconds=event.delay)
 
     def _count_finished(self, count: int) -> None:
         self.run.ended += count

@@ -9,6 +9,8 @@ from parsers.events import Load
 
 # SGLang runs a probe only when it is idle, and this is the bound of its first real bucket.
 _MAX_PROBE_WAIT = 0.1
+# More than this is likely to be a slow reader, whose wait comes after its first token.
+_MAX_HTTP_DELAY = 0.05
 _POINTS_PER_BUCKET = 10
 # A lower bound, an upper one (None for no bound) and a count.
 _Bucket = tuple[float, float | None, int]
@@ -65,7 +67,8 @@ class Scrape(msgspec.Struct):
     # The queue histogram counts health probes too, and the first-token one does not.
     queue_has_probes: bool = False
     # Further totals: finished, failed, preemptions, cached_tokens, and counts with their sums
-    # (prompts and prompt_lengths, replies and reply_lengths, prefills and prefill_seconds).
+    # (prompts and prompt_lengths, replies and reply_lengths, prefills and prefill_seconds,
+    # http_requests and http_seconds).
     counters: dict[str, float] = {}
     is_asleep: bool | None = None
 
@@ -80,6 +83,18 @@ class Scrape(msgspec.Struct):
             histograms=gains,
             counters={k: max(0, v - before.counters.get(k, 0)) for k, v in self.counters.items()},
         )
+
+    def http_delay(self) -> float | None:
+        """Of a gain: how much longer a request took in the web server than in the engine.
+
+        None unless both have timed the same requests. Only the web server times an invalid or
+        cancelled one, and the engine times each prompt of a batch.
+        """
+        e2e, requests = self.histograms.get("e2e"), self.counters.get("http_requests")
+        if not (e2e and requests and requests == sum(e2e.counts)):
+            return None
+        delay = (self.counters.get("http_seconds", 0.0) - e2e.sum) / requests
+        return delay if 0 <= delay <= _MAX_HTTP_DELAY else None
 
     def totals(self) -> dict[str, int]:
         return self.tokens | {name: sum(each.counts) for name, each in self.histograms.items()}

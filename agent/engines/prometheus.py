@@ -40,6 +40,8 @@ class Metrics(NamedTuple):
     other_queues: Names = ()
     not_queued: Names = ()
     awake: Names = ()
+    # Names that the engine publishes without its prefix.
+    unprefixed: Names = ()
 
     def scrape(self, engine: Routes) -> Scrape | None:
         return self.read(engine.text("/metrics") or "")
@@ -96,7 +98,8 @@ class Metrics(NamedTuple):
         names = {each.partition(" ")[0] for each in names}
         # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
         name = rf"(?:{'|'.join(sorted(names))})(?:_bucket|_sum)?"
-        wanted = rf"\n((?:ray_)?{self.prefix}[:_]({name})[{{ ][^\r\n]*)"
+        bare = "".join(f"|(?={each})" for each in self.unprefixed)
+        wanted = rf"\n((?:(?:ray_)?{self.prefix}[:_]{bare})({name})[{{ ][^\r\n]*)"
         series = defaultdict(list)
         for line, name in re.findall(wanted, f"\n{text}"):
             series[name].extend(_samples(line))

@@ -9,6 +9,8 @@ from agent.engines.generation import Ask
 from agent.engines.prometheus import Metrics
 
 _KV_USAGE = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
+_HTTP = "http_request_duration_seconds"
+_GENERATION = "handler=/v1/completions|/v1/chat/completions|/v1/responses|/v1/messages"
 METRICS = Metrics(
     "vllm",
     running=("num_requests_running",),
@@ -46,10 +48,13 @@ METRICS = Metrics(
         "reply_lengths": ("request_generation_tokens_sum",),
         "prefills": ("request_prefill_time_seconds_count",),
         "prefill_seconds": ("request_prefill_time_seconds_sum",),
+        "http_requests": (f"{_HTTP}_count {_GENERATION}",),
+        "http_seconds": (f"{_HTTP}_sum {_GENERATION}",),
     },
     # These wait for a grammar, an adapter or a KV transfer, not for room.
     not_queued=("num_requests_waiting_by_reason reason=deferred",),
     awake=("engine_sleep_state sleep_state=awake",),
+    unprefixed=(_HTTP,),
 )
 
 

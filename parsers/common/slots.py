@@ -20,6 +20,10 @@ _TIMING = regex(r" *(prompt eval|eval|total) time = +(\d{1,12}\.\d+) ms / +(\d{1
 _RELEASE = regex(r"stop processing: n_(?:tokens|past) = (\d{1,12})")
 # new prompt, n_ctx_slot = 1024, n_keep = 0, task.n_tokens = 11
 _NEW_PROMPT = regex(r"new prompt, .{0,80}(?:n_prompt_tokens|task\.n_tokens) = (\d{1,12})")
+# slot get_availabl: id  0 | task -1 | selected slot by LRU, t_last = 9777418025
+_SELECTED = regex(r"slot +\w+: id +\d{1,4} \| task -1 \| selected slot")
+# srv  get_availabl: prompt cache update took 3.15 ms
+_CACHE_UPDATE = regex(r"srv +get_availabl: prompt cache update took (\d{1,9}\.\d{1,9}) ms")
 _SERVER = regex(
     # srv  send_error: task id = 77, error: request (730 tokens) exceeds the available context size
     r"srv +send_error: task id = (?P<failed>\d{1,18}), error: "
@@ -42,10 +46,20 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
     child: bool = False
     # The build prints a task's timings before its release, so a task without any is an embedding.
     times_first: bool = False
+    # In microseconds: when its slot was chosen, and how long the prompt cache then took.
+    began: int | None = None
+    cache_update: int = 0
+    released: int | None = None
     prompt_tokens: int | None = None
     held_tokens: int | None = None
     # Seconds and tokens by the name of the timing line.
     timings: dict[str, tuple[float, int]] = {}
+
+    def delay(self, total: float) -> int:
+        """The timings leave out the prompt cache's work, and the wait for room in a batch."""
+        if self.began is None or self.released is None:
+            return self.cache_update
+        return max(0, self.released - self.began - round(total * 1e6))
 
 
 class Slots(msgspec.Struct, omit_defaults=True):
@@ -57,11 +71,21 @@ class Slots(msgspec.Struct, omit_defaults=True):
     # The inputs of one embedding request are tasks with consecutive ids.
     embedded: list[int] = []
     embeddings: Tally = msgspec.field(default_factory=Tally)
+    # These belong to the task that is launched next.
+    selected_at: int | None = None
+    cache_update: int = 0
 
-    def read(self, text: str) -> list[Event] | None:
-        """The events of a request's line, or None if the line is about something else."""
+    def read(self, text: str, time: int | None = None) -> list[Event] | None:
+        """The events of a request's line, or None if the line is about something else.
+
+        `time` is in microseconds on the server's clock.
+        """
         if slot := _SLOT.match(text):
-            return self._slot_line(slot[1], int(slot[2]), int(slot[3]), text[slot.end() :])
+            return self._slot_line(slot[1], int(slot[2]), int(slot[3]), text[slot.end() :], time)
+        if _SELECTED.match(text):
+            self.selected_at = time
+        elif time is None and (update := _CACHE_UPDATE.match(text)):
+            self.cache_update = round(float(update[1]) * 1000)
         if self.timed_slot is not None and (timing := _TIMING.match(text)):
             return self._timing(self.timed_slot, timing)
         server = _SERVER.match(text)
@@ -80,8 +104,12 @@ class Slots(msgspec.Struct, omit_defaults=True):
             task = self.slots[slot] = Task(task_id)
         return task
 
-    def release(self, task: Task, held_tokens: int) -> list[Event]:
-        task.held_tokens = held_tokens
+    def launch(self, slot: int, task: Task, time: int | None) -> None:
+        task.began, task.cache_update = self.selected_at or time, self.cache_update
+        self.slots[slot], self.selected_at, self.cache_update = task, None, 0
+
+    def release(self, task: Task, held_tokens: int, time: int | None) -> list[Event]:
+        task.held_tokens, task.released = held_tokens, time
         return [*self._embedding(task), *self.finished(task)]
 
     def _access(self, line: re.Match[str]) -> list[Event]:
@@ -101,18 +129,21 @@ class Slots(msgspec.Struct, omit_defaults=True):
         self.embedded = [*self.embedded[-_REMEMBERED_TASKS:], task.id]
         return [Embedded()] if is_first and self.embeddings.is_new("ok", "task") else []
 
-    def _slot_line(self, function: str, slot: int, task_id: int, text: str) -> list[Event]:
+    def _slot_line(
+        self, function: str, slot: int, task_id: int, text: str, time: int | None
+    ) -> list[Event]:
         launched = text.startswith("processing task")
         release = _RELEASE.match(text)
         prompt = _NEW_PROMPT.match(text)
         if not (launched or release or prompt or function == "print_timing"):
             return [Working()] if text.startswith("prompt processing") else []
         if launched:
-            task = self.slots[slot] = Task(task_id, "is_child = 1" in text, "is_child" in text)
+            task = Task(task_id, "is_child = 1" in text, "is_child" in text)
+            self.launch(slot, task, time)
             return [self.load()] if task.child else [Accepted(), self.load()]
         task = self.task(slot, task_id)
         if release:
-            return [*self.release(task, int(release[1])), self.load()]
+            return [*self.release(task, int(release[1]), time), self.load()]
         if prompt:
             task.prompt_tokens = int(prompt[1])
         elif timing := _TIMING.match(text):
@@ -148,6 +179,7 @@ class Slots(msgspec.Struct, omit_defaults=True):
             ttft=prefill,
             # The decode clock starts at the first token.
             tpot=decode / (generated - 1) if generated > 1 else None,
+            delay=task.delay(timings["total"][0]),
         )
         return [finished]
 

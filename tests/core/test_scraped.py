@@ -168,6 +168,8 @@ def test_real_vllm_metrics_give_preemptions_lengths_and_cache_hits():
         "cached_tokens": 256,
         "prompt_lengths": 1537,
         "reply_lengths": 245,
+        "http_requests": 21,
+        "http_seconds": pytest.approx(44.892 + 81.390, abs=0.001),
         "prefill_seconds": None,
     }
 

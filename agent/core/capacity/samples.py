@@ -172,11 +172,11 @@ class Sampler(msgspec.Struct):
 
 
 def service_time(interval: Interval) -> float | None:
-    """The mean time of the requests that ended, without their wait in the queue."""
+    """The mean time of the requests that ended, without their waits before the engine's timers."""
     e2e, queue = interval.mean_latency("e2e"), interval.mean_latency("queue")
     if e2e is None or (queue is None and (interval.waiting.value or 0) >= 0.5):
         return None
-    return service if (service := e2e - (queue or 0)) > 0 else None
+    return service if (service := e2e - (queue or 0) - (interval.delay.value or 0)) > 0 else None
 
 
 def _scaled_service(group: _Group, mix: Mix) -> float:

@@ -67,6 +67,8 @@ class Interval(msgspec.Struct, kw_only=True, omit_defaults=True):
     prompt_length: Mean = msgspec.field(default_factory=Mean)
     output_length: Mean = msgspec.field(default_factory=Mean)
     prefill_time: Mean = msgspec.field(default_factory=Mean)
+    # The part of the first-token and end-to-end times that the engine's own timers leave out.
+    delay: Mean = msgspec.field(default_factory=Mean)
     # Over time. `busy` is the share of it in which any request was running.
     arrival_rate: Mean = msgspec.field(default_factory=Mean)
     running: Mean = msgspec.field(default_factory=Mean)

@@ -1,6 +1,6 @@
 """Cuts an engine's running totals into intervals."""
 
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple
 
 from agent.core.engine_state import EngineState
@@ -12,6 +12,9 @@ from parsers.registry import BACKENDS
 
 _CLIENTS_OWN = ("invalid_request", "cancelled")
 _TOKENS = ("prompt_tokens", "output_tokens")
+_CLIENTS_WAITS = ("ttft", "e2e")
+# A request that ends during a scrape spoils that reading, so the middle one of these counts.
+_HTTP_DELAYS = 9
 _GAUGES = ("running", "waiting", "kv_usage")
 
 
@@ -36,6 +39,7 @@ class TrafficMeter:
         self._state = state
         self._scrape: Scrape | None = None
         self._scraped_at = 0.0
+        self._http_delays = deque[float](maxlen=_HTTP_DELAYS)
         self.restart(0.0)
 
     def _begin(self, now: float, logged: _Logged | None = None) -> None:
@@ -76,6 +80,7 @@ class TrafficMeter:
 
     def forget_scrape(self) -> None:
         self._scrape = None
+        self._http_delays.clear()
 
     def take(self, began: float) -> Interval:
         """Ends the interval, which began at this Unix time, and begins the next."""
@@ -95,6 +100,7 @@ class TrafficMeter:
             interval.output_length = Mean.of(interval.finished, interval.output_tokens)
         interval.arrival_rate = Mean.of(interval.seconds, interval.arrivals)
         self._add_queue_wait(interval)
+        self._add_delay(interval, counts["delay_microseconds"] / 1e6)
         self._begin(self._now, now)
         return interval
 
@@ -155,11 +161,26 @@ class TrafficMeter:
             wait = self._queue_seconds / (ended.count + interval.failures)
             latency["queue"] = Histogram()
             latency["queue"].observe(*[wait] * ended.count)
-            delayed = {"ttft", "e2e"} & latency.keys() if wait else set()
+            delayed = latency.keys() & _CLIENTS_WAITS if wait else set()
             latency |= {name: latency[name].shifted(wait) for name in delayed}
             interval.estimated = frozenset({"queue", *delayed})
         if ended or interval.failures or not _open(self._load):
             self._queue_seconds = 0.0
+
+    def _add_delay(self, interval: Interval, logged: float) -> None:
+        """Adds the time that clients wait and the engine's own timers leave out."""
+        delays, latency = self._http_delays, interval.latency
+        delays += (delay for gain in self._gains if (delay := gain.http_delay()) is not None)
+        if delays and "e2e" not in self._state.run.logged:
+            delay = sorted(delays)[(len(delays) - 1) // 2]
+        else:
+            delay = logged / latency["e2e"].count if "e2e" in latency else 0.0
+        if not delay:
+            return
+        for name in latency.keys() & _CLIENTS_WAITS:
+            latency[name] = latency[name].shifted(delay)
+        if ended := latency.get("e2e"):
+            interval.delay = Mean.of(ended.count, delay * ended.count)
 
 
 def _open(load: Load) -> int:

@@ -140,14 +140,14 @@ class LlamaCppParser(Parser):
             time, level, text = _split_prefix(text[len(_UNTERMINATED) :])
             if level == "D":
                 return
-        slots = self.requests
+        slots, microseconds = self.requests, None if time is None else round(time * 1e6)
         if child is not None:
             slots, time = self._slots_of(child, life), None  # each process has its own clock
         if text.startswith("parse: error parsing grammar"):
             self.in_grammar = True
         elif self.in_grammar and text.endswith("failed to parse grammar"):
             self.in_grammar = False
-        elif (events := slots.read(text)) is not None:
+        elif (events := slots.read(text, microseconds)) is not None:
             if text.startswith("slot launch_slot_"):
                 # A slot that takes a task proves that the server is up, whatever came before.
                 self.in_grammar = False

@@ -8,53 +8,70 @@ from parsers.formats.blocks import Block, routine
 
 _TIME = r"[0-9]{1,9}+\.[0-9][0-9]\.[0-9]{3}+\.[0-9]{3}+ "
 _PREFIX = rf"(?>{_TIME}[IW] |[IW] |)"
+_TIMED_PREFIX = rf"(?>({_TIME})[IW] |[IW] |)"
 _SAME_TASK = r": id ++(?P=slot) \| task (?P=task) \|"
 # The timing lines are bare up to b9222, and have the slot's prefix in later builds.
 _TIMING = rf"\n(?: |{_PREFIX}slot print_timing{_SAME_TASK}) ++"
 _MILLISECONDS, _TOKENS = r"time = ++([0-9]{1,12}+\.\d++) ms / ++", r"([0-9]{1,12}+) .*+"
 _RELEASE = r"stop processing: n_(?:tokens|past) = ([0-9]{1,12}+),.*+"
 _ROUTINE = routine(
-    rf"{_PREFIX}slot ++(?:launch_slot_|(print_timing)|release|update_slots)"
+    rf"{_TIMED_PREFIX}(?:slot ++(?:launch_slot_|(?P<print>print_timing)|release|update_slots)"
     r": id ++(?P<slot>\d{1,4}+) \| task (?P<task>\d{1,18}+) \| ?+(?:"
     r"processing task(, is_child = 0|)"
-    rf"|(?(1)\n?prompt eval {_MILLISECONDS}{_TOKENS}{_TIMING}eval {_MILLISECONDS}{_TOKENS}"
+    rf"|(?(print)\n?prompt eval {_MILLISECONDS}{_TOKENS}{_TIMING}eval {_MILLISECONDS}{_TOKENS}"
     rf"{_TIMING}total {_MILLISECONDS}{_TOKENS}"
-    rf"(?:\n{_PREFIX}slot print_timing{_SAME_TASK} ++graphs reused.*+|)"
-    rf"(?:\n{_PREFIX}slot ++release{_SAME_TASK} {_RELEASE}|)|(?!))"
+    rf"(?:\n{_PREFIX}slot print_timing{_SAME_TASK} ++graphs? re(?:used|allocs).*+)*+"
+    rf"(?:\n{_TIMED_PREFIX}slot ++release{_SAME_TASK} {_RELEASE}|)|(?!))"
     rf"|{_RELEASE}"
     r"|new prompt, n_ctx_slot = [0-9]{1,12}, n_keep = [0-9]{1,12}, (?:n_prompt_tokens|task\.n_tokens) = "
     r"([0-9]{1,12})"
-    r"|(?:prompt processing|(?(1)n_decoded|(?!))).*+)",
+    r"|(?:prompt processing|(?(print)n_decoded|(?!))).*+)"
+    r"|slot ++(?:get_availabl|select): id ++\d{1,4} \| task -1 \| selected slot.*+"
+    r"|srv ++get_availabl: prompt cache update took ([0-9]{1,9}\.[0-9]{1,9}) ms)",
     ignored=rf"{_PREFIX}(?:srv ++(?:"
     r"params_from_: Chat format: [\w .-]{1,40}+"
     r"|update_slots: all slots are idle"
-    r"|get_availabl: (?:updating prompt cache|prompt cache update took [\d.]+ ms)"
+    r"|get_availabl: updating prompt cache"
     r"|(?:update|load|prompt_save): ++- (?:prompt 0x|cache state|looking for|found bet|saving).*+"
     r"|log_server_r: (?:done )?request: (?:GET /\S{0,99}|POST [\w/]{0,40}/completions?)"
     r" \S{1,60} \d{3}"
     r")|slot ++(?:"
-    r"(?:get_availabl|prompt_clear|slot_save_an): id ++\d{1,4} \| task -1 \| (?:sel|clear|sav)"
+    r"(?:get_availabl|prompt_clear|slot_save_an): id ++\d{1,4} \| task -1 \| (?:clear|sav)"
     r"|(?:create_check|init_sampler|update_slots): id ++\d{1,4} \| task \d{1,18} \| "
     r"(?:n_tokens|n_past|kv cache rm|prompt done|init sampler|created|erased|restored)"
     rf").*+|(?:{_TIME}|)D (?:srv|slot|que|res) .*+)",
 )
 
 
+def _microseconds(time: str | None) -> int | None:
+    """Without its dots, 12.05.691.624 counts a minute as 100 seconds."""
+    if time is None:
+        return None
+    digits = int(time.replace(".", ""))
+    return digits - digits // 100_000_000 * 40_000_000
+
+
 def skim_slots(slots: Slots, block: Block) -> list[Event]:
     """What `Slots.read` would give for each line. The usual request has its sums written out."""
     events: list[Event] = []
-    tasks, launched, has_worked, has_released = slots.slots, 0, False, False
+    launched, has_worked, has_released = 0, False, False
     ended: list[int] = []
     totals, prefills, per_tokens = [], [], []
-    prompt_tokens = output_tokens = cached_tokens = 0
+    prompt_tokens = output_tokens = cached_tokens = delay = 0
     for (
-        is_print, slot, task_id, launch,
+        time, is_print, slot, task_id, launch,
         prefill, read, decode, made, total, both,
-        held, alone, prompt, _,
+        released, held, alone, prompt, cache_update, _,
     ) in map(re.Match.groups, block.take(_ROUTINE)):  # fmt: skip
         if launch is not None:
-            tasks[int(slot)] = Task(int(task_id), False, bool(launch))
+            slots.launch(int(slot), Task(int(task_id), False, bool(launch)), _microseconds(time))
             launched += 1
+            continue
+        if slot is None:
+            if cache_update is None:
+                slots.selected_at = _microseconds(time)
+            elif time is None:
+                slots.cache_update = round(float(cache_update) * 1000)
             continue
         has_worked |= alone is None
         if not (is_print or alone or prompt):
@@ -62,13 +79,15 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
         task = slots.task(int(slot), int(task_id))
         if held and task.held_tokens is None and not (task.child or task.timings):
             task.held_tokens, slots.timed_slot = int(held), None
+            task.released = _microseconds(released)
             generated, evaluated = int(made), int(read)
             length = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)
             prompt_tokens += length
             output_tokens += generated
             cached_tokens += length - evaluated if length > evaluated else 0
             ended.append(task.id)
-            totals.append(float(total) / 1000)
+            totals.append(seconds := float(total) / 1000)
+            delay += task.delay(seconds)
             prefills.append(float(prefill) / 1000)
             if generated > 1:
                 per_tokens.append(float(decode) / 1000 / (generated - 1))
@@ -87,12 +106,14 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
                 events += slots.finished(task)
             if held or alone:
                 has_released = True
-                events += slots.release(task, int(held or alone))
+                events += slots.release(
+                    task, int(held or alone), _microseconds(released if held else time)
+                )
     slots.remember(*ended)
     if totals:
         latencies = {"e2e": totals, "ttft": prefills, "tpot": per_tokens}
         events.append(
-            Successes(len(totals), latencies, prompt_tokens, output_tokens, cached_tokens)
+            Successes(len(totals), latencies, prompt_tokens, output_tokens, cached_tokens, delay)
         )
     events += [Accepted(launched)] * bool(launched) + [Working()] * has_worked
     return events + [slots.load()] * bool(launched or totals or has_released)
