@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import capacity, fleet, footprint, knees, many_engines, peers, speed
+from benchmarks import capacity, fleet, footprint, knees, many_engines, peers, recent_means, speed
 
 _PARTS = {
     "speed": speed.measure,
@@ -13,6 +13,7 @@ _PARTS = {
     "peers": peers.measure,
     "knees": knees.measure,
     "capacity": capacity.measure,
+    "recent-means": recent_means.measure,
     "fleet": fleet.measure,
 }
 
