@@ -27,7 +27,7 @@ _CLOSED_LOOPS = (
     (200, 60, 1),
     (200, 60, 4),
 )
-# Of the saturated rate, for Poisson arrivals.
+# Poisson arrivals come at this share of the rate with one client for each slot.
 _LOAD = 0.7
 _SECONDS = 40.0
 # Long enough for a scrape and the end of an interval.
@@ -69,9 +69,10 @@ def _rows(url: str, log: Path, slots: int, seconds: float) -> Iterator[tuple[str
         rate = _bench(url, prompt, reply, 4 * clients, *load)["requests_per_second"]
         figures = _compare(url, log, prompt, reply, math.ceil(rate * seconds), *load)
         yield f"{prompt}/{reply} tokens, concurrency {clients}", figures
-    rate *= _LOAD
-    figures = _compare(url, log, prompt, reply, math.ceil(rate * seconds), "--rate", rate)
-    yield f"{prompt}/{reply} tokens, random arrivals at {_LOAD:.0%} load", figures
+        if per_slot == 1:
+            rate *= _LOAD
+            figures = _compare(url, log, prompt, reply, math.ceil(rate * seconds), "--rate", rate)
+            yield f"{prompt}/{reply} tokens, random arrivals at {_LOAD:.0%} load", figures
 
 
 def measure(folder: Path, seconds: float = _SECONDS) -> Iterator[tuple[str, str]]:
