@@ -17,19 +17,19 @@ from agent.supervisor.parent import without_our_variables
 from benchmarks.programs import ENGINEWATCH, Program, llama_server, wait_for
 from benchmarks.random_model import write_random_model
 
-_SLOTS = 2
+_SLOTS = 4
 # Prompt tokens, output tokens, and clients for each slot. None is one client.
 _CLOSED_LOOPS = (
     (20, 20, None),
     (200, 60, None),
     (2000, 60, None),
-    (2000, 60, 1),
+    (500, 10, 1),
     (200, 60, 1),
     (200, 60, 4),
 )
-# Poisson arrivals come at this share of the rate with one client for each slot.
-_LOAD = 0.7
-_SECONDS = 40.0
+# Poisson arrivals come at these shares of the rate with one client for each slot.
+_LOADS = (0.3, 0.7)
+_SECONDS = 60.0
 # Long enough for a scrape and the end of an interval.
 _PAUSE = 10.0
 
@@ -69,10 +69,10 @@ def _rows(url: str, log: Path, slots: int, seconds: float) -> Iterator[tuple[str
         rate = _bench(url, prompt, reply, 4 * clients, *load)["requests_per_second"]
         figures = _compare(url, log, prompt, reply, math.ceil(rate * seconds), *load)
         yield f"{prompt}/{reply} tokens, concurrency {clients}", figures
-        if per_slot == 1:
-            rate *= _LOAD
-            figures = _compare(url, log, prompt, reply, math.ceil(rate * seconds), "--rate", rate)
-            yield f"{prompt}/{reply} tokens, random arrivals at {_LOAD:.0%} load", figures
+        for share in _LOADS if per_slot == 1 else ():
+            requests = math.ceil(share * rate * seconds)
+            figures = _compare(url, log, prompt, reply, requests, "--rate", share * rate)
+            yield f"{prompt}/{reply} tokens, random arrivals at {share:.0%} load", figures
 
 
 def measure(folder: Path, seconds: float = _SECONDS) -> Iterator[tuple[str, str]]:

@@ -153,6 +153,8 @@ class Finished(_Event):
     repeat: bool = False
     # In microseconds, how long it waited between the queue and the start of `ttft` and `e2e`.
     delay: int = 0
+    # In microseconds, an estimate of how long its prompt kept later requests from starting.
+    held_up: int = 0
 
 
 class Successes(_Event):
@@ -164,6 +166,7 @@ class Successes(_Event):
     output_tokens: int | None = None
     cached_tokens: int | None = None
     delay: int = 0
+    held_up: int = 0
 
 
 class Embedded(_Event):

@@ -281,6 +281,8 @@ class EngineState(msgspec.Struct):
             self._count_logged(cached_tokens=event.cached_tokens)
         if event.delay:
             self._count_logged(delay_microseconds=event.delay)
+        if event.held_up:
+            self._count_logged(held_up_microseconds=event.held_up)
 
     def _count_finished(self, count: int) -> None:
         self.run.ended += count

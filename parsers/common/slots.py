@@ -38,6 +38,10 @@ _ACCESS = regex(r"srv +log_server_r: (?:done )?request: ([A-Z]{3,7}) (\S{1,300})
 _CLIENT_EXCEPTION = regex(r'"code": ?4\d\d|json\.exception')
 _CLIENT_ERRORS = ("exceeds the available context", "too large", "grammar", "prompt")
 _REMEMBERED_TASKS = 256
+# In microseconds. Lines that are this close come from one pause between two steps.
+_SAME_PAUSE = 2000
+# The default --batch-size, which the log seldom gives. A longer prompt takes several steps.
+_STEP_TOKENS = 2048
 
 
 class Task(msgspec.Struct, omit_defaults=True, gc=False):
@@ -50,6 +54,9 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
     began: int | None = None
     cache_update: int = 0
     released: int | None = None
+    # How many tasks began in the next pause that began any, and when that was.
+    followers: int = 0
+    followed: int = 0
     prompt_tokens: int | None = None
     held_tokens: int | None = None
     # Seconds and tokens by the name of the timing line.
@@ -60,6 +67,18 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
         if self.began is None or self.released is None:
             return self.cache_update
         return max(0, self.released - self.began - round(total * 1e6))
+
+    def held_up(self, prefill: float, total: float, evaluated: int) -> int:
+        """The server takes requests only between steps, and does not log their arrival.
+
+        Those that began as this prompt's step ended came during it, on average halfway.
+        """
+        if not self.followers or self.began is None or self.released is None:
+            return 0
+        if self.followed > self.released - (total - prefill) * 1e6 + _SAME_PAUSE:
+            return 0
+        steps = max(1, evaluated / _STEP_TOKENS)
+        return round(self.followers * max(0, self.followed - self.began) / steps / 2)
 
 
 class Slots(msgspec.Struct, omit_defaults=True):
@@ -74,6 +93,10 @@ class Slots(msgspec.Struct, omit_defaults=True):
     # These belong to the task that is launched next.
     selected_at: int | None = None
     cache_update: int = 0
+    # The latest launch, and the slot of the last one in an earlier pause.
+    launched_at: int = 0
+    launched_slot: int = -1
+    leading_slot: int = -1
 
     def read(self, text: str, time: int | None = None) -> list[Event] | None:
         """The events of a request's line, or None if the line is about something else.
@@ -106,6 +129,13 @@ class Slots(msgspec.Struct, omit_defaults=True):
 
     def launch(self, slot: int, task: Task, time: int | None) -> None:
         task.began, task.cache_update = self.selected_at or time, self.cache_update
+        if time is not None and task.began is not None and not task.child:
+            if task.began - self.launched_at > _SAME_PAUSE:
+                self.leading_slot = self.launched_slot
+            self.launched_at, self.launched_slot = time, slot
+            if (leader := self.slots.get(self.leading_slot)) and leader.held_tokens is None:
+                leader.followed = leader.followed or task.began
+                leader.followers += 1
         self.slots[slot], self.selected_at, self.cache_update = task, None, 0
 
     def release(self, task: Task, held_tokens: int, time: int | None) -> list[Event]:
@@ -169,17 +199,19 @@ class Slots(msgspec.Struct, omit_defaults=True):
             return []
         prefill, evaluated = timings["prompt eval"]
         decode, generated = timings["eval"]
+        total, _ = timings["total"]
         # "prompt eval" leaves out cached tokens. The slot holds all but the last token generated.
         prompt_tokens = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)
         finished = Finished(
             prompt_tokens=prompt_tokens,
             cached_tokens=max(0, prompt_tokens - evaluated),
             output_tokens=generated,
-            e2e=timings["total"][0],
+            e2e=total,
             ttft=prefill,
             # The decode clock starts at the first token.
             tpot=decode / (generated - 1) if generated > 1 else None,
-            delay=task.delay(timings["total"][0]),
+            delay=task.delay(total),
+            held_up=task.held_up(prefill, total, evaluated),
         )
         return [finished]
 

@@ -79,6 +79,38 @@ def test_llama_server_s_wait_in_a_slot_counts_in_recent_times_only(case, batch):
     assert (all_time.ttft.mean, all_time.e2e.mean) == (0.1, 0.5)
 
 
+def launch_in(slot, time):
+    other = f"id  {slot} | task {5 + slot}"
+    return f"2.00.{time} I {LAUNCH.replace('id  0 | task 5', other)}"
+
+
+# The first request's prompt is read from 200 to 300 ms.
+@pytest.mark.parametrize("batch", [1, 100])
+@pytest.mark.parametrize(
+    ("launches", "tokens", "wait"),
+    [
+        pytest.param([], 2, 0, id="alone"),
+        pytest.param(["200.100"], 2, 0, id="with it"),
+        pytest.param(["300.000"], 2, 0.05, id="as its step ends"),
+        pytest.param(["300.000", "300.100"], 2, 0.1, id="two as its step ends"),
+        pytest.param(["300.000", "400.000"], 2, 0.05, id="one then and one later"),
+        pytest.param(["300.000"], 8192, 0.0125, id="as the last of four steps ends"),
+        pytest.param(["320.000"], 2, 0, id="while it generates"),
+    ],
+)
+def test_a_request_that_came_during_a_prompt_s_step_waited_half_of_it(
+    launches, tokens, wait, batch
+):
+    (reader, meter), others = watching("llamacpp"), enumerate(launches, 1)
+    end = (line.replace("/     2 tokens", f"/ {tokens} tokens") for line in END)
+    lines = [launch_in(0, "200.000"), *(launch_in(slot, time) for slot, time in others), *end]
+    for start in range(0, len(lines), batch):
+        reader.feed(Batch(lines[start : start + batch]))
+    meter.observe(None, 5)
+    assert means(interval := meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
+    assert interval.estimated == ({"ttft", "e2e"} if wait else set())
+
+
 def vllm_page(ended, answered, http_seconds):
     """Each request takes 20 ms to its first token and 1 s in all, on the engine's clock."""
     lines = [

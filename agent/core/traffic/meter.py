@@ -100,7 +100,7 @@ class TrafficMeter:
             interval.output_length = Mean.of(interval.finished, interval.output_tokens)
         interval.arrival_rate = Mean.of(interval.seconds, interval.arrivals)
         self._add_queue_wait(interval)
-        self._add_delay(interval, counts["delay_microseconds"] / 1e6)
+        self._add_delay(interval, counts)
         self._begin(self._now, now)
         return interval
 
@@ -167,18 +167,21 @@ class TrafficMeter:
         if ended or interval.failures or not _open(self._load):
             self._queue_seconds = 0.0
 
-    def _add_delay(self, interval: Interval, logged: float) -> None:
+    def _add_delay(self, interval: Interval, counts: Counter[str]) -> None:
         """Adds the time that clients wait and the engine's own timers leave out."""
         delays, latency = self._http_delays, interval.latency
         delays += (delay for gain in self._gains if (delay := gain.http_delay()) is not None)
         if delays and "e2e" not in self._state.run.logged:
             delay = sorted(delays)[(len(delays) - 1) // 2]
         else:
+            logged = (counts["delay_microseconds"] + counts["held_up_microseconds"]) / 1e6
             delay = logged / latency["e2e"].count if "e2e" in latency else 0.0
         if not delay:
             return
         for name in latency.keys() & _CLIENTS_WAITS:
             latency[name] = latency[name].shifted(delay)
+            if counts["held_up_microseconds"]:
+                interval.estimated |= {name}
         if ended := latency.get("e2e"):
             interval.delay = Mean.of(ended.count, delay * ended.count)
 

@@ -57,7 +57,7 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
     launched, has_worked, has_released = 0, False, False
     ended: list[int] = []
     totals, prefills, per_tokens = [], [], []
-    prompt_tokens = output_tokens = cached_tokens = delay = 0
+    prompt_tokens = output_tokens = cached_tokens = delay = held_up = 0
     for (
         time, is_print, slot, task_id, launch,
         prefill, read, decode, made, total, both,
@@ -89,6 +89,8 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
             totals.append(seconds := float(total) / 1000)
             delay += task.delay(seconds)
             prefills.append(float(prefill) / 1000)
+            if task.followers:
+                held_up += task.held_up(prefills[-1], seconds, evaluated)
             if generated > 1:
                 per_tokens.append(float(decode) / 1000 / (generated - 1))
         elif prompt:
@@ -112,8 +114,7 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
     slots.remember(*ended)
     if totals:
         latencies = {"e2e": totals, "ttft": prefills, "tpot": per_tokens}
-        events.append(
-            Successes(len(totals), latencies, prompt_tokens, output_tokens, cached_tokens, delay)
-        )
+        sums = (prompt_tokens, output_tokens, cached_tokens, delay, held_up)
+        events.append(Successes(len(totals), latencies, *sums))
     events += [Accepted(launched)] * bool(launched) + [Working()] * has_worked
     return events + [slots.load()] * bool(launched or totals or has_released)
