@@ -155,6 +155,8 @@ class Finished(_Event):
     delay: int = 0
     # In microseconds, an estimate of how long its prompt kept later requests from starting.
     held_up: int = 0
+    # In microseconds, an estimate of how long it waited before the engine listed it as waiting.
+    unlisted: int = 0
 
 
 class Successes(_Event):
@@ -167,6 +169,7 @@ class Successes(_Event):
     cached_tokens: int | None = None
     delay: int = 0
     held_up: int = 0
+    unlisted: int = 0
 
 
 class Embedded(_Event):

@@ -279,10 +279,8 @@ class EngineState(msgspec.Struct):
             self._add_tokens("output_tokens", event.output_tokens)
         if event.cached_tokens is not None:
             self._count_logged(cached_tokens=event.cached_tokens)
-        if event.delay:
-            self._count_logged(delay_microseconds=event.delay)
-        if event.held_up:
-            self._count_logged(held_up_microseconds=event.held_up)
+        if event.delay or event.held_up or event.unlisted:
+            self._count_logged(delay=event.delay, held_up=event.held_up, unlisted=event.unlisted)
 
     def _count_finished(self, count: int) -> None:
         self.run.ended += count

@@ -57,6 +57,8 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
     # How many tasks began in the next pause that began any, and when that was.
     followers: int = 0
     followed: int = 0
+    # It took its slot as soon as another task left one.
+    queued: bool = False
     prompt_tokens: int | None = None
     held_tokens: int | None = None
     # Seconds and tokens by the name of the timing line.
@@ -77,8 +79,11 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
             return 0
         if self.followed > self.released - (total - prefill) * 1e6 + _SAME_PAUSE:
             return 0
-        steps = max(1, evaluated / _STEP_TOKENS)
-        return round(self.followers * max(0, self.followed - self.began) / steps / 2)
+        return _half_step(self.followers * max(0, self.followed - self.began), evaluated)
+
+    def unlisted(self, prefill: float, evaluated: int) -> int:
+        """A request joins the server's queue only after a step. Its own stands for that one."""
+        return _half_step(prefill * 1e6, evaluated) if self.queued else 0
 
 
 class Slots(msgspec.Struct, omit_defaults=True):
@@ -97,6 +102,8 @@ class Slots(msgspec.Struct, omit_defaults=True):
     launched_at: int = 0
     launched_slot: int = -1
     leading_slot: int = -1
+    # The latest release, or a later launch in the same pause.
+    freed_at: int | None = None
 
     def read(self, text: str, time: int | None = None) -> list[Event] | None:
         """The events of a request's line, or None if the line is about something else.
@@ -130,16 +137,20 @@ class Slots(msgspec.Struct, omit_defaults=True):
     def launch(self, slot: int, task: Task, time: int | None) -> None:
         task.began, task.cache_update = self.selected_at or time, self.cache_update
         if time is not None and task.began is not None and not task.child:
+            if self.freed_at is not None and task.began - self.freed_at <= _SAME_PAUSE:
+                task.queued, self.freed_at = True, time
             if task.began - self.launched_at > _SAME_PAUSE:
                 self.leading_slot = self.launched_slot
             self.launched_at, self.launched_slot = time, slot
-            if (leader := self.slots.get(self.leading_slot)) and leader.held_tokens is None:
+            leader = None if task.queued else self.slots.get(self.leading_slot)
+            if leader and leader.held_tokens is None:
                 leader.followed = leader.followed or task.began
                 leader.followers += 1
         self.slots[slot], self.selected_at, self.cache_update = task, None, 0
 
     def release(self, task: Task, held_tokens: int, time: int | None) -> list[Event]:
-        task.held_tokens, task.released = held_tokens, time
+        task.held_tokens = held_tokens
+        task.released = self.freed_at = time
         return [*self._embedding(task), *self.finished(task)]
 
     def _access(self, line: re.Match[str]) -> list[Event]:
@@ -212,6 +223,7 @@ class Slots(msgspec.Struct, omit_defaults=True):
             tpot=decode / (generated - 1) if generated > 1 else None,
             delay=task.delay(total),
             held_up=task.held_up(prefill, total, evaluated),
+            unlisted=task.unlisted(prefill, evaluated),
         )
         return [finished]
 
@@ -228,6 +240,10 @@ class Slots(msgspec.Struct, omit_defaults=True):
 
     def load(self) -> Load:
         return Load(running=sum(task.held_tokens is None for task in self.slots.values()))
+
+
+def _half_step(prefill: float, tokens: int) -> int:
+    return round(prefill / max(1, tokens / _STEP_TOKENS) / 2)
 
 
 def _error_kind(message: str) -> ErrorKind:

@@ -5,8 +5,10 @@ import pytest
 from agent.core.capacity.samples import service_time
 from agent.core.inputs import Scraped
 from agent.core.reader import Batch
+from agent.core.scraped import Scrape
 from agent.core.traffic.meter import TrafficMeter
 from agent.engines.vllm import METRICS
+from parsers.events import Load
 from tests.support.engines import serving
 from tests.support.logs import new_reader
 
@@ -109,6 +111,29 @@ def test_a_request_that_came_during_a_prompt_s_step_waited_half_of_it(
     meter.observe(None, 5)
     assert means(interval := meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
     assert interval.estimated == ({"ttft", "e2e"} if wait else set())
+
+
+@pytest.mark.parametrize("batch", [1, 100])
+@pytest.mark.parametrize(
+    ("released", "samples", "wait"),
+    [
+        pytest.param("199.900", (1, 0), 0.25 + 0.05, id="a sample missed it"),
+        pytest.param("199.900", (1, 1), 0.5, id="every sample had it"),
+        pytest.param("199.900", (0, 0), 0, id="one quick client and no queue"),
+        pytest.param("100.000", (1, 0), 0.25, id="its slot had been free"),
+    ],
+)
+def test_a_queued_request_waited_half_a_step_before_it_was_listed(released, samples, wait, batch):
+    reader, meter = watching("llamacpp")
+    for count, waiting in enumerate(samples):
+        reader.state.apply(Scraped(scrape := Scrape(Load(1, waiting))))
+        meter.observe(scrape, count / 4)
+    before = f"2.00.{released} I {RELEASE.replace('task 5', 'task 4')}"
+    lines = [before, launch_in(0, "200.000"), *END]
+    for start in range(0, len(lines), batch):
+        reader.feed(Batch(lines[start : start + batch]))
+    meter.observe(None, 0.5)
+    assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5), abs=1e-5)
 
 
 def vllm_page(ended, answered, http_seconds):

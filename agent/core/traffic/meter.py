@@ -50,6 +50,7 @@ class TrafficMeter:
         self._gauges = dict.fromkeys(_GAUGES, 0.0)
         self._gauge_seconds = dict.fromkeys(_GAUGES, 0.0)
         self._busy_seconds = 0.0
+        self._longest_queue = 0
 
     @property
     def seconds(self) -> float:
@@ -72,6 +73,7 @@ class TrafficMeter:
                 self._gauges[name] += value * seconds
                 self._gauge_seconds[name] += seconds
         self._busy_seconds += seconds if load.running else 0
+        self._longest_queue = max(self._longest_queue, load.waiting or 0)
         self._now, self._load = now, self._state.run.load
         if scrape is not None and scrape is not self._scrape:
             if self._scrape is not None and scrape.follows(self._scrape):
@@ -99,7 +101,7 @@ class TrafficMeter:
         if "replies" not in counters:
             interval.output_length = Mean.of(interval.finished, interval.output_tokens)
         interval.arrival_rate = Mean.of(interval.seconds, interval.arrivals)
-        self._add_queue_wait(interval)
+        self._add_queue_wait(interval, counts["unlisted"] / 1e6)
         self._add_delay(interval, counts)
         self._begin(self._now, now)
         return interval
@@ -146,7 +148,7 @@ class TrafficMeter:
         interval.output_length = Mean.of(gained["replies"], gained["reply_lengths"])
         interval.prefill_time = Mean.of(gained["prefills"], gained["prefill_seconds"])
 
-    def _add_queue_wait(self, interval: Interval) -> None:
+    def _add_queue_wait(self, interval: Interval, unlisted: float) -> None:
         latency, backend = interval.latency, BACKENDS.get(self._state.backend or "")
         omits_queue = backend is not None and backend.times_omit_queue
         if not interval.prefill_time.count and (ttft := latency.get("ttft")):
@@ -156,7 +158,9 @@ class TrafficMeter:
         if not (omits_queue and interval.waiting.count and "queue" not in self._state.run.logged):
             return
         # By Little's law, the time spent in the queue is shared among the requests that end.
-        self._queue_seconds += interval.waiting.sum
+        # What the samples are thought to have missed cannot take it past the longest of them.
+        most = self._longest_queue * interval.waiting.count
+        self._queue_seconds += min(interval.waiting.sum + unlisted, most)
         if ended := latency.get("e2e"):
             wait = self._queue_seconds / (ended.count + interval.failures)
             latency["queue"] = Histogram()
@@ -174,13 +178,13 @@ class TrafficMeter:
         if delays and "e2e" not in self._state.run.logged:
             delay = sorted(delays)[(len(delays) - 1) // 2]
         else:
-            logged = (counts["delay_microseconds"] + counts["held_up_microseconds"]) / 1e6
+            logged = (counts["delay"] + counts["held_up"]) / 1e6
             delay = logged / latency["e2e"].count if "e2e" in latency else 0.0
         if not delay:
             return
         for name in latency.keys() & _CLIENTS_WAITS:
             latency[name] = latency[name].shifted(delay)
-            if counts["held_up_microseconds"]:
+            if counts["held_up"]:
                 interval.estimated |= {name}
         if ended := latency.get("e2e"):
             interval.delay = Mean.of(ended.count, delay * ended.count)

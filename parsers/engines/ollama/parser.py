@@ -224,9 +224,7 @@ class OllamaParser(Parser):
         elif (events := self.slots.read(line)) is not None:
             # The access line counts the request, and has its whole time.
             timed = (event for event in events if isinstance(event, Finished))
-            life.events += (
-                replace(event, e2e=None, delay=0, held_up=0, repeat=True) for event in timed
-            )
+            life.events += (replace(event, e2e=None, delay=0, repeat=True) for event in timed)
         elif context := _OLD_CONTEXT.match(line):
             if self.loading_model and not self.limits.count("KvSize"):
                 self.limits.update({"KvSize": int(context[1]), "Parallel": 1})
