@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from agent.sidecar.probing import schedule
+from agent.core.scraped import Scrape
+from agent.sidecar.probing import queue_sampler, schedule
 from agent.sidecar.probing.schedule import ProbeSchedule, ProbeTarget
 from agent.sidecar.settings import Settings
+from parsers.events import Load
 
 PAGES = {
     "llamacpp": "llamacpp:requests_processing {0}\nllamacpp:requests_deferred 0\n",
@@ -17,7 +19,8 @@ PAGES = {
 
 @pytest.fixture(autouse=True)
 def stopped_clock(monkeypatch):
-    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    for module in (schedule, queue_sampler):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 100.0))
 
 
 class ScriptedEngine:
@@ -55,3 +58,26 @@ def test_an_engine_whose_wait_is_not_estimated_gets_no_further_scrapes(
     servers, backend, has_metrics
 ):
     assert ScriptedEngine(servers, backend, has_metrics).scrapes_in(5, running=2) == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "answers", "asked", "waiting"),
+    [
+        pytest.param("llamacpp", [(0.01, 4, 1), (0.01, 4, 3)], 1, 1, id="a quick answer"),
+        pytest.param("llamacpp", [(0.3, 4, 1), (0.01, 4, 3)], 2, 3, id="after a long step"),
+        pytest.param("llamacpp", [(0.3, 4, 0), (0.3, 4, 2), *[(0.3, 4, 1)] * 9], 3, 2, id="only long steps"),
+        pytest.param("llamacpp", [(0.3, 4, 2), (0.3, 0, 0), (0.3, 0, 0)], 2, 0, id="idle by then"),
+        pytest.param("vllm", [(0.3, 4, 1), (0.01, 4, 3)], 1, 1, id="another engine"),
+    ],
+)  # fmt: skip
+def test_an_answer_that_waited_for_a_step_is_asked_for_again(backend, answers, asked, waiting):
+    left, clock = list(answers), queue_sampler.time
+
+    def scrape(backend, has_log):
+        seconds, *load = left.pop(0)
+        now = clock.monotonic() + seconds
+        clock.monotonic = lambda: now
+        return Scrape(Load(*load))
+
+    found = queue_sampler.QueueSampler(backend, has_log=True).scrape(SimpleNamespace(scrape=scrape))
+    assert (len(answers) - len(left), found.load.waiting) == (asked, waiting)

@@ -23,9 +23,9 @@ from agent.engines.dialect import Description
 from agent.engines.registry import DIALECTS
 from agent.hardware import host
 from agent.sidecar.probing.identity import is_another_engine
+from agent.sidecar.probing.queue_sampler import QueueSampler
 from agent.sidecar.settings import Settings
-from parsers.events import Load, Setting
-from parsers.registry import BACKENDS
+from parsers.events import Setting
 
 _FAILING_INTERVAL, _INTERVAL_WITHOUT_PROCESS = 0.5, 2.0
 _DESCRIBE_RETRY, _SCRAPE_RETRY, _MAX_KEY_RETRY = 10.0, 60.0, 600.0
@@ -94,7 +94,7 @@ class ProbeSchedule:
         self._failures = self._empty_scrapes = 0
         self._health_due = self._describe_due = self._scrape_due = self._now = 0.0
         self._key_retry = _DESCRIBE_RETRY
-        self._scraped_load = Load()
+        self._queue = QueueSampler(self._backend, has_log=settings.has_log)
 
     def run_due(self, log_shows_work: bool, refreshes: int) -> ProbeResult | None:
         """None until there is something to say."""
@@ -107,21 +107,14 @@ class ProbeSchedule:
         if not (self._failures or self._impostor):
             if self._result.description is None and self._now >= self._describe_due:
                 self._describe()
-            is_due = self._now >= self._scrape_due or is_asked or self._may_queue(log_shows_work)
+            is_due = self._now >= self._scrape_due or is_asked
+            is_due |= self._queue.is_due(self._result.scrape, log_shows_work=log_shows_work)
             if self.target.is_ready and is_due and not self._result.problem:
                 self._scrape(log_shows_work)
         self._update(refreshes=refreshes)
         if self._impostor and not self._failures:
             return self._result.disowned(self._impostor)
         return self._result if self._has_answered or self._result.problem else None
-
-    def _may_queue(self, log_shows_work: bool) -> bool:
-        """A wait that is estimated from the queue needs a sample of it in every round."""
-        backend, load = BACKENDS.get(self._backend), self._scraped_load
-        is_estimated = backend is not None and backend.times_omit_queue and self._settings.has_log
-        # A sample stands until the next one, so the last must be of the idle engine.
-        is_busy = log_shows_work or bool(self._result.scrape and load.running)
-        return is_estimated and load.waiting is not None and is_busy
 
     @property
     def _client(self) -> EngineClient:
@@ -216,7 +209,7 @@ class ProbeSchedule:
         is_blind = not self._settings.has_log and not self._result.sleeps_when_idle
         if log_shows_work or is_blind or not self._may_sleep:
             try:
-                scrape = self._client.scrape(self._backend, has_log=self._settings.has_log)
+                scrape = self._queue.scrape(self._client)
                 self._empty_scrapes = 0 if scrape else self._empty_scrapes + 1
                 self._update(
                     warning=None if scrape and self._result.description else self._result.warning
@@ -225,7 +218,6 @@ class ProbeSchedule:
                 delay = self._back_off(error) - self._now
             except EngineError as error:
                 hangs = isinstance(error, EngineHangsError)
-            self._scraped_load = scrape.load if scrape else Load()
         has_none = self._empty_scrapes >= _EMPTY_SCRAPES_THAT_COUNT
         self._scrape_due = self._now + (max(delay, _SCRAPE_RETRY) if has_none else delay)
         self._update(scrape=scrape, scrape_hangs=hangs)
