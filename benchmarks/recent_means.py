@@ -25,7 +25,8 @@ _CLOSED_LOOPS = (
     (2000, 60, None),
     (500, 10, 1),
     (200, 60, 1),
-    (200, 60, 4),
+    (500, 10, 2),
+    (200, 60, 2),
 )
 # Poisson arrivals come at these shares of the rate with one client for each slot.
 _LOADS = (0.3, 0.7)
