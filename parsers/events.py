@@ -153,7 +153,7 @@ class Finished(_Event):
     repeat: bool = False
     # In microseconds, how long it waited between the queue and the start of `ttft` and `e2e`.
     delay: int = 0
-    # In microseconds, an estimate of how long its prompt kept later requests from starting.
+    # In microseconds, an estimate of the waits for a step's end that it had or caused.
     held_up: int = 0
     # In microseconds, an estimate of how long it waited before the engine listed it as waiting.
     unlisted: int = 0

@@ -71,6 +71,8 @@ class Scrape(msgspec.Struct):
     # http_requests and http_seconds).
     counters: dict[str, float] = {}
     is_asleep: bool | None = None
+    # How long the answer took, where it comes by the same way as a request's first token.
+    round_trip: float | None = None
 
     def since(self, before: "Scrape") -> "Scrape":
         """What the totals have gained."""

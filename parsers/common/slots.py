@@ -59,6 +59,8 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
     followed: int = 0
     # It took its slot as soon as another task left one.
     queued: bool = False
+    # It found a free slot while other tasks were running.
+    joined: bool = False
     prompt_tokens: int | None = None
     held_tokens: int | None = None
     # Seconds and tokens by the name of the timing line.
@@ -70,16 +72,20 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
             return self.cache_update
         return max(0, self.released - self.began - round(total * 1e6))
 
-    def held_up(self, prefill: float, total: float, evaluated: int) -> int:
+    def held_up(self, prefill: float, total: float, evaluated: int, per_token: float) -> int:
         """The server takes requests only between steps, and does not log their arrival.
 
-        Those that began as this prompt's step ended came during it, on average halfway.
+        On average they come halfway through a step, which usually takes the time of one token.
+        Those that began as this prompt's step ended have waited for half of that one.
         """
+        usual = round(per_token * 1e6 / 2)
+        own = usual if self.joined else 0
         if not self.followers or self.began is None or self.released is None:
-            return 0
+            return own
         if self.followed > self.released - (total - prefill) * 1e6 + _SAME_PAUSE:
-            return 0
-        return _half_step(self.followers * max(0, self.followed - self.began), evaluated)
+            return own
+        each = _half_step(self.followed - self.began, evaluated)
+        return own + self.followers * max(0, each - usual)
 
     def unlisted(self, prefill: float, evaluated: int) -> int:
         """A request joins the server's queue only after a step. Its own stands for that one."""
@@ -146,12 +152,21 @@ class Slots(msgspec.Struct, omit_defaults=True):
             if leader and leader.held_tokens is None:
                 leader.followed = leader.followed or task.began
                 leader.followers += 1
+                task.joined = True
+            elif not task.queued:
+                task.joined = self._was_busy(task.began - _SAME_PAUSE)
         self.slots[slot], self.selected_at, self.cache_update = task, None, 0
 
     def release(self, task: Task, held_tokens: int, time: int | None) -> list[Event]:
         task.held_tokens = held_tokens
         task.released = self.freed_at = time
         return [*self._embedding(task), *self.finished(task)]
+
+    def _was_busy(self, time: int) -> bool:
+        return any(
+            task.held_tokens is None and task.began is not None and task.began < time
+            for task in self.slots.values()
+        )
 
     def _access(self, line: re.Match[str]) -> list[Event]:
         """A failure has a line of its own, and a generation is counted by its timings."""
@@ -213,16 +228,17 @@ class Slots(msgspec.Struct, omit_defaults=True):
         total, _ = timings["total"]
         # "prompt eval" leaves out cached tokens. The slot holds all but the last token generated.
         prompt_tokens = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)
+        # The decode clock starts at the first token.
+        per_token = decode / (generated - 1) if generated > 1 else None
         finished = Finished(
             prompt_tokens=prompt_tokens,
             cached_tokens=max(0, prompt_tokens - evaluated),
             output_tokens=generated,
             e2e=total,
             ttft=prefill,
-            # The decode clock starts at the first token.
-            tpot=decode / (generated - 1) if generated > 1 else None,
+            tpot=per_token,
             delay=task.delay(total),
-            held_up=task.held_up(prefill, total, evaluated),
+            held_up=task.held_up(prefill, total, evaluated, per_token or 0),
             unlisted=task.unlisted(prefill, evaluated),
         )
         return [finished]

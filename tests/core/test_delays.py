@@ -86,17 +86,18 @@ def launch_in(slot, time):
     return f"2.00.{time} I {LAUNCH.replace('id  0 | task 5', other)}"
 
 
-# The first request's prompt is read from 200 to 300 ms.
+# The first request's prompt is read from 200 to 300 ms, and a token then takes 4 ms.
+# The last 2 ms of another's wait count when that one ends.
 @pytest.mark.parametrize("batch", [1, 100])
 @pytest.mark.parametrize(
     ("launches", "tokens", "wait"),
     [
         pytest.param([], 2, 0, id="alone"),
         pytest.param(["200.100"], 2, 0, id="with it"),
-        pytest.param(["300.000"], 2, 0.05, id="as its step ends"),
-        pytest.param(["300.000", "300.100"], 2, 0.1, id="two as its step ends"),
-        pytest.param(["300.000", "400.000"], 2, 0.05, id="one then and one later"),
-        pytest.param(["300.000"], 8192, 0.0125, id="as the last of four steps ends"),
+        pytest.param(["300.000"], 2, 0.048, id="as its step ends"),
+        pytest.param(["300.000", "300.100"], 2, 0.096, id="two as its step ends"),
+        pytest.param(["300.000", "400.000"], 2, 0.048, id="one then and one later"),
+        pytest.param(["300.000"], 8192, 0.0105, id="as the last of four steps ends"),
         pytest.param(["320.000"], 2, 0, id="while it generates"),
     ],
 )
@@ -105,12 +106,57 @@ def test_a_request_that_came_during_a_prompt_s_step_waited_half_of_it(
 ):
     (reader, meter), others = watching("llamacpp"), enumerate(launches, 1)
     end = (line.replace("/     2 tokens", f"/ {tokens} tokens") for line in END)
+    end = (line.replace("/     5 tokens", "/ 101 tokens") for line in end)
     lines = [launch_in(0, "200.000"), *(launch_in(slot, time) for slot, time in others), *end]
     for start in range(0, len(lines), batch):
         reader.feed(Batch(lines[start : start + batch]))
     meter.observe(None, 5)
     assert means(interval := meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
     assert interval.estimated == ({"ttft", "e2e"} if wait else set())
+
+
+def release_in(slot, time):
+    other = f"id  {slot} | task {5 + slot}"
+    return f"2.00.{time} I {RELEASE.replace('id  0 | task 5', other)}"
+
+
+@pytest.mark.parametrize("batch", [1, 100])
+@pytest.mark.parametrize(
+    ("before", "wait"),
+    [
+        pytest.param([launch_in(1, "100.000")], 0.05, id="another runs"),
+        pytest.param([launch_in(1, "199.900")], 0, id="another begins with it"),
+        pytest.param([launch_in(1, "100.000"), release_in(1, "150.000")], 0, id="it has ended"),
+        pytest.param(
+            [launch_in(1, "050.000"), launch_in(2, "100.000"), release_in(2, "150.000")],
+            0.05,
+            id="an earlier one still runs",
+        ),
+    ],
+)
+def test_a_request_that_came_while_others_generated_waited_half_a_token(before, wait, batch):
+    (reader, meter), lines = watching("llamacpp"), [*before, launch_in(0, "200.000"), *END]
+    for start in range(0, len(lines), batch):
+        reader.feed(Batch(lines[start : start + batch]))
+    meter.observe(None, 5)
+    assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("round_trips", "delay"),
+    [
+        pytest.param([0.004, 0.002, 0.003], 0.002, id="the quickest"),
+        pytest.param([0.002, *[0.3] * 20], 0.002, id="later ones waited for steps"),
+        pytest.param([0.03] * 3, 0, id="a distant engine"),
+        pytest.param([0.001, *[0.003] * 9], 0.003, id="a busier machine"),
+    ],
+)
+def test_llama_server_s_web_server_takes_as_long_as_for_a_scrape(round_trips, delay):
+    reader, meter = watching("llamacpp")
+    for now, seconds in enumerate(round_trips):
+        meter.observe(Scrape(round_trip=seconds), now)
+    reader.feed(Batch(END))
+    assert means(meter.take(0)) == pytest.approx((0.1 + delay, 0.5 + delay, 0.5))
 
 
 @pytest.mark.parametrize("batch", [1, 100])

@@ -81,3 +81,5 @@ def test_an_answer_that_waited_for_a_step_is_asked_for_again(backend, answers, a
 
     found = queue_sampler.QueueSampler(backend, has_log=True).scrape(SimpleNamespace(scrape=scrape))
     assert (len(answers) - len(left), found.load.waiting) == (asked, waiting)
+    expected = pytest.approx(answers[asked - 1][0]) if backend == "llamacpp" else None
+    assert found.round_trip == expected

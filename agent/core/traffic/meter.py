@@ -15,6 +15,8 @@ _TOKENS = ("prompt_tokens", "output_tokens")
 _CLIENTS_WAITS = ("ttft", "e2e")
 # A request that ends during a scrape spoils that reading, so the middle one of these counts.
 _HTTP_DELAYS = 9
+# A scrape that took longer has waited for a step, or for a network that clients may not use.
+_MAX_ROUND_TRIP = 0.005
 _GAUGES = ("running", "waiting", "kv_usage")
 
 
@@ -40,6 +42,7 @@ class TrafficMeter:
         self._scrape: Scrape | None = None
         self._scraped_at = 0.0
         self._http_delays = deque[float](maxlen=_HTTP_DELAYS)
+        self._round_trips = deque[float](maxlen=_HTTP_DELAYS)
         self.restart(0.0)
 
     def _begin(self, now: float, logged: _Logged | None = None) -> None:
@@ -78,11 +81,14 @@ class TrafficMeter:
         if scrape is not None and scrape is not self._scrape:
             if self._scrape is not None and scrape.follows(self._scrape):
                 self._gains.append(scrape.since(self._scrape))
+            if scrape.round_trip is not None and scrape.round_trip <= _MAX_ROUND_TRIP:
+                self._round_trips.append(scrape.round_trip)
             self._scrape, self._scraped_at = scrape, now
 
     def forget_scrape(self) -> None:
         self._scrape = None
         self._http_delays.clear()
+        self._round_trips.clear()
 
     def take(self, began: float) -> Interval:
         """Ends the interval, which began at this Unix time, and begins the next."""
@@ -180,6 +186,7 @@ class TrafficMeter:
         else:
             logged = (counts["delay"] + counts["held_up"]) / 1e6
             delay = logged / latency["e2e"].count if "e2e" in latency else 0.0
+            delay += min(self._round_trips, default=0.0)
         if not delay:
             return
         for name in latency.keys() & _CLIENTS_WAITS:

@@ -32,7 +32,8 @@ class QueueSampler:
                 return scrape
             longest = max(scrape.load.waiting, longest if scrape.load.running else 0)
             scrape.load = replace(scrape.load, waiting=longest)
-            if not scrape.load.running or time.monotonic() - began < _PROMPT_ANSWER:
+            scrape.round_trip = time.monotonic() - began
+            if not scrape.load.running or scrape.round_trip < _PROMPT_ANSWER:
                 break
         self._shows_queue = True
         return scrape

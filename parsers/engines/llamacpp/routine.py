@@ -89,12 +89,13 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
             totals.append(seconds := float(total) / 1000)
             delay += task.delay(seconds)
             prefills.append(float(prefill) / 1000)
-            if task.followers:
-                held_up += task.held_up(prefills[-1], seconds, evaluated)
+            per_token = 0.0
+            if generated > 1:
+                per_tokens.append(per_token := float(decode) / 1000 / (generated - 1))
+            if task.followers or task.joined:
+                held_up += task.held_up(prefills[-1], seconds, evaluated, per_token)
             if task.queued:
                 unlisted += task.unlisted(prefills[-1], evaluated)
-            if generated > 1:
-                per_tokens.append(float(decode) / 1000 / (generated - 1))
         elif prompt:
             task.prompt_tokens = int(prompt)
         else:
