@@ -88,7 +88,10 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
         return own + self.followers * max(0, each - usual)
 
     def unlisted(self, prefill: float, evaluated: int) -> int:
-        """A request joins the server's queue only after a step. Its own stands for that one."""
+        """The server lists a request as waiting only when the current step ends.
+
+        That step's length is unknown, so this request's own prompt step is used in its place.
+        """
         return _half_step(prefill * 1e6, evaluated) if self.queued else 0
 
 

@@ -65,6 +65,11 @@ def watching(backend):
     return reader, TrafficMeter(reader.state)
 
 
+def feed_in_batches(reader, lines, batch):
+    for start in range(0, len(lines), batch):
+        reader.feed(Batch(lines[start : start + batch]))
+
+
 def means(interval):
     return interval.mean_latency("ttft"), interval.mean_latency("e2e"), service_time(interval)
 
@@ -73,8 +78,7 @@ def means(interval):
 @pytest.mark.parametrize("case", REQUESTS)
 def test_llama_server_s_wait_in_a_slot_counts_in_recent_times_only(case, batch):
     (lines, wait), (reader, meter) = REQUESTS[case], watching("llamacpp")
-    for start in range(0, len(lines), batch):
-        reader.feed(Batch(lines[start : start + batch]))
+    feed_in_batches(reader, lines, batch)
     meter.observe(None, 5)
     assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
     all_time = reader.state.status().latency
@@ -108,8 +112,7 @@ def test_a_request_that_came_during_a_prompt_s_step_waited_half_of_it(
     end = (line.replace("/     2 tokens", f"/ {tokens} tokens") for line in END)
     end = (line.replace("/     5 tokens", "/ 101 tokens") for line in end)
     lines = [launch_in(0, "200.000"), *(launch_in(slot, time) for slot, time in others), *end]
-    for start in range(0, len(lines), batch):
-        reader.feed(Batch(lines[start : start + batch]))
+    feed_in_batches(reader, lines, batch)
     meter.observe(None, 5)
     assert means(interval := meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
     assert interval.estimated == ({"ttft", "e2e"} if wait else set())
@@ -136,8 +139,7 @@ def release_in(slot, time):
 )
 def test_a_request_that_came_while_others_generated_waited_half_a_token(before, wait, batch):
     (reader, meter), lines = watching("llamacpp"), [*before, launch_in(0, "200.000"), *END]
-    for start in range(0, len(lines), batch):
-        reader.feed(Batch(lines[start : start + batch]))
+    feed_in_batches(reader, lines, batch)
     meter.observe(None, 5)
     assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
 
@@ -176,8 +178,7 @@ def test_a_queued_request_waited_half_a_step_before_it_was_listed(released, samp
         meter.observe(scrape, count / 4)
     before = f"2.00.{released} I {RELEASE.replace('task 5', 'task 4')}"
     lines = [before, launch_in(0, "200.000"), *END]
-    for start in range(0, len(lines), batch):
-        reader.feed(Batch(lines[start : start + batch]))
+    feed_in_batches(reader, lines, batch)
     meter.observe(None, 0.5)
     assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5), abs=1e-5)
 

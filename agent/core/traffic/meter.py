@@ -17,6 +17,8 @@ _CLIENTS_WAITS = ("ttft", "e2e")
 _HTTP_DELAYS = 9
 # A scrape that took longer has waited for a step, or for a network that clients may not use.
 _MAX_ROUND_TRIP = 0.005
+# The quickest of this many scrapes stands for the web server's share of a request.
+_ROUND_TRIPS = 9
 _GAUGES = ("running", "waiting", "kv_usage")
 
 
@@ -42,7 +44,7 @@ class TrafficMeter:
         self._scrape: Scrape | None = None
         self._scraped_at = 0.0
         self._http_delays = deque[float](maxlen=_HTTP_DELAYS)
-        self._round_trips = deque[float](maxlen=_HTTP_DELAYS)
+        self._round_trips = deque[float](maxlen=_ROUND_TRIPS)
         self.restart(0.0)
 
     def _begin(self, now: float, logged: _Logged | None = None) -> None:
@@ -164,7 +166,7 @@ class TrafficMeter:
         if not (omits_queue and interval.waiting.count and "queue" not in self._state.run.logged):
             return
         # By Little's law, the time spent in the queue is shared among the requests that end.
-        # What the samples are thought to have missed cannot take it past the longest of them.
+        # Unlisted waits are a guess, so the mean queue may not exceed the longest one sampled.
         most = self._longest_queue * interval.waiting.count
         self._queue_seconds += min(interval.waiting.sum + unlisted, most)
         if ended := latency.get("e2e"):
