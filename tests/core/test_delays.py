@@ -85,9 +85,9 @@ def test_llama_server_s_wait_in_a_slot_counts_in_recent_times_only(case, batch):
     assert (all_time.ttft.mean, all_time.e2e.mean) == (0.1, 0.5)
 
 
-def launch_in(slot, time):
+def in_slot(line, slot, time):
     other = f"id  {slot} | task {5 + slot}"
-    return f"2.00.{time} I {LAUNCH.replace('id  0 | task 5', other)}"
+    return f"2.00.{time} I {line.replace('id  0 | task 5', other)}"
 
 
 # The first request's prompt is read from 200 to 300 ms, and a token then takes 4 ms.
@@ -111,34 +111,39 @@ def test_a_request_that_came_during_a_prompt_s_step_waited_half_of_it(
     (reader, meter), others = watching("llamacpp"), enumerate(launches, 1)
     end = (line.replace("/     2 tokens", f"/ {tokens} tokens") for line in END)
     end = (line.replace("/     5 tokens", "/ 101 tokens") for line in end)
-    lines = [launch_in(0, "200.000"), *(launch_in(slot, time) for slot, time in others), *end]
+    lines = [
+        in_slot(LAUNCH, 0, "200.000"),
+        *(in_slot(LAUNCH, slot, time) for slot, time in others),
+        *end,
+    ]
     feed_in_batches(reader, lines, batch)
     meter.observe(None, 5)
     assert means(interval := meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
     assert interval.estimated == ({"ttft", "e2e"} if wait else set())
 
 
-def release_in(slot, time):
-    other = f"id  {slot} | task {5 + slot}"
-    return f"2.00.{time} I {RELEASE.replace('id  0 | task 5', other)}"
-
-
 @pytest.mark.parametrize("batch", [1, 100])
 @pytest.mark.parametrize(
     ("before", "wait"),
     [
-        pytest.param([launch_in(1, "100.000")], 0.05, id="another runs"),
-        pytest.param([launch_in(1, "199.900")], 0, id="another begins with it"),
-        pytest.param([launch_in(1, "100.000"), release_in(1, "150.000")], 0, id="it has ended"),
+        pytest.param([in_slot(LAUNCH, 1, "100.000")], 0.05, id="another runs"),
+        pytest.param([in_slot(LAUNCH, 1, "199.900")], 0, id="another begins with it"),
         pytest.param(
-            [launch_in(1, "050.000"), launch_in(2, "100.000"), release_in(2, "150.000")],
+            [in_slot(LAUNCH, 1, "100.000"), in_slot(RELEASE, 1, "150.000")], 0, id="it has ended"
+        ),
+        pytest.param(
+            [
+                in_slot(LAUNCH, 1, "050.000"),
+                in_slot(LAUNCH, 2, "100.000"),
+                in_slot(RELEASE, 2, "150.000"),
+            ],
             0.05,
             id="an earlier one still runs",
         ),
     ],
 )
 def test_a_request_that_came_while_others_generated_waited_half_a_token(before, wait, batch):
-    (reader, meter), lines = watching("llamacpp"), [*before, launch_in(0, "200.000"), *END]
+    (reader, meter), lines = watching("llamacpp"), [*before, in_slot(LAUNCH, 0, "200.000"), *END]
     feed_in_batches(reader, lines, batch)
     meter.observe(None, 5)
     assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
@@ -177,7 +182,7 @@ def test_a_queued_request_waited_half_a_step_before_it_was_listed(released, samp
         reader.state.apply(Scraped(scrape := Scrape(Load(1, waiting))))
         meter.observe(scrape, count / 4)
     before = f"2.00.{released} I {RELEASE.replace('task 5', 'task 4')}"
-    lines = [before, launch_in(0, "200.000"), *END]
+    lines = [before, in_slot(LAUNCH, 0, "200.000"), *END]
     feed_in_batches(reader, lines, batch)
     meter.observe(None, 0.5)
     assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5), abs=1e-5)
