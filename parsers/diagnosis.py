@@ -10,7 +10,7 @@ from parsers import frames, quoting
 from parsers.crashes import Finding, Traceback, mentions_trouble
 from parsers.events import Certainty, Diagnosis, ErrorKind
 from parsers.patterns import regex
-from parsers.redact import redact_failure
+from parsers.redact import redact_failure, redact_quotation
 from parsers.rules import PLACEHOLDER, Advice, Fault, Hit, Rules, compiled
 
 _DEVICE_KINDS = ("oom", "cuda", "nccl")
@@ -84,7 +84,8 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
         return quoting.by_rule(finding.text, rule, span, numbers=has_numbers)
 
     if situation.quotable and rule.quote and finding.form != "arguments":
-        message, group = _excerpt(finding, found), lambda name: found[name]
+        message = _excerpt(finding, found)
+        group = _quoted_group(found)
     else:
         message = _joined(finding.own, masked(found.span()))
         group = lambda name: masked(found.span(name)).split(" (")[0][: len(found[name])]  # noqa: E731
@@ -189,12 +190,13 @@ def _by_user_rule(
         if not _applies(rule, situation, stages):
             continue
         if situation.quotable and rule.quote and finding.form != "arguments":
-            message, group = _excerpt(finding, found), found.group
+            message = _excerpt(finding, found)
+            group = _quoted_group(found)
         else:
             shown = {k: quoting.number_or_gap(v) for k, v in found.groupdict("").items()}
             numbers = ", ".join(f"{k} = {v}" for k, v in shown.items() if v != quoting.GAP)
             message = f"A line matched the rule {rule.id}" + f" ({numbers})" * bool(numbers)
-            group = shown.__getitem__  # type: ignore[assignment]
+            group = shown.__getitem__
         hint = _filled(rule.hint or "{unknown_cause}", found, group, rules)
         diagnosis = _diagnosis(
             rule.kind, message, hint, rule.certainty, finding, situation, rule.id
@@ -252,10 +254,10 @@ def _excerpt(finding: Finding, found: re.Match[str] | None) -> str:
         text = text[start:].lstrip(".")
     elif finding.form == "reason" or (finding.form == "line" and finding.traceback):
         text = f"{finding.traceback.raised}: {text}" if finding.traceback else text
-    whole = redact_failure(text)
+    whole = redact_quotation(text)
     if found and found[0][:40] not in whole:
         # Redact first: a cut could part a secret from the name that gives it away.
-        rest = redact_failure(text, limit=len(text))
+        rest = redact_quotation(text, limit=len(text))
         if (position := rest.find(found[0][:40])) > 0:
             return f"{rest[:60]}{quoting.GAP} {rest[position:]}"
     return whole
@@ -283,10 +285,21 @@ def _diagnosis(
 
 
 def _advice(rule: Advice, found: re.Match[str], situation: Situation, rules: Rules) -> str:
-    def group(name: str) -> str:
-        return found[name] if situation.quotable else quoting.number_or_gap(found[name])
+    if situation.quotable:
+        return _filled(rule.text, found, _quoted_group(found), rules)
+    return _filled(rule.text, found, lambda name: quoting.number_or_gap(found[name]), rules)
 
-    return _filled(rule.text, found, group, rules)
+
+def _quoted_group(found: re.Match[str]) -> Callable[[str], str]:
+    """Gives a group's text for a hint. Alone it lacks the name that shows it to be a secret."""
+
+    def group(name: str) -> str:
+        line = found.string
+        text = redact_quotation(found[name])
+        is_shown = text in redact_quotation(line, limit=len(line))
+        return text if is_shown else quoting.number_or_gap(found[name])
+
+    return group
 
 
 def _filled(

@@ -7,6 +7,7 @@ from parsers.crashes import Finding, Traceback
 from parsers.diagnosis import Situation, Verdict
 from parsers.events import Certainty, Diagnosis, ErrorKind
 from parsers.state import Effect, State
+from parsers.writers import Writers
 
 # A line's level, where the engine's format has one. None is for a line outside any logger.
 Level = Literal["INFO", "WARNING", "ERROR"] | None
@@ -14,19 +15,33 @@ _START_KINDS = ("config", "model_load", "oom")
 
 
 def situation_of(
-    state: State, line: int | None, chain: Traceback | None = None, kind: ErrorKind | None = None
+    state: State,
+    line: int | None,
+    chain: Traceback | None = None,
+    kind: ErrorKind | None = None,
+    process: str = "",
 ) -> Situation:
     """This is the one place that decides whether text may be quoted."""
-    quotable = state.quotable
+    quotable = state.writers.has_no_request(process)
     starting = state.phase == "loading" or (state.phase != "serving" and not state.has_served)
     if chain is not None and chain.has(*frames.SERVING):
         # A warm-up takes steps too, but only a request reaches a handler.
         quotable = quotable and not (chain.has("handler") and not chain.has("startup"))
         starting = starting and state.phase == "loading"
     elif chain is not None and chain.has(*frames.STARTUP) and state.phase != "serving":
-        # The frames prove a start, even in a log that has lost its head.
-        quotable = starting = True
+        starting = True
+        quotable = quotable or _frames_prove_a_start(chain, state.writers, process)
     return Situation(quotable, starting, state.stage, line, kind)
+
+
+def _frames_prove_a_start(chain: Traceback, writers: Writers, process: str) -> bool:
+    """A process that serves can also import a module, or load a tokenizer or an adapter."""
+    if process in writers.serving:
+        return False
+    if not (writers.latest_may_serve or writers.earlier_may_serve):
+        return True
+    # An exception that ends a process while it does a start's work is not about a request.
+    return chain.has("main", "child", "loop", "startup") and not chain.has("text")
 
 
 def effect_of(

@@ -20,6 +20,7 @@ from parsers.effects import Level, situation_of
 from parsers.events import Certainty, Diagnosis, ErrorKind, Event
 from parsers.rules import Rules
 from parsers.state import AdviceScope, Effect, Fault, Phase, State
+from parsers.writers import Writers
 
 # A cause is named early in its line. This bounds the work on a huge one.
 _MAX_TEXT = 2000
@@ -46,8 +47,17 @@ class Lifecycle:
         return self.state.phase
 
     @property
+    def writers(self) -> Writers:
+        return self.state.writers
+
+    @property
     def failed(self) -> bool:
         return self.state.failed
+
+    @property
+    def has_certainly_failed(self) -> bool:
+        fault = self.state.fault
+        return fault is not None and fault.effect == "certain"
 
     @property
     def is_starting(self) -> bool:
@@ -70,31 +80,35 @@ class Lifecycle:
         crashes, user = self.state.crashes, self.rules.user
         return not (crashes.tracebacks or crashes.handled_for or user.faults or user.advice)
 
-    def banner(self, name: str, time: float | None, *, may_be_late: bool = False) -> bool:
+    def banner(
+        self, name: str, time: float | None, *, may_be_late: bool = False, process: str = ""
+    ) -> bool:
         """A line that is printed once a start. True if a new start begins with it.
 
         `may_be_late` is for a process that can announce itself after another has failed.
         """
         state = self.state
-        has_ended = state.fault is not None and state.fault.effect == "certain"
-        is_late = may_be_late and state.quotable and bool(state.banners)
+        is_late = may_be_late and state.writers.is_new_start and bool(state.banners)
         is_new = (
             state.phase != "loading"
             or state.reloading
             or name in state.banners
-            or (has_ended and not is_late)
+            or (self.has_certainly_failed and not is_late)
         )
         if state.phase == "unknown" or not is_new:
             self._withdraw()
         if is_new:
             self.start(time)
         self.state.banners.append(name)
+        self.writers.add_starting(process)
         return is_new
 
     def start(self, time: float | None) -> None:
         old = self.state
-        state = self.state = State("loading", quotable=True, stage="config", lines=old.lines)
-        state.crashes = old.crashes
+        self.state = State(
+            "loading", old.writers, stage="config", lines=old.lines, crashes=old.crashes
+        )
+        self.writers.begin_start()
         self.events += (events.Starting(time), events.Stage("config", time))
         # Some warnings are printed before the banner.
         for rule, (text, scope) in old.advice.items():
@@ -120,25 +134,23 @@ class Lifecycle:
     def stage(self, stage: events.Stage) -> None:
         state = self.state
         if state.phase == "unknown":
-            state.phase, state.quotable = "loading", True
+            state.phase = "loading"
+            state.writers.begin_start()
         if stage.name != state.stage:
             self._withdraw()
             state.stage, state.suspect = stage.name, None
         self.emit(stage)
 
-    def allow_quoting(self) -> None:
-        """No request's text can be in the log until the model that is loading is ready."""
-        self.state.quotable = True
-
     def listening(self) -> None:
         """A port may be open, so a request's text may be in the log from here on."""
-        self.state.quotable = False
+        self.state.writers.open_port()
 
     def ready(self, time: float | None, *, implied: bool = False) -> None:
         self._withdraw()
         state = self.state
         state.phase, state.has_served, state.stage, state.stopped_from = "serving", True, None, None
-        state.quotable = state.reloading = state.retrying = False
+        state.reloading = state.retrying = False
+        state.writers.open_port()
         state.fault = state.suspect = None
         self.emit(events.Ready(time, implied))
 
@@ -159,8 +171,7 @@ class Lifecycle:
 
     def answered(self, time: float | None = None) -> None:
         """The server is up, which it can also be after its engine has died."""
-        fault = self.state.fault
-        if self.is_starting and (fault is None or fault.effect != "certain"):
+        if self.is_starting and not self.has_certainly_failed:
             self.ready(time, implied=True)
 
     def survived(self) -> None:
@@ -210,6 +221,11 @@ class Lifecycle:
             state.fault.effect, state.fault.final = "certain", True
             self._emit_fault(state.fault, None, new=False)
         self.stop()
+        # A parent outlives all of its engine's starts, but a probe sees only the latest one.
+        if logged:
+            self.writers.end_all()
+        else:
+            self.writers.end_latest()
 
     def fail(
         self,
@@ -220,14 +236,19 @@ class Lifecycle:
         own: str = "",
         certainty: Certainty = Certainty.DETAIL,
         fatal: bool = True,
+        of_a_load: bool = False,
     ) -> None:
         """The engine's own report of a failure, in a record that only its parser can read.
 
         `own` is the part that no client can have written. Unless `fatal`, a rule must say that it is.
+        `of_a_load` says that the text is from a process which failed before it had any request.
         """
         if self.state.phase != "stopping" or self.failed:
             finding = Finding("line", text[:_MAX_TEXT], certainty, own=own)
-            verdict = diagnose(finding, situation_of(self.state, self.line, kind=kind), self.rules)
+            situation = situation_of(self.state, self.line, kind=kind)
+            if of_a_load:
+                situation = situation._replace(quotable=True)
+            verdict = diagnose(finding, situation, self.rules)
             if verdict is not None and verdict.severity != "ignore":
                 fatal = fatal or verdict.severity == "fatal"
                 self._record(verdict.diagnosis, "certain" if fatal else "suspect", None, time)
@@ -260,31 +281,37 @@ class Lifecycle:
 
     def read_settings(self, settings: Mapping[str, object]) -> None:
         """Shows the advice rules each allow-listed flag or figure, as "setting name=value"."""
-        situation = situation_of(self.state, self.line)
+        situation = situation_of(self.state, self.line)._replace(quotable=True)
         for name, value in settings.items():
             for rule, advice in advise(f"setting {name}={value}", situation, self.rules):
                 self.advise(rule, advice)
 
     def read(
-        self, text: str, time: float | None = None, level: Level = None, writer: str = ""
+        self,
+        text: str,
+        time: float | None = None,
+        level: Level = None,
+        process: str = "",
+        source: str = "",
     ) -> bool:
         """Any line that is not about a request. True if it is part of a fault.
 
-        `writer` tells apart processes whose lines may be interleaved.
+        `process` names the line's writer, if the line does. `source` tells apart the tracebacks
+        of one process, whose lines may be interleaved.
         """
         state, text = self.state, text[:_MAX_TEXT]
         state.lines += 1
         finding: Finding | None = Finding("line", text, handled=True)
         if level in ("INFO", "WARNING"):
             state.crashes.end_messages()
-        elif (finding := state.crashes.read(text, writer, self.rules)) is None:
+        elif (finding := state.crashes.read(text, process + source, self.rules)) is None:
             return bool(text.strip())
         assert finding is not None
         if finding.form == "frame":
             self._add_frame(finding.text)
             return True
         chain = finding.traceback
-        situation = situation_of(state, self.line, chain)
+        situation = situation_of(state, self.line, chain, process=process)
         if finding.form == "line" and chain is None:
             for rule, advice in advise(text, situation, self.rules):
                 self.advise(rule, advice)
@@ -334,8 +361,10 @@ class Lifecycle:
             is_hang = diagnosis.kind == state.fault.diagnosis.kind == "timeout"
             state.fault = state.fault if is_hang else None
         if effects.begins_a_start(effect, diagnosis, finding, state):
+            had_no_request = state.writers.is_new_start and state.phase == "loading"
             self.start(time)
-            self.state.quotable = state.quotable and state.phase == "loading"
+            # No banner has shown that the lines which follow are a new process's.
+            self.writers.is_new_start = had_no_request
             self.state.suspect = state.suspect
             effect = "certain" if effect == "suspect" else effect
         elif effects.is_part_of_shutdown(verdict, finding, state):

@@ -9,6 +9,7 @@ from parsers.crashes import CrashReader
 from parsers.diagnosis import outranks
 from parsers.events import Certainty, Diagnosis
 from parsers.rules import Rules
+from parsers.writers import Writers
 
 Phase = Literal["unknown", "loading", "serving", "stopping"]
 # What a finding means, weakest first: it would explain a death, one request failed, the engine has
@@ -76,8 +77,7 @@ class State(msgspec.Struct, omit_defaults=True):
     """A failure does not change `phase`, so that it can be withdrawn."""
 
     phase: Phase = "unknown"
-    # True only from a start until its port may be open, when no request can be in the log.
-    quotable: bool = False
+    writers: Writers = msgspec.field(default_factory=Writers)
     has_served: bool = False
     # The running server is loading a model, and whether the load before it failed.
     reloading: bool = False

@@ -12,10 +12,11 @@ from parsers.lifecycle import Lifecycle
 from parsers.registry import BACKENDS
 from parsers.rules import Rules
 from parsers.state import Fault, Phase, State
+from parsers.writers import Writers
 
 RulesFor = Callable[[str], Rules]
 # Raise this when a field of a parser or of the lifecycle is renamed, and migrate in `restore`.
-STATE_VERSION = 2
+STATE_VERSION = 3
 _MAX_HELD_EVENTS = 2000
 _EVENTS = {shape.__name__: shape for shape in get_args(Event)}
 
@@ -76,9 +77,10 @@ def restore(
     candidates: Mapping[str, Candidate], saved: Mapping[str, Any], engine: EngineState
 ) -> None:
     """Raises msgspec.ValidationError if this release cannot read the state."""
-    if saved.get("version", STATE_VERSION) != STATE_VERSION:
+    version = saved.get("version", 1)
+    if version not in range(1, STATE_VERSION + 1):
         raise msgspec.ValidationError("the parser state is from a later release")
-    engines = saved["engines"] if "version" in saved else _from_version_1(saved)
+    engines = _from_version_1(saved) if version == 1 else saved["engines"]
     for name, stored in msgspec.convert(engines, dict[str, _Stored], str_keys=True).items():
         if (candidate := candidates.get(name)) is None:
             continue
@@ -86,9 +88,9 @@ def restore(
         held = [msgspec.convert(each, _EVENTS[each["type"]]) for each in stored.held]
         candidate.life.events[:], candidate.overflowed = held, stored.overflowed
         told = engine if name == engine.backend else _replayed(held)
-        candidate.life.state = stored.lifecycle or _lifecycle_of_version_1(
-            stored.parser, name, told
-        )
+        candidate.life.state = stored.lifecycle or _lifecycle_of_version_1(stored.parser, told)
+        if version < 3:
+            candidate.life.state.writers = _writers_of(told)
 
 
 def seed_lifecycle(engine: EngineState) -> State:
@@ -100,7 +102,7 @@ def seed_lifecycle(engine: EngineState) -> State:
         "stopped": "stopping",
         "failed": "serving" if run.served else "loading",
     }
-    state = State(phases.get(engine.phase, "unknown"), has_served=run.served)
+    state = State(phases.get(engine.phase, "unknown"), _writers_of(engine), has_served=run.served)
     state.stage = run.timeline.startup.stage
     state.reloading = engine.phase == "loading" and run.reloads > 0 and run.served
     state.advice = {f"stored {n}": (text, "start") for n, text in enumerate(run.advice)}
@@ -111,6 +113,12 @@ def seed_lifecycle(engine: EngineState) -> State:
         state.fault.evidence, state.fault.final = incident.evidence.copy(), current.settled
         state.fault.unlogged = current.key is None
     return state
+
+
+def _writers_of(engine: EngineState) -> Writers:
+    """Without a record of the log's processes, any that was started may hold a request."""
+    has_begun = engine.phase != "unknown" and not engine.run.unannounced
+    return Writers(latest_may_serve=has_begun, earlier_may_serve=has_begun and engine.starts > 1)
 
 
 def _tagged(event: Event) -> dict[str, Any]:
@@ -125,14 +133,12 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _lifecycle_of_version_1(parser: Mapping[str, Any], backend: str, engine: EngineState) -> State:
+def _lifecycle_of_version_1(parser: Mapping[str, Any], engine: EngineState) -> State:
     """Each parser kept a lifecycle of its own."""
     state = seed_lifecycle(engine)
     if state.phase == "loading":
         # Those that stored no banners have only one, with one of these names.
         state.banners = list(parser.get("banners", ("args", "config", "start", "device")))
-        is_listening = parser.get("may_hold_requests", backend in ("vllm", "sglang"))
-        state.quotable = not (is_listening or state.has_served or parser.get("ui", {}).get("ports"))
     return state
 
 

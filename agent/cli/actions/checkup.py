@@ -27,7 +27,7 @@ from agent.sidecar.sinks.vast.sender import body_of
 from agent.sidecar.sinks.vast.settings import VastSettings
 from agent.sidecar.sinks.vast.sink import VastSink
 from agent.sidecar.state_store import StateStore
-from parsers.redact import MASK
+from parsers.values import MASK
 from parsers.registry import BACKENDS
 
 _MAX_READ = 30.0

@@ -48,6 +48,8 @@ _BANNER = regex(
     # srv  load_model: loading model 'models/tiny.gguf'
     r"|(?P<loading>srv +load_model: loading model '(?P<model>.{1,1000})')"
 )
+# A process prints these only once. It prints the others again when it wakes from a sleep.
+_FIRST_BANNERS = ("build", "build_info", "print_build", "verbosity")
 _FACTS = regex(
     # srv  load_model: initializing slots, n_slots = 2
     # srv  load_model: initializing, n_slots = 3, n_ctx_slot = 6144, kv_unified = 'false'
@@ -151,6 +153,8 @@ class LlamaCppParser(Parser):
             if text.startswith("slot launch_slot_"):
                 # A slot that takes a task proves that the server is up, whatever came before.
                 self.in_grammar = False
+                if child is None or str(child) in life.writers.starting:
+                    life.listening()
                 if life.phase != "serving" and (child is None or life.phase == "unknown"):
                     self._ready(time, None, life, implied=True)
             for event in events:
@@ -205,7 +209,7 @@ class LlamaCppParser(Parser):
             if _TRIAL_FAILED.search(text, 0, 300):
                 life.survived()
                 return
-        life.read(text, time, level)
+        life.read(text, time, level, "" if child is None else str(child))
 
     def _banner(
         self, banner: re.Match[str], time: float | None, child: int | None, life: Lifecycle
@@ -215,11 +219,17 @@ class LlamaCppParser(Parser):
             if child != self.loading_child:
                 self.loading_child, self.flags, self.loading_draft = child, Flags(), False
                 life.load(None)
-                life.allow_quoting()  # this process has no request yet
+            if name in _FIRST_BANNERS:
+                life.writers.begin_load(is_alone=False)
+                life.writers.add_starting(str(child))
         elif name == "loading" and life.phase == "serving":
             return  # waking from --sleep-idle-seconds reloads the model in the same start
-        elif life.banner(name, time):
-            self.reset()
+        else:
+            has_ended = life.phase == "stopping" or life.has_certainly_failed
+            if has_ended and not self.children:  # without a router it is one process
+                life.writers.end_latest()
+            if life.banner(name, time):
+                self.reset()
         if name in ("build", "print_build"):
             number = banner["number"] or banner["new_number"]
             commit = banner["commit"] or banner["new_commit"]
@@ -246,7 +256,6 @@ class LlamaCppParser(Parser):
         elif instance["status"] != "0":
             words = f"A model's process exited with status {instance['status']}"
             life.fail(words, None, own=words, certainty=Certainty.DEATH)
-            life.listening()
 
     def _loading(self, text: str, time: float | None, life: Lifecycle) -> None:
         if (fact := _FACTS.match(text)) and fact["slots"]:

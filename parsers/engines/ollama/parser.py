@@ -102,8 +102,9 @@ def _go_seconds(text: str) -> float | None:
 
 class OllamaParser(Parser):
     now: float | None = None
-    # A model is being loaded. No request's text is in the log until that ends.
     loading_model: bool = False
+    # No model is loaded. The runners' lines name no process, so only then are they a loader's.
+    has_no_runner: bool = False
     limits: Flags = msgspec.field(default_factory=Flags)
     name: str | None = None
     served_name: str | None = None
@@ -149,6 +150,7 @@ class OllamaParser(Parser):
     def skim(self, block: Block, life: Lifecycle) -> None:
         if not self.loading_model and (rows := block.take(_ROUTINE)):
             self.load_failed_by = None
+            self._note_runner(life)
             seconds = [each for row in rows if (each := _go_seconds(row[1])) is not None]
             life.emit(Successes(len(rows), {"e2e": seconds}))
 
@@ -159,6 +161,8 @@ class OllamaParser(Parser):
         if outcome == Rejected("cancelled"):
             self.abandoned = max(0, self.abandoned - 1)
         succeeded = outcome is not None and not isinstance(outcome, Rejected)
+        if succeeded:
+            self._note_runner(life)
         if life.phase == "unknown" or (succeeded and not self.loading_model):
             if life.is_starting:
                 life.emit(Described(counts=_COUNTS))
@@ -181,6 +185,7 @@ class OllamaParser(Parser):
                 Described(port=int(listening[1]), engine_version=listening[2], counts=_COUNTS)
             )
             life.ready(self.now)
+            self.has_no_runner = True
         elif message.startswith("shutting down scheduler"):
             life.stop()
         elif life.phase != "stopping":
@@ -199,6 +204,9 @@ class OllamaParser(Parser):
         elif message.startswith(_LOADED):
             if self.loading_model or life.phase == "unknown":  # it is printed twice
                 self._loaded(life)
+        elif message == "loaded runners" and rest == " count=1" and self.loading_model:
+            self.has_no_runner = True  # the one that it counts is loading
+            life.writers.begin_load(is_alone=True)
         elif message.endswith("evicting a model to make space") and self.loading_model:
             self._give_up_load(life)  # it begins again once a busy model has finished
         elif message in _LOAD_FAILED:
@@ -222,6 +230,7 @@ class OllamaParser(Parser):
         elif name := _MODEL_NAME.match(line):
             self.name = redact(name[1])
         elif (events := self.slots.read(line)) is not None:
+            self._note_runner(life)
             # The access line counts the request, and has its whole time.
             timed = (event for event in events if isinstance(event, Finished))
             life.events += (replace(event, e2e=None, delay=0, repeat=True) for event in timed)
@@ -248,9 +257,15 @@ class OllamaParser(Parser):
         self.loading_model, self.load_failed_by, self.awaits_first_load = True, None, False
         self.limits = Flags()
         life.load(self.now)
-        life.allow_quoting()
+        life.writers.begin_load(is_alone=self.has_no_runner)
+
+    def _note_runner(self, life: Lifecycle) -> None:
+        """Notes that a runner takes requests."""
+        self.has_no_runner = False
+        life.listening()
 
     def _loaded(self, life: Lifecycle) -> None:
+        self._note_runner(life)
         cache, slots = self.limits.count("KvSize"), self.limits.count("Parallel")
         context = cache // slots if cache and slots else None
         life.emit(Described(model=self.name, served_model=self.served_name, counts=_COUNTS))
@@ -271,8 +286,7 @@ class OllamaParser(Parser):
         # An older server refuses a model before it says that it is loading one.
         if not self.loading_model and self.load_failed_by in (None, message):
             self._begin_load(life)
-        life.allow_quoting()
-        life.fail(error.replace("\\n", " ") or message, self.now, "model_load")
+        life.fail(error.replace("\\n", " ") or message, self.now, "model_load", of_a_load=True)
         life.listening()
         self.loading_model, self.load_failed_by = False, message
 

@@ -107,7 +107,7 @@ class VllmParser(Parser):
     def feed(self, line: str, life: Lifecycle) -> None:
         record = read_record(line)
         if record.level is None:
-            life.read(record.message, self.clock.now, None, record.process + str(record.pid or ""))
+            life.read(record.message, self.clock.now, None, record.writer)
             if life.phase == "loading":
                 self._starting_up(record, life)
         elif record.source is None and record.stamp is None and self._is_foreign(record, life):
@@ -196,10 +196,8 @@ class VllmParser(Parser):
         else:
             self._starting_up(record, life)
         level = _LEVELS.get(record.level or "", "INFO")
-        writer = f"{record.process}{record.pid} {record.source}" if level == "ERROR" else ""
-        life.read(message, now, level, writer)
-        for text in record.further.splitlines():
-            life.read(text, now, level, writer)
+        for text in (message, *record.further.splitlines()):
+            life.read(text, now, level, record.writer, f" {record.source}")
 
     def _starting_up(self, record: Record, life: Lifecycle) -> None:
         # "Uvicorn running on" names the port after the ready line.
@@ -210,6 +208,8 @@ class VllmParser(Parser):
                 life.stage(event)
             else:
                 life.emit(event)
+        if self.startup.only_a_start_prints(record.message):
+            life.writers.add_starting(record.writer)
         if self.startup.opens_port(record.message):
             life.listening()
         if self.startup.ends_headless_start(record.message) and not life.failed:
@@ -226,7 +226,7 @@ class VllmParser(Parser):
             and name not in life.state.banners
         ):
             return  # one of a headless node's engines is ready before another has begun
-        if life.banner(name, self.clock.now, may_be_late=is_engine):
+        if life.banner(name, self.clock.now, may_be_late=is_engine, process=record.writer):
             self.reset("clock")
         if record.process == "APIServer":
             self.server_pid = record.pid

@@ -46,6 +46,11 @@ class Record(msgspec.Struct, gc=False):
     # In JSON logs: the message's further lines and its traceback.
     further: str = ""
 
+    @property
+    def writer(self) -> str:
+        """Names the process that wrote the line. It is empty if the line has no process id."""
+        return "" if self.pid is None else f"{self.process}{self.pid}"
+
 
 def read_record(line: str) -> Record:
     record = Record(line)

@@ -57,6 +57,7 @@ _STAGE_LINES = {
     "serve": r"init engine \(|Starting vLLM (?:API )?server|Started server process",
 }
 _STAGE = regex("|".join(f"(?P<{name}>{line})" for name, line in _STAGE_LINES.items()))
+_NEW_WORKER = regex(rf"{_STAGE_LINES['distributed']}|Starting to load model")
 _STAGE_ORDER = ("config", *_STAGE_LINES)
 # Loading safetensors checkpoint shards:  50% Completed | 2/4 [00:04<00:04,  2.31s/it]
 _WEIGHTS_BAR = regex(r"Loading \w+ checkpoint shards: +(\d{1,3})%")
@@ -146,6 +147,10 @@ class Startup(msgspec.Struct, omit_defaults=True):
         if self.flags.values.get("headless") is True:
             self.headless = self.headless or "engines"
         yield from self._facts()
+
+    def only_a_start_prints(self, message: str) -> bool:
+        """A process that serves can load weights again, but it joins its peers only once."""
+        return _NEW_WORKER.match(message) is not None
 
     def opens_port(self, message: str) -> bool:
         return _OPENS_PORT.match(message) is not None
