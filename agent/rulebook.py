@@ -10,12 +10,20 @@ import msgspec
 import parsers
 from agent.core.errors import UsageError
 from agent.tail.text import read_text
+from agent.user_patterns import TIME_LIMIT, TimedPattern
 from parsers.registry import BACKENDS
-from parsers.rules import SHARED_FILES, RuleError, RuleFile, Rules, Table, parse_user_rules
+from parsers.rules import (
+    MAX_RULES_SIZE,
+    SHARED_FILES,
+    RuleError,
+    RuleFile,
+    Rules,
+    Table,
+    parse_user_rules,
+    size_of,
+)
 
 MAX_FILE_SIZE = 1024 * 1024
-# The sidecar gets the rules in one environment variable, which Linux limits to 128 KiB.
-MAX_RULES_SIZE = 100_000
 # Any line may call for advice, but few need the shared fault rules, which take a while to load.
 _ADVICE = "advice"
 _PARSERS = Path(parsers.__file__).parent
@@ -25,7 +33,22 @@ class Rulebook:
     """Gives each engine's rules."""
 
     def __init__(self, user_files: Sequence[RuleFile] = ()) -> None:
-        self._user = Table(user_files)
+        self._patterns = functools.cache(TimedPattern)
+        self._user = Table(user_files, self._patterns)
+
+    @property
+    def warnings(self) -> list[str]:
+        """One for each pattern of the user's that has run out of time."""
+        sources = [(rule.id, rule.match) for rule in self._user.faults]
+        sources += [(rule.id, rule.match) for rule in self._user.advice]
+        sources += [(rule.id, rule.unless) for rule in self._user.advice if rule.unless]
+        return [
+            f"The rule '{name}' took more than {TIME_LIMIT * 1000:.0f} ms on one line, so it now "
+            f"skips lines of more than {longest} characters. Rewrite its pattern without nested "
+            "repeats such as (a+)+."
+            for name, source in sources
+            if (longest := self._patterns(source).longest_line) is not None
+        ]
 
     def __call__(self, backend: str) -> Rules:
         return Rules(self._user, functools.partial(_own_table, backend), _shared_table)
@@ -40,10 +63,13 @@ def engine_file(backend: str) -> RuleFile:
 
 
 def read_user_rules(paths: Sequence[Path]) -> list[RuleFile]:
-    files, seen = [], dict[str, Path]()
+    files: list[RuleFile] = []
+    seen: dict[str, Path] = {}
     for path in dict.fromkeys(paths):
         try:
-            file = parse_user_rules(tomllib.loads(read_text(path, MAX_FILE_SIZE)))
+            document = tomllib.loads(read_text(path, MAX_FILE_SIZE))
+            room = MAX_RULES_SIZE - sum(map(size_of, files))
+            file = parse_user_rules(document, TimedPattern, room)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise UsageError(f"The rule file {path} is not valid TOML: {error}.") from error
         except RuleError as error:
@@ -55,11 +81,6 @@ def read_user_rules(paths: Sequence[Path]) -> list[RuleFile]:
                     f"{seen[rule.id]} has a rule with the same id."
                 )
         files.append(file)
-    if len(msgspec.json.encode(files)) > MAX_RULES_SIZE:
-        raise UsageError(
-            f"The rules in {', '.join(map(str, paths))} take more than the limit of "
-            f"{MAX_RULES_SIZE:,} bytes, not counting samples and comments."
-        )
     return files
 
 

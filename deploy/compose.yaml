@@ -1,6 +1,7 @@
 # An engine, its sidecar and a control server. Run this command in this folder:
 #   ENGINEWATCH_TOKEN=$(openssl rand -hex 24) docker compose up --build
-# The server prints a sign-in link. Open it on port 9470 of this machine.
+# Open port 9470 of this machine, and sign in with the token that this command prints:
+#   docker compose exec server cat /var/lib/enginewatch/server.db.admin-token
 x-enginewatch: &enginewatch
   build: {context: .., dockerfile: deploy/Containerfile}
   read_only: true

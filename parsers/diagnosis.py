@@ -101,10 +101,11 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
 
 def advise(text: str, situation: Situation, rules: Rules) -> Iterator[tuple[str, str]]:
     """Each rule's id with its advice, which is empty where the line cancels it."""
-    for rule in rules.advice_at_startup if situation.starting else rules.advice_while_serving:
-        if found := compiled(rule.match).search(text):
+    candidates = rules.advice_at_startup if situation.starting else rules.advice_while_serving
+    for rule, compile in candidates:
+        if found := compile(rule.match).search(text):
             yield rule.id, _advice(rule, found, situation, rules)
-        elif rule.unless and compiled(rule.unless).search(text):
+        elif rule.unless and compile(rule.unless).search(text):
             yield rule.id, ""
 
 

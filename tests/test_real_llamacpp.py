@@ -199,6 +199,7 @@ def test_the_join_line_works_and_a_kill_gives_one_alert_that_a_restart_clears(
     environment = {
         "ENGINEWATCH_ENGINE_URL": "",
         "ENGINEWATCH_CALIBRATE": "never",
+        "ENGINEWATCH_TOKEN": "",
         **dict([variable.split("=")]),
     }
     sidecar, port = programs.sidecar(*options, env=environment, cwd=programs.folder), free_port()

@@ -31,6 +31,7 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
 
     async def drop_old() -> None:
         await context.write(prune, time.time(), settings.history_days)
+        await context.write(outbox.drop_abandoned, time.time())
 
     async def roll_up() -> None:
         began = time.monotonic()
@@ -107,6 +108,9 @@ class WebhookSender:
     async def deliver(self) -> None:
         context, webhook, host = self._context, self._webhook, host_of(self._webhook.url)
         while delivery := await context.write(outbox.claim, webhook.key, time.time()):
+            if delivery.is_expired:
+                await context.write(self._drop, delivery, is_rejected=False)
+                continue
             failure = await webhook.post(delivery.notice)
             if failure and not webhook.should_give_up(failure, delivery.attempts):
                 if delivery.attempts == 1:
@@ -119,8 +123,16 @@ class WebhookSender:
                     host,
                     failure.reason,
                 )
+                await context.write(self._drop, delivery, is_rejected=True)
+                continue
             # Also in a shutdown, or the notice would be sent again.
             await asyncio.shield(context.write(outbox.finish, delivery))
+
+    def _drop(
+        self, connection: Connection, delivery: outbox.Delivery, *, is_rejected: bool
+    ) -> None:
+        alerts.record_loss(connection, self._webhook.key, delivery.notice, is_rejected=is_rejected)
+        outbox.finish(connection, delivery)
 
 
 class AlertmanagerSender:

@@ -98,6 +98,7 @@ def describe_gpu(gpu: Gpu) -> str:
     slowed, xids = gpu_slowdown(gpu), sorted(all_xids(gpu))
     facts = (
         gpu.lost and "fallen off the bus",
+        gpu.needs_reboot and "needs a reboot",
         gpu.needs_reset and "needs a reset",
         gpu.unified_memory and "shares the host's memory",
         not gpu.lost

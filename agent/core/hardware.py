@@ -59,6 +59,8 @@ class Gpu(msgspec.Struct):
     lost: bool | None = None
     # The driver refuses to use it until it is reset.
     needs_reset: bool | None = None
+    # The driver says that the machine must be rebooted to recover it.
+    needs_reboot: bool | None = None
     # Xids that mean a hardware fault, since the sidecar started. Time does not clear them.
     fault_xids: list[int] | None = None
     # Faulty memory will be replaced by spare rows (on older GPUs, retired) at the next reset.
@@ -95,8 +97,14 @@ def engine_gpus(gpus: list[Gpu] | None) -> list[Gpu]:
     return [gpu for gpu in gpus or () if gpu.used is not False]
 
 
+def own_gpus(gpus: list[Gpu] | None) -> list[Gpu]:
+    """The GPUs that the engine is known to use. If it can use only one, that is its own."""
+    candidates = engine_gpus(gpus)
+    return candidates if len(candidates) == 1 else [gpu for gpu in candidates if gpu.used]
+
+
 class GpuFault(NamedTuple):
-    # One of: lost, remap_failed, needs_reset, xid, remap_pending.
+    # One of: lost, remap_failed, needs_reset, needs_reboot, xid, remap_pending.
     id: str
     message: str
     hint: str
@@ -127,7 +135,7 @@ _XID_CLASSES = (
         True,
     ),
     _XidClass(
-        frozenset({54, 74, 142}),
+        frozenset({54, 74}),
         "a problem with the GPU's power or links",
         "Have the GPU, its power cables and its NVLink connections inspected.",
         True,
@@ -139,6 +147,16 @@ _XID_CLASSES = (
         frozenset(range(144, 151)),
         "an NVLink error",
         "The kernel log (dmesg) shows whether it was fatal.",
+    ),
+    _XidClass(
+        frozenset({142}),
+        "an error of the video encoder, which inference does not use",
+        "If it returns, have the GPU inspected.",
+    ),
+    _XidClass(
+        frozenset({154}),
+        "the driver has changed the action that the GPU needs to recover",
+        "'nvidia-smi --query' shows it under GPU Recovery Action.",
     ),
     _XidClass(
         frozenset({94}),
@@ -190,6 +208,8 @@ def gpu_fault(gpu: Gpu) -> GpuFault | None:
     if gpu.remap_failed:
         message = f"{title} has faulty memory that could not be remapped."
         return GpuFault("remap_failed", message, "Take the GPU out of service and replace it.")
+    if gpu.needs_reboot:
+        return GpuFault("needs_reboot", f"{title} cannot recover without a reboot.", _REBOOT)
     if gpu.needs_reset:
         return GpuFault("needs_reset", f"{title} cannot be used until it is reset.", _RESET)
     faults = fault_xids(gpu)
@@ -200,6 +220,24 @@ def gpu_fault(gpu: Gpu) -> GpuFault | None:
         message = f"{title} has faulty memory that will be remapped at its next reset."
         return GpuFault("remap_pending", message, _RESET)
     return None
+
+
+def engine_fault(gpus: list[Gpu] | None) -> GpuFault | None:
+    """A hardware fault that is certain to be on one of the engine's GPUs."""
+    faults = [gpu_fault(gpu) for gpu in engine_gpus(gpus)]
+    if faults and all(faults):
+        return faults[0]
+    return next(filter(None, map(gpu_fault, own_gpus(gpus))), None)
+
+
+def host_fault(gpus: list[Gpu] | None) -> GpuFault | None:
+    """A hardware fault on a GPU that may be the engine's, or may be another program's."""
+    if engine_fault(gpus):
+        return None
+    fault = next(filter(None, map(gpu_fault, engine_gpus(gpus))), None)
+    return fault and fault._replace(
+        message=f"The host has a faulty GPU, which this engine may not be using. {fault.message}"
+    )
 
 
 def all_xids(gpu: Gpu) -> set[int]:
@@ -225,20 +263,25 @@ def gpu_slowdown(gpu: Gpu) -> str | None:
         return "the power supply's brake signal"
     if "hardware_slowdown" in reasons:
         return "its protection against heat or power faults"
+    clock, most, is_busy = gpu.clock, gpu.clock_max, (gpu.utilization or 0) >= _BUSY
+    is_clock_low = bool(is_busy and clock and most and clock < _LOWERED * most)
     limit, default = gpu.power_limit, gpu.power_limit_default
     if "power_cap" in reasons and limit and default and limit < _LOWERED * default:
         return f"a power limit of {limit:.0f} W (the default is {default:.0f} W)"
-    clock, most, is_busy = gpu.clock, gpu.clock_max, (gpu.utilization or 0) >= _BUSY
-    if "clock_setting" in reasons and is_busy and clock and most and clock < _LOWERED * most:
+    if "clock_setting" in reasons and is_clock_low:
         return f"a clock setting of {clock} MHz (the maximum is {most} MHz)"
+    if "board_limit" in reasons and is_clock_low:
+        return f"a limit of its board, to {clock} MHz (the maximum is {most} MHz)"
     return None
 
 
 def xid_evidence(gpus: list[Gpu] | None) -> list[str]:
     """Lines to attach to a crash: the recent Xids on the engine's GPUs, hardware faults first."""
     found = [(gpu, xid, _xid_class(xid)) for gpu in engine_gpus(gpus) for xid in gpu.xids or ()]
-    return [
-        f"{_title(gpu)} reported Xid {xid} in the last ten minutes: {kind.meaning}. "
-        f"{kind.hint}".rstrip()
-        for gpu, xid, kind in sorted(found, key=lambda each: not each[2].is_fault)
-    ]
+    own = own_gpus(gpus)
+    lines = []
+    for gpu, xid, kind in sorted(found, key=lambda each: not each[2].is_fault):
+        doubt = "" if gpu in own else "The engine may not be using this GPU."
+        line = f"{_title(gpu)} reported Xid {xid} in the last ten minutes: {kind.meaning}."
+        lines.append(" ".join(filter(None, (line, kind.hint, doubt))))
+    return lines

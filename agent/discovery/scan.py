@@ -17,7 +17,7 @@ from agent.discovery.processes import ProcessTable
 
 # Limits discovery to the process with this id and its descendants.
 ROOT_VARIABLE = "ENGINEWATCH_DISCOVER_ROOT"
-_SUPERVISOR = "agent.supervisor.parent"
+SUPERVISOR = "agent.supervisor.parent"
 _MAX_PLACE = 40
 _NOT_PERMITTED = "Its process belongs to another user. Run enginewatch as that user or as root."
 
@@ -41,6 +41,11 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     log_problem: str | None = None
     # It was started by `enginewatch run -- COMMAND`, which watches it already.
     supervised: bool = False
+
+    @property
+    def stable_id(self) -> str:
+        """Its id without the suffix that tells it from an older engine which is still running."""
+        return self.id.removesuffix(f"-pid{self.pid}")
 
 
 class Discovery:
@@ -113,7 +118,7 @@ class Discovery:
         if place is None and (is_apart or binding.port is None):
             place = commands.short_digest(log.path) if log.path else unit
         supervised = any(
-            _SUPERVISOR in processes.command_line(each)[:4] for each in table.ancestors(pid)
+            SUPERVISOR in processes.command_line(each)[:4] for each in table.ancestors(pid)
         )
         if supervised and log.problem:
             log = LogSource(problem="It was started by 'enginewatch run', which reads its output.")

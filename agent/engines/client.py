@@ -10,6 +10,7 @@ from agent.core.errors import CommandError
 from agent.core.network import explain
 from agent.core.scraped import Scrape
 from agent.engines import transport
+from agent.engines.api_key import ApiKey, auth_headers
 from agent.engines.dialect import Description, tokens_in
 from agent.engines.fields import Json
 from agent.engines.registry import DIALECTS
@@ -39,16 +40,12 @@ class OtherServerError(EngineError):
     """The server is not the engine that was expected."""
 
 
-def auth_headers(api_key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
-
-
 class EngineClient:
     def __init__(
-        self, url: str, api_key: str | None, timeout: float = TIMEOUT, *, verify: bool = True
+        self, url: str, api_key: ApiKey | None, timeout: float = TIMEOUT, *, verify: bool = True
     ) -> None:
         self.url, self._timeout, self._verify = url, timeout, verify
-        self._headers = auth_headers(api_key)
+        self._api_key = api_key
 
     def check_health(self, backend: str) -> bool:
         """False if the server has no such route, which leaves open what it is."""
@@ -103,6 +100,12 @@ class EngineClient:
         except (EngineError, ValueError):
             return None
 
+    def check_key(self, engine: Description) -> None:
+        """Raises KeyNeededError for an engine such as TGI, which wants its key only for a POST."""
+        if route := DIALECTS[engine.backend].tokenize:
+            body = {"model": engine.model, route.key: "Hello"}
+            self._require_key(self._request(route.path, body=body))
+
     def command(self, path: str, timeout: float) -> None:
         status = self.post(path, {}, timeout)
         if status != 200:
@@ -122,7 +125,9 @@ class EngineClient:
         self, path: str, timeout: float | None = None, body: Json | None = None
     ) -> transport.Response:
         data = None if body is None else orjson.dumps(body)
-        headers = self._headers | ({"Content-Type": "application/json"} if data else {})
+        headers = auth_headers(self._api_key)
+        if data:
+            headers["Content-Type"] = "application/json"
         try:
             return transport.request(
                 self.url + path, data, headers, timeout or self._timeout, verify=self._verify

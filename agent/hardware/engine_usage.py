@@ -1,13 +1,15 @@
 """The CPU, memory and GPUs that an engine's processes use."""
 
 import contextlib
+import os
 import time
+from pathlib import Path
 
 import psutil
 
 from agent.core.hardware import Gpu, ProcessTree
 from agent.hardware.gpus import Gpus
-from agent.hardware.visibility import visible_to
+from agent.hardware.visibility import granted_to, visible_to
 
 
 class EngineUsage:
@@ -36,11 +38,8 @@ class EngineUsage:
 
     def mark_used(self, gpus: list[Gpu], driver: Gpus) -> None:
         """Marks the GPUs visible to the engine, or those it runs on if the driver shows any."""
-        try:
-            visible = visible_to(self.process.environ(), gpus)
-        except psutil.Error:
-            visible = None  # another user's
-        for gpu in gpus if visible is None else visible:
+        visible = self._visible(gpus)
+        for gpu in gpus:
             if driver.pids_on(gpu) & self._cpu_seconds.keys():
                 self._seen_on.add(gpu.id)
         for gpu in gpus:
@@ -50,3 +49,15 @@ class EngineUsage:
                 gpu.used = gpu.id in self._seen_on
             elif visible is not None:
                 gpu.used = any(gpu is each for each in visible)
+
+    def _visible(self, gpus: list[Gpu]) -> list[Gpu] | None:
+        try:
+            environment = self.process.environ()
+        except psutil.Error:
+            return None  # another user's
+        granted = granted_to(environment, os.environ, gpus)
+        # A runtime can also hand a container its devices without a word in its environment.
+        device_files = list(Path(f"/proc/{self.process.pid}/root/dev").glob("nvidia[0-9]*"))
+        if granted is None or 0 < len(device_files) < len(granted):
+            return None
+        return visible_to(environment, granted)

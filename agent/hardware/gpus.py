@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,10 +22,21 @@ _THROTTLE_REASONS = {
     0x20: "thermal",
     0x40: "thermal",
     0x80: "power_brake",
+    0x200: "board_limit",
+    0x400: "reliability",
 }
+_CLOCK_REASON_CALLS = (
+    "nvmlDeviceGetCurrentClocksEventReasons",
+    "nvmlDeviceGetCurrentClocksThrottleReasons",
+)
+_TEMPERATURE_CALLS = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
 # An error that is over must not stay on show.
 _XID_SECONDS = 600.0
 _MAX_XIDS_AT_ONCE = 100
+# The driver's own verdict, which is NVML's field 230, and the values that call for each action.
+_RECOVERY_ACTION = 230
+_RESET_ACTIONS = (1, 4, 6)
+_REBOOT_ACTIONS = (2, 7)
 _LOST: int = pynvml.NVML_ERROR_GPU_IS_LOST
 # The power limit is among them because it is part of a calibration's fingerprint.
 _LASTING_FIELDS = (
@@ -53,6 +64,18 @@ class _Device:
 
     def ask(self, query: Callable[..., Any], *more: object) -> Any:
         return None if self.handle is None else self.call(query, self.handle, *more)
+
+    def ask_first(self, names: Iterable[str], *more: object) -> Any:
+        """NVML is replacing some calls, and an older driver or binding has only the old one."""
+        answers = (
+            self.ask(getattr(pynvml, name), *more) for name in names if hasattr(pynvml, name)
+        )
+        return next((answer for answer in answers if answer is not None), None)
+
+    def field(self, number: int) -> int | None:
+        fields = self.ask(pynvml.nvmlDeviceGetFieldValues, [number])
+        is_known = fields is not None and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
+        return int(fields[0].value.uiVal) if is_known else None
 
     def watts(self, query: Callable[..., int]) -> float | None:
         milliwatts = self.ask(query)
@@ -147,7 +170,7 @@ class Gpus:
 
         uuid, pci = ask(pynvml.nvmlDeviceGetUUID), ask(pynvml.nvmlDeviceGetPciInfo)
         rates = ask(pynvml.nvmlDeviceGetUtilizationRates)
-        slowed = ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+        slowed = device.ask_first(_CLOCK_REASON_CALLS)
         slots = range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0)
         instances = (ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, slot) for slot in slots)
         mig_uuids = (_or_none(pynvml.nvmlDeviceGetUUID, each) for each in instances if each)
@@ -162,7 +185,7 @@ class Gpus:
             power=device.watts(pynvml.nvmlDeviceGetPowerUsage),
             power_limit=device.watts(pynvml.nvmlDeviceGetEnforcedPowerLimit),
             power_limit_default=device.watts(pynvml.nvmlDeviceGetPowerManagementDefaultLimit),
-            temperature=ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+            temperature=device.ask_first(_TEMPERATURE_CALLS, pynvml.NVML_TEMPERATURE_GPU),
             throttle_reasons=None if slowed is None else _reasons(slowed),
             clock=ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
             clock_max=ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM),
@@ -184,7 +207,10 @@ class Gpus:
         self._add_xids(gpu)
         otherwise = None if uuid is None else False
         gpu.lost = _LOST in device.errors or otherwise
-        gpu.needs_reset = pynvml.NVML_ERROR_RESET_REQUIRED in device.errors or otherwise
+        action = device.field(_RECOVERY_ACTION)
+        is_refused = pynvml.NVML_ERROR_RESET_REQUIRED in device.errors
+        gpu.needs_reset = is_refused or action in _RESET_ACTIONS or otherwise
+        gpu.needs_reboot = None if action is None else action in _REBOOT_ACTIONS
         return gpu
 
     def _add_xids(self, gpu: Gpu) -> None:

@@ -5,11 +5,14 @@ import os
 import re
 import socket
 from collections.abc import Collection
+from ipaddress import ip_address
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from agent.core.hardware import Host
+from agent.core.network import is_loopback
 from agent.hardware import outputs, sockets
 
 _FORWARDERS = frozenset(
@@ -40,23 +43,54 @@ class HostMeter:
         return host
 
 
-def listener_on(port: int, host: str | None = None) -> psutil.Process | None:
+class Server(NamedTuple):
+    process: psutil.Process
+    # The link in /proc to its listening socket, and where that link leads.
+    socket: tuple[str, str]
+
+
+def server_on(port: int, host: str | None = None) -> Server | None:
     """The server on this port. `host` chooses among servers that share a port number.
 
-    None if it belongs to another user or another container, or if it only forwards the port.
+    None if it is on another machine or hidden from this user, or if it only forwards the port.
     """
-    listener = _listener(port, host)
+    neighbour = _process_at(host)
+    listener = None if neighbour is None else _listener(port, host, neighbour)
     if listener is None:
         return None
     holders = {}
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
-            if listener.inode in sockets.socket_inodes(pid):
+            if link := sockets.socket_inodes(pid).get(listener.inode):
                 process = psutil.Process(pid)
                 if not is_forwarder(process.name()):
-                    holders[pid] = process, process.ppid()
+                    server = Server(process, (link, f"socket:[{listener.inode}]"))
+                    holders[pid] = server, process.ppid()
     # Forked workers inherit the socket. The server is the one whose parent does not hold it.
     return next((each for each, parent in holders.values() if parent not in holders), None)
+
+
+def _process_at(host: str | None) -> int | str | None:
+    """A process in the network namespace that has this address, such as a container's."""
+    if host is None or is_loopback(host) or _is_own_address(host):
+        return "self"
+    by_namespace = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            by_namespace[Path(f"/proc/{pid}/ns/net").stat().st_ino] = pid
+    owners = [pid for pid in by_namespace.values() if host in map(str, sockets.own_addresses(pid))]
+    return owners[0] if len(owners) == 1 else None
+
+
+def _is_own_address(host: str) -> bool:
+    """Only an address of this network namespace can be bound."""
+    try:
+        family = socket.AF_INET6 if ip_address(host).version == 6 else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as trial:
+            trial.bind((host, 0))
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def is_forwarder(name: str) -> bool:
@@ -66,19 +100,19 @@ def is_forwarder(name: str) -> bool:
 
 def listening_host(port: int) -> str | None:
     """The address of this machine at which the port is served. None if nothing listens on it."""
-    listener = _listener(port, None)
+    listener = _listener(port, None, "self")
     return sockets.local_host(listener) if listener else None
 
 
-def _listener(port: int, host: str | None) -> sockets.Listener | None:
-    found = [each for each in sockets.listeners() if each.port == port]
+def _listener(port: int, host: str | None, pid: int | str) -> sockets.Listener | None:
+    found = [each for each in sockets.listeners(pid) if each.port == port]
     if host not in (None, "localhost"):
         exact = [each for each in found if str(each.address) == host]
         found = exact or [each for each in found if each.address.is_unspecified]
     return min(found, key=sockets.by_preference, default=None)
 
 
-def writes_to(process: psutil.Process, log: Path) -> bool | None:
+def writes_to(process: psutil.Process, log: Path, *, or_rotated: bool = True) -> bool | None:
     """Whether the process or a descendant writes this log, directly or through `tee`.
 
     None if that cannot be seen, as when its output goes to a container runtime or a terminal.
@@ -110,12 +144,12 @@ def writes_to(process: psutil.Process, log: Path) -> bool | None:
     if any(file.identity == identity for file in files):
         return True
     if any(rotated.fullmatch(file.name) for file in files):
-        return True if _shares_our_files(process) else None
+        return True if or_rotated and shares_our_files(process) else None
     all_are_known = all(end.is_regular or end.name == os.devnull for end in ends)
     return False if saw_all and all_are_known else None
 
 
-def _shares_our_files(process: psutil.Process) -> bool:
+def shares_our_files(process: psutil.Process) -> bool:
     """In another mount namespace, the same path may name another file."""
     try:
         return Path(f"/proc/{process.pid}/ns/mnt").samefile("/proc/self/ns/mnt")

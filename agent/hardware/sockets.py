@@ -39,15 +39,18 @@ def has_connection(pid: int, port: int, client_port: int) -> bool:
     return any((_endpoint(row[1])[1], _endpoint(row[2])[1]) == (port, client_port) for row in rows)
 
 
-def socket_inodes(pid: int) -> set[int]:
-    """Raises OSError if the process has ended or belongs to another user."""
-    inodes = set()
+def socket_inodes(pid: int) -> dict[int, str]:
+    """The inode of each socket that the process holds, with its link in /proc.
+
+    Raises OSError if the process has ended or belongs to another user.
+    """
+    inodes = {}
     with os.scandir(f"/proc/{pid}/fd") as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
                 target = os.readlink(entry.path)  # noqa: PTH115
                 if target.startswith("socket:["):
-                    inodes.add(int(target[8:-1]))
+                    inodes[int(target[8:-1])] = entry.path
     return inodes
 
 

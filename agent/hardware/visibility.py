@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from agent.core.hardware import Gpu
 
+_GRANT = "NVIDIA_VISIBLE_DEVICES"
+
 
 def visible_to(environment: Mapping[str, str], gpus: Sequence[Gpu]) -> list[Gpu] | None:
     """In the process's order. None where its indices cannot be mapped to devices."""
@@ -27,6 +29,30 @@ def visible_to(environment: Mapping[str, str], gpus: Sequence[Gpu]) -> list[Gpu]
         if found[0] not in visible:
             visible += found
     return visible
+
+
+def granted_to(
+    environment: Mapping[str, str], own_environment: Mapping[str, str], gpus: Sequence[Gpu]
+) -> list[Gpu] | None:
+    """The devices that a process's container was given, which are all that CUDA numbers there.
+
+    None if its environment does not tell.
+    """
+    granted = environment.get(_GRANT, "all")
+    own_grant = own_environment.get(_GRANT, "all")
+    if granted in ("all", own_grant):
+        return list(gpus)
+    found = []
+    for entry in map(str.strip, granted.split(",")):
+        # An index is the host's, and our own numbering is the same only if we see every GPU.
+        is_index = entry.isdecimal() and own_grant == "all"
+        matches = (
+            [gpu for gpu in gpus if gpu.index == int(entry)] if is_index else named(entry, gpus)
+        )
+        if len(matches) != 1:
+            return None
+        found += matches
+    return found
 
 
 def named(prefix: str, gpus: Sequence[Gpu]) -> list[Gpu]:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -38,6 +39,14 @@ def settings_for(engine: Engine, settings: Settings) -> Settings:
     )
 
 
+def _process_of(engine: Engine) -> tuple[int, int]:
+    return engine.pid, engine.start_ticks
+
+
+def _source_of(engine: Engine) -> object:
+    return engine.url, engine.logs, engine.journal
+
+
 class _Worker:
     def __init__(self, engine: Engine, settings: Settings, secrets: Secrets) -> None:
         self.engine, self.seen_at = engine, time.monotonic()
@@ -62,6 +71,8 @@ class AllEngines:
         self._folder, self._discovery = Path(settings.state_dir, "engines"), Discovery()
         self._workers: dict[str, _Worker] = {}
         self._problems: dict[str, str] = {}
+        # What each worker's file says that it watches.
+        self._stored: dict[str, object] = {}
         self._is_stopping = False
         self.sidecars: list[Sidecar] = []
         self.heartbeat = time.monotonic()
@@ -73,13 +84,11 @@ class AllEngines:
         # An engine may have ended while we were down, and its log then has unread lines.
         earlier = self._remembered()
         while not self._is_stopping:
-            found = {
-                engine.id: engine for engine in self._discovery.scan() if not engine.supervised
-            }
+            found = self._find()
             for engine in (earlier | found).values():
                 self._follow(engine)
             earlier = {}
-            self._retire()
+            self._retire(found)
             self.sidecars = [worker.sidecar for worker in self._workers.values()]
             due = time.monotonic() + _SCAN_INTERVAL
             while not self._is_stopping and (now := time.monotonic()) < due:
@@ -93,13 +102,31 @@ class AllEngines:
         for worker in self._workers.values():
             worker.thread.join(max(0, deadline - time.monotonic()))
 
+    def _find(self) -> dict[str, Engine]:
+        """One engine for each worker. In a restart, the old process may still be exiting."""
+        # An engine keeps its worker when another that had a claim to its id ends.
+        ids = {_process_of(worker.engine): name for name, worker in self._workers.items()}
+        found: dict[str, Engine] = {}
+        for engine in self._discovery.scan():
+            if engine.supervised:
+                continue
+            name = ids.get(_process_of(engine), engine.stable_id)
+            older = found.get(name)
+            if older and older.url and not engine.url:
+                continue  # the old one still serves
+            if older and older.url and older.url != engine.url:
+                name = engine.id  # they only look alike
+            found[name] = replace(engine, id=name)
+        return found
+
     def _follow(self, engine: Engine) -> None:
         if worker := self._workers.get(engine.id):
             worker.seen_at, old = time.monotonic(), worker.engine
             # A restarted engine has no address until it listens, and most often gets its old one.
             engine = replace(engine, url=engine.url or old.url)
-            is_same = (old.url, old.logs, old.journal) == (engine.url, engine.logs, engine.journal)
-            if is_same and worker.thread.is_alive():
+            if _source_of(old) == _source_of(engine) and worker.thread.is_alive():
+                worker.engine = engine
+                self._remember(engine)
                 return
             worker.sidecar.stop(says_goodbye=False)
             worker.thread.join()
@@ -114,21 +141,34 @@ class AllEngines:
     def _start(self, engine: Engine) -> None:
         if len(self._workers) >= _MAX_WORKERS:
             raise CommandError(f"One sidecar watches at most {_MAX_WORKERS} engines.")
-        (folder := self._folder / engine.id).mkdir(0o700, parents=True, exist_ok=True)
-        (folder / _ENGINE_FILE).write_bytes(msgspec.json.encode(engine))
+        self._remember(engine)
+        folder = self._folder / engine.id
         name = f"{self._settings.id}-{engine.id}"[-128:]
         settings = replace(settings_for(engine, self._settings), id=name, state_dir=str(folder))
         self._workers[engine.id] = _Worker(engine, settings, self._secrets)
         source = engine.log or engine.journal or "no log"
         logger.info("Worker %s watches process %d (%s).", name, engine.pid, source)
 
-    def _retire(self) -> None:
+    def _remember(self, engine: Engine) -> None:
+        """On a full disk the engine is watched all the same, and the next scan tries again."""
+        if self._stored.get(engine.id) != _source_of(engine):
+            with contextlib.suppress(OSError):
+                (folder := self._folder / engine.id).mkdir(0o700, parents=True, exist_ok=True)
+                (folder / _ENGINE_FILE).write_bytes(msgspec.json.encode(engine))
+                self._stored[engine.id] = _source_of(engine)
+
+    def _retire(self, found: Mapping[str, Engine]) -> None:
+        # An engine that comes back on another port has a new worker, which reads the same log.
+        logs_in_use = {(engine.logs, engine.journal) for engine in found.values()} - {((), None)}
         for name, worker in list(self._workers.items()):
-            if time.monotonic() - worker.seen_at > _LINGER:
+            is_replaced = (worker.engine.logs, worker.engine.journal) in logs_in_use
+            if name not in found and (is_replaced or time.monotonic() - worker.seen_at > _LINGER):
                 worker.sidecar.stop()
                 worker.thread.join()
                 del self._workers[name]
-                (self._folder / name / _ENGINE_FILE).unlink(missing_ok=True)
+                self._stored.pop(name, None)
+                with contextlib.suppress(OSError):
+                    (self._folder / name / _ENGINE_FILE).unlink()
                 logger.info("The engine of %s is gone, and is no longer watched.", name)
 
     def _remembered(self) -> dict[str, Engine]:

@@ -165,6 +165,7 @@ class StateFile:
 
     def _create(self) -> sqlite3.Connection:
         """Under another name first, so that a state file without tables is always damage."""
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)  # the disk may have been full
         draft = self._path.with_suffix(".new")
         for leftover in (draft, *self._path.parent.glob(f"{self._path.name}-*")):
             leftover.unlink(missing_ok=True)  # SQLite would apply an old log to the new file

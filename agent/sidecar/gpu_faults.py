@@ -3,7 +3,7 @@
 import time
 
 from agent.core.engine_state import EngineState
-from agent.core.hardware import engine_gpus, gpu_fault, xid_evidence
+from agent.core.hardware import GpuFault, engine_fault, host_fault, xid_evidence
 from agent.core.inputs import EvidenceFound
 from agent.core.status import Finding
 from agent.sidecar.probing.hardware_sampler import HardwareSampler
@@ -12,7 +12,9 @@ from agent.sidecar.probing.hardware_sampler import HardwareSampler
 class GpuFaults:
     def __init__(self, state: EngineState, hardware: HardwareSampler) -> None:
         self._state, self._hardware = state, hardware
-        self.findings: list[Finding] = []
+        # A fault of one of the engine's GPUs, and one of a GPU whose user is not known.
+        self.of_engine: Finding | None = None
+        self.of_host: Finding | None = None
         # An engine that had failed before we started may have done so long before any Xid.
         self._saw_it_running = False
         self._phase = state.phase
@@ -20,14 +22,19 @@ class GpuFaults:
     def update(self) -> str | None:
         """Returns the fault, if one of the engine's GPUs has one."""
         gpus, state = self._hardware.latest.gpus, self._state
-        if gpus and state.phase == "failed" != self._phase:
+        has_just_failed = state.phase == "failed" and self._phase != "failed"
+        if gpus and has_just_failed:
             self._hardware.refresh()
         self._phase = state.phase
         if state.phase != "failed":
             self._saw_it_running = state.phase in ("loading", "ready")
         elif self._saw_it_running and (evidence := xid_evidence(gpus)):
             state.apply(EvidenceFound(evidence))
-        fault = next(filter(None, map(gpu_fault, engine_gpus(gpus))), None)
-        since = self.findings[0].since if self.findings else time.time() // 1
-        self.findings = [Finding("gpu_fault", fault.message, fault.hint, since)] if fault else []
-        return fault.message if fault else None
+        self.of_engine = _finding("gpu_fault", engine_fault(gpus), self.of_engine)
+        self.of_host = _finding("host_gpu_fault", host_fault(gpus), self.of_host)
+        return self.of_engine.text if self.of_engine else None
+
+
+def _finding(name: str, fault: GpuFault | None, before: Finding | None) -> Finding | None:
+    since = before.since if before else time.time() // 1
+    return fault and Finding(name, fault.message, fault.hint, since)

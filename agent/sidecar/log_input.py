@@ -45,8 +45,9 @@ class LogInput:
         self._waker, self._is_history = Waker(wake), True
         # What our own child has written is new, even at a first start.
         self._marks_history = store.is_first_start and not settings.supervised
+        self.rulebook = Rulebook(settings.rules)
         self.reader = Reader(
-            Rulebook(settings.rules),
+            self.rulebook,
             settings.backend,
             checkpoint.engine,
             supervised=settings.has_parent,

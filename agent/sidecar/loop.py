@@ -63,8 +63,8 @@ class Sidecar:
         prober = Prober(settings, secrets.engine_api_key, self._wake)
         self._engine = EngineWatch(settings, prober, self._log.reader)
         self._hardware = HardwareSampler(settings, self._wake)
-        self._calibrator = Calibrator(settings, secrets.engine_api_key, store)
-        self._canary = Canary(settings, secrets.engine_api_key, self._state, self._wake)
+        self._calibrator = Calibrator(settings, store)
+        self._canary = Canary(settings, self._state, self._wake)
         self._traffic = TrafficWatch(settings, self._log.reader, store.checkpoint)
         self._had_own_load, self._says_goodbye = False, True
         # The engine's state is still that of an old part of the log.
@@ -263,6 +263,7 @@ class Sidecar:
         if self._is_in_the_past:
             logged = replace(logged, phase="unknown", failure=None, load=Load())
         estimator.update(calibrator.current, traffic.recent, is_usual=traffic.watch.is_quiet)
+        findings = (self._gpu_faults.of_engine, *traffic.watch.findings, self._gpu_faults.of_host)
         return LiveStatus(
             **asdict(logged),
             **self._hardware.latest._asdict(),
@@ -282,7 +283,7 @@ class Sidecar:
             warnings=self._warnings(),
             recent=traffic.recent,
             last_minute=traffic.last_minute,
-            findings=[*self._gpu_faults.findings, *traffic.watch.findings],
+            findings=[finding for finding in findings if finding],
             estimate=estimator.estimate,
             estimate_note=estimator.note,
             fails_most_requests=traffic.limits.fails_most_requests,
@@ -307,6 +308,7 @@ class Sidecar:
         probe, settings = self._engine.probe, self._settings
         own = [self._store.problem, self._calibrator.warning, self._canary.warning]
         own.append(probe.warning if probe else None)
+        own += self._log.rulebook.warnings
         if not settings.has_log:
             own.append(" ".join(filter(None, (_NO_LOG, settings.why_no_log))))
         return [*self._log.source.problems, *unsent, *filter(None, own)]

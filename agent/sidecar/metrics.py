@@ -126,6 +126,7 @@ _HISTOGRAMS = {
     "tpot": ("time_per_output_token_seconds", "Time per output token after the first."),
     "time_per_token": ("time_per_token_seconds", "TGI's time per token, prefill included."),
 }
+_FINDINGS = ("gpu_fault", "host_gpu_fault", *FINDING_IDS)
 # From 1 ms to 512 s. These are bounds of the histogram itself, so the counts are exact.
 _POWERS_OF_TWO = range(-10, 10)
 _decode_histograms = msgspec.json.Decoder(
@@ -194,7 +195,7 @@ class _SnapshotCollector(Collector):
             "1 for each cause that makes the worker slower or fail now.",
             labels=["id"],
         )
-        for name in ("gpu_fault", *FINDING_IDS) if status.recent or status.findings else ():
+        for name in _FINDINGS if status.recent or status.findings else ():
             findings.add_metric([name], any(each.id == name for each in status.findings))
         yield findings
         errors = CounterMetricFamily(

@@ -31,6 +31,8 @@ class Settings(msgspec.Struct, kw_only=True):
     usual_port: int | None = None
     # The URL is that of a process on this machine, which we found ourselves.
     is_discovered: bool = False
+    # The id and the start time of the engine's process, if the user has named it.
+    process: tuple[int, float] | None = None
     why_no_log: str | None = None
     # `run --all`, whose `id` is the prefix of its workers' ids.
     watches_all: bool = False

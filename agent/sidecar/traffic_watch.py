@@ -4,7 +4,7 @@ import math
 import time
 
 from agent.core.engine_setup import setup_of
-from agent.core.hardware import Gpu, engine_gpus, gpu_slowdown
+from agent.core.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
 from agent.core.reader import Reader
 from agent.core.traffic.findings import Circumstances
 from agent.core.traffic.interval import Interval, Mean, total
@@ -68,14 +68,14 @@ class TrafficWatch:
             self._parts.append(meter.take(began=time.time() - meter.seconds))
             if self._left <= 0:
                 interval, self._parts = total(self._parts), []
-                slowdown = self._add_machine(interval, probe, engine_gpus(gpus))
+                slowdown = self._add_machine(interval, probe, own_gpus(gpus))
                 given = Circumstances(
                     setup_of(state.run), self._reader.remedies, slowdown, self.estimator.compare
                 )
                 self.traffic.add(interval, given)
                 is_known = not is_pending and (probe is None or probe.description is not None)
-                own_gpus = engine_gpus(gpus) if is_known else None
-                self.estimator.observe(interval, own_gpus, meter.scrape_age)
+                possible_gpus = engine_gpus(gpus) if is_known else None
+                self.estimator.observe(interval, possible_gpus, meter.scrape_age)
 
     @property
     def _left(self) -> float:

@@ -5,10 +5,12 @@ docs/rules.md describes the format.
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from parsers.events import Certainty, ErrorKind
 
@@ -27,6 +29,8 @@ SHARED_FILES = (
     "advice",
 )
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
+# The sidecar gets the user's rules in one environment variable, which Linux limits to 128 KiB.
+MAX_RULES_SIZE = 100_000
 _ID = re.compile(r"[A-Za-z0-9][\w.:/-]{0,99}")
 
 During = Literal["startup", "serving"]
@@ -108,15 +112,21 @@ class RuleFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     include: tuple[str, ...] = ()
 
 
+class Pattern(Protocol):
+    def search(self, text: str, /) -> re.Match[str] | None: ...
+
+
 # Rules are compiled when first used: a sidecar needs only those of its own engine.
 compiled = functools.cache(re.compile)
+Compiler = Callable[[str], Pattern]
 Hit = tuple[Fault, re.Match[str]]
 
 
 class Table:
     """The rules of several files, in order."""
 
-    def __init__(self, files: Sequence[RuleFile]) -> None:
+    def __init__(self, files: Sequence[RuleFile], compile: Compiler = compiled) -> None:
+        self.compile = compile
         self.faults = [rule for file in files for rule in file.fault]
         self.advice = [rule for file in files for rule in file.advice]
         self.fallbacks = [rule for file in files for rule in file.fallback]
@@ -127,7 +137,9 @@ class Table:
 
     def _search(self, text: str) -> list[Hit]:
         return [
-            (rule, found) for rule in self.faults if (found := compiled(rule.match).search(text))
+            (rule, found)
+            for rule in self.faults
+            if (found := self.compile(rule.match).search(text))
         ]
 
 
@@ -157,16 +169,20 @@ class Rules:
         return [*self.own.fallbacks, *self.shared.fallbacks]
 
     @functools.cached_property
-    def advice_at_startup(self) -> list[Advice]:
+    def advice_at_startup(self) -> list[tuple[Advice, Compiler]]:
         return self._advice_except("serving")
 
     @functools.cached_property
-    def advice_while_serving(self) -> list[Advice]:
+    def advice_while_serving(self) -> list[tuple[Advice, Compiler]]:
         return self._advice_except("startup")
 
-    def _advice_except(self, during: During) -> list[Advice]:
-        advice = (*self.user.advice, *self.own.advice)
-        return [rule for rule in advice if rule.during != during]
+    def _advice_except(self, during: During) -> list[tuple[Advice, Compiler]]:
+        return [
+            (rule, table.compile)
+            for table in (self.user, self.own)
+            for rule in table.advice
+            if rule.during != during
+        ]
 
     def precedes(self, first: str | None, second: str | None) -> bool:
         """Whether the first of two rules comes earlier, which means that it is more specific."""
@@ -180,41 +196,61 @@ class Rules:
         return bool(pattern and compiled(pattern).search(text)) and "bench" not in text[-40:]
 
 
-def parse_user_rules(document: Mapping[str, Any]) -> RuleFile:
-    """Checks everything about a user's file, so that no rule can fail while a log is read."""
+def parse_user_rules(
+    document: Mapping[str, Any], compile: Compiler = compiled, room: int = MAX_RULES_SIZE
+) -> RuleFile:
+    """Checks everything about a user's file, so that no rule can fail while a log is read.
+
+    `room` is the number of bytes that earlier files have left of the limit.
+    """
     if unknown := document.keys() - {"fault", "advice"}:
         raise RuleError(f"'{min(unknown)}' is unknown; rules begin with [[fault]] or [[advice]].")
-    file = RuleFile(
-        fault=tuple(_checked(document, "fault", Fault)),
-        advice=tuple(_checked(document, "advice", Advice)),
-    )
-    ids = [rule.id for rule in file.fault] + [rule.id for rule in file.advice]
-    if not ids:
+    faults = list(_converted(document, "fault", Fault))
+    advice = list(_converted(document, "advice", Advice))
+    rules: list[Fault | Advice] = [*faults, *advice]
+    if not rules:
         raise RuleError("it has no rule; rules begin with [[fault]] or [[advice]].")
-    if repeated := next((name for name in ids if ids.count(name) > 1), None):
-        raise RuleError(f"rule '{repeated}': another rule has the same id.")
+    file = RuleFile(
+        fault=tuple(replace(rule, samples=()) for rule in faults),
+        advice=tuple(replace(rule, samples=()) for rule in advice),
+    )
+    # This comes first, since compiling the patterns takes most of the time.
+    if size_of(file) > room:
+        raise RuleError(
+            f"all rules together take more than the limit of {MAX_RULES_SIZE:,} bytes, "
+            "not counting samples and comments."
+        )
+    ((commonest, count),) = Counter(rule.id for rule in rules).most_common(1)
+    if count > 1:
+        raise RuleError(f"rule '{commonest}': another rule has the same id.")
+    for rule in rules:
+        try:
+            _check(rule, compile)
+        except (re.error, RecursionError, OverflowError) as error:
+            message = f"rule '{rule.id}': its regular expression is invalid: {error}."
+            raise RuleError(message) from error
+        except RuleError as error:
+            raise RuleError(f"rule '{rule.id}': {error}") from error
     return file
 
 
-_Checked = TypeVar("_Checked", Fault, Advice)
+def size_of(file: RuleFile) -> int:
+    return len(msgspec.json.encode(file))
 
 
-def _checked(document: Mapping[str, Any], name: str, shape: type[_Checked]) -> Iterator[_Checked]:
+_Shape = TypeVar("_Shape", Fault, Advice)
+
+
+def _converted(document: Mapping[str, Any], name: str, shape: type[_Shape]) -> Iterator[_Shape]:
     tables = document.get(name, [])
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
         raise RuleError(f"write [[{name}]], with double brackets, above each rule.")
     for number, table in enumerate(tables, 1):
-        title = f"rule '{table['id']}'" if "id" in table else f"[[{name}]] number {number}"
         try:
-            rule = msgspec.convert(_lower_case(table), shape)
-            _check(rule)
+            yield msgspec.convert(_lower_case(table), shape)
         except msgspec.ValidationError as error:
+            title = f"rule '{table['id']}'" if "id" in table else f"[[{name}]] number {number}"
             raise RuleError(f"{title}: {error}.") from error
-        except (re.error, RecursionError, OverflowError) as error:
-            raise RuleError(f"{title}: its regular expression is invalid: {error}.") from error
-        except RuleError as error:
-            raise RuleError(f"{title}: {error}") from error
-        yield msgspec.structs.replace(rule, samples=())
 
 
 def _lower_case(table: dict[str, Any]) -> dict[str, Any]:
@@ -222,16 +258,18 @@ def _lower_case(table: dict[str, Any]) -> dict[str, Any]:
     return {k: v.lower() if k in choices and isinstance(v, str) else v for k, v in table.items()}
 
 
-def _check(rule: Fault | Advice) -> None:
+def _check(rule: Fault | Advice, compile: Compiler) -> None:
     if not _ID.fullmatch(rule.id):
         raise RuleError("an id is 1 to 100 letters, digits, dots, dashes or underscores.")
-    pattern = compiled(rule.match)
+    groups = compiled(rule.match).groupindex
+    pattern = compile(rule.match)
     if pattern.search(""):
         raise RuleError("'match' also matches an empty line, so it would match every line.")
     if isinstance(rule, Advice) and rule.unless:
         compiled(rule.unless)
+        compile(rule.unless)
     for name in PLACEHOLDER.findall(rule.hint if isinstance(rule, Fault) else rule.text):
-        if name not in pattern.groupindex:
+        if name not in groups:
             raise RuleError(f"it uses {{{name}}}, but 'match' has no group (?P<{name}>...).")
     for number, sample in enumerate(rule.samples, 1):
         if not pattern.search(sample):

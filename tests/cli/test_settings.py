@@ -1,9 +1,11 @@
+import os
+import pty
 import re
 
 import pytest
 
 from tests.support.logs import append, tgi_start
-from tests.support.programs import TOKEN, bearer, http
+from tests.support.programs import ENGINEWATCH, TOKEN, bearer, http
 
 CONFIG = 'log = "engine.log"\r\nid = "from-file"\r\nstuck_after = 9\rcalibrate = "Never"\nbackend = "TGI"\n[label]\r\nrack = 4\r\n'
 
@@ -42,12 +44,14 @@ def test_a_token_from_a_file_and_a_log_from_the_environment(programs, tmp_path):
     assert (tmp_path / "xdg/enginewatch/box/state.db").exists()
 
 
-def test_a_server_without_tokens_makes_them_prints_them_and_keeps_them(programs, tmp_path):
+def test_a_server_without_tokens_makes_them_and_keeps_them_out_of_its_log(programs, tmp_path):
     printed = []
     for _ in range(2):
         server = programs.server(env={})
-        report = server.says(r"ENGINEWATCH_TOKEN=(\S+) enginewatch run")[1]
-        admin = re.search(r"\?token=(\S+)", server.stderr)[1]
+        report = server.generated_report_token
+        admin = server.generated_admin_token
+        assert report not in server.stderr
+        assert admin not in server.stderr
         posted = http.post(
             f"{server.url}/api/v1/reports", json={"reports": []}, headers=bearer(report)
         )
@@ -55,7 +59,30 @@ def test_a_server_without_tokens_makes_them_prints_them_and_keeps_them(programs,
         assert server.stop() == 0
         printed.append((report, admin))
     assert printed[0] == printed[1]
-    assert (tmp_path / "server.db").stat().st_mode & 0o077 == 0
+    for name in ("server.db", "server.db.admin-token", "server.db.report-token"):
+        assert (tmp_path / name).stat().st_mode & 0o077 == 0
+
+
+def test_a_terminal_is_shown_the_sign_in_link(programs, tmp_path):
+    screen, terminal = pty.openpty()
+    options = ("--listen", "127.0.0.1:0", "--db", tmp_path / "server.db")
+    programs.start(ENGINEWATCH, "server", *options, stderr=terminal)
+    shown = b""
+    while b"enginewatch run" not in shown:
+        shown += os.read(screen, 4096)
+    link = re.search(r"http\S+\?token=\S+", shown.decode())[0]
+    assert http.get(link, allow_redirects=False).cookies
+    assert re.search(r"ENGINEWATCH_TOKEN=[\w-]{20,}", shown.decode())
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_a_second_server_on_one_sqlite_file_is_refused(programs, tmp_path):
+    programs.server().says("dashboard at")
+    (alias := tmp_path / "alias.db").symlink_to(tmp_path / "server.db")
+    second = programs.run("server", "--listen", "127.0.0.1:0", "--db", alias)
+    assert second.returncode == 1
+    assert "Another server is already using" in second.stderr
 
 
 def test_tokens_that_the_user_set_are_not_printed(programs):

@@ -113,3 +113,22 @@ def test_a_bad_file_is_refused_with_its_name_the_rule_and_the_reason(
 def test_a_huge_file_is_refused(programs):
     done = programs.run("inspect", "-", "--rules", "/dev/zero", input="a line")
     assert (done.returncode, "larger than the limit" in done.stderr) == (2, True)
+
+
+def test_a_pattern_that_backtracks_is_cut_off_and_still_matches_short_lines(programs, rules):
+    rules.write_text("""[[fault]]\nid = "slow"\nmatch = '(a|aa)+ failed'\nseverity = "fatal"\n""")
+    lines = [*loading("llamacpp"), *[f"{'a' * 200}! failed"] * 5000, "aa failed"]
+    done = programs.run("inspect", "-", "--json", "--rules", rules, input="\n".join(lines))
+    assert json.loads(done.stdout)["failure"]["rule"] == "slow"
+    assert "The rule 'slow' took more than 50 ms" in done.stderr
+    append(log := programs.folder / "engine.log", lines)
+    sidecar = programs.sidecar("--log", log, "--rules", rules)
+    assert "The rule 'slow'" in sidecar.until_health("failed")["warnings"][0]
+    assert sidecar.stop() == 0
+
+
+def test_too_many_rules_are_refused_before_any_is_compiled(programs, rules):
+    rules.write_text("".join(f'[[fault]]\nid="{n}"\nmatch="({n}"\n' for n in range(28_000)))
+    done = programs.run("inspect", "-", "--rules", rules, input="a line")
+    assert done.returncode == 2
+    assert "more than the limit of 100,000 bytes" in done.stderr

@@ -1,18 +1,21 @@
 """Against the real Alertmanager."""
 
+import base64
+
 import pytest
 import yaml
 from aiohttp import web
 
 from agent.control.alerting import alertmanager
 from agent.control.alerting.records import Alert
+from agent.control.alerting.webhooks import post_json
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.records import Subject
 from tests.control.reports import OOM, report, serving
 from tests.support.programs import TOKEN, bearer, free_port, http, outside_program, wait_for
 
 
-def test_a_resolution_is_posted_and_not_left_to_the_expiry(servers):
+def test_a_resolution_is_posted_at_once_and_again_for_five_minutes(servers):
     posts = []
 
     async def receive(request):
@@ -21,9 +24,29 @@ def test_a_resolution_is_posted_and_not_left_to_the_expiry(servers):
 
     target = alertmanager.Alertmanager(servers.scripted(receive), "", refresh=60)
     alert = Alert("a", "health", 0, None, True, Trouble(state="stalled"), Subject("a"), "stalled")
-    for now, alerts in ((0, [alert]), (1, [alert]), (60, [alert]), (61, []), (120, [])):
+    for now, alerts in (
+        (0, [alert]),
+        (1, [alert]),
+        (60, [alert]),
+        (61, []),
+        (62, []),
+        (120, []),
+        (400, []),
+    ):
         assert servers.do(target.send(alerts, now)) is None
-    assert posts == [[("/api/v2/alerts", end)] for end in ("04:00Z", "05:00Z", "01:01Z")]
+    assert posts == [[("/api/v2/alerts", end)] for end in ("04:00Z", "05:00Z", "01:01Z", "01:01Z")]
+
+
+def test_a_password_is_sent_in_utf_8(servers):
+    seen = []
+
+    async def receive(request):
+        seen.append(request.headers["Authorization"])
+        return web.Response()
+
+    url = servers.scripted(receive).replace("//", "//ops:密码%2F€@")
+    assert servers.do(post_json(url, [])) is None
+    assert seen == ["Basic " + base64.b64encode("ops:密码/€".encode()).decode()]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 
 import pytest
 from aiohttp import web
@@ -290,8 +291,8 @@ def test_slack_s_permanent_errors_are_not_retried(start_api, servers, status):
     api = start_api(webhooks=(Webhook(servers.scripted(receive), is_slack=True),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: texts)
-    api.post(report(2))
-    assert wait_for(lambda: len(texts) > 1 and texts) == ["box is f", "Resolved"]
+    api.post(report(worker="new", status=OOM))
+    assert wait_for(lambda: len(texts) > 1 and texts) == ["box is f", "new is f"]
 
 
 def test_retry_after_is_honoured(start_api, servers):
@@ -306,3 +307,38 @@ def test_retry_after_is_honoured(start_api, servers):
     api = start_api(webhooks=(Webhook(servers.scripted(receive), is_slack=True),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: began + 900 <= due() <= time.time() + 900)
+
+
+def test_a_corrected_webhook_is_told_what_is_firing_and_not_what_it_never_heard_of(fleet):
+    right = fleet.rules
+    fleet.rules = right._replace(webhooks=["mistyped"])
+    assert fleet.told_in(10, a=OOM, b=OOM) == []
+    assert fleet.told_in(5, a=serving()) == []
+    fleet.rules = right
+    assert fleet.told_in(30) == ["b is failed: oom: CUDA out of memory. Try: Lower it."]
+    assert fleet.notices[0].alerts[0].previous_cause is None
+    assert fleet.told_in(30, b=serving()) == ["Resolved: b: oom."]
+
+
+@pytest.mark.parametrize(("is_rejected", "later"), [(True, []), (False, ["firing", "resolved"])])
+def test_a_webhook_that_lost_a_notice_is_not_told_only_of_its_end(fleet, is_rejected, later):
+    for now in (990, 995):
+        fleet.store.add(now, worker="a", status=OOM)
+        fleet.store.do(alerts.review, fleet.rules, now)
+    lost = fleet.store.do(outbox.claim, "hook", 995)
+    fleet.store.do(partial(alerts.record_loss, is_rejected=is_rejected), "hook", lost.notice)
+    fleet.store.do(outbox.finish, lost)
+    fleet.told_in(10, a=OOM)
+    fleet.told_in(30, a=serving())
+    assert [notice.status for notice in fleet.notices] == later
+
+
+def test_a_resolution_that_waits_behind_a_rejected_notice_is_dropped_with_it(fleet):
+    for now, status in ((970, OOM), (975, OOM), (980, serving()), (990, serving())):
+        fleet.store.add(now, worker="a", status=status)
+        fleet.store.do(alerts.review, fleet.rules, now)
+    assert fleet.store.do(alerts.listed) == []
+    lost = fleet.store.do(outbox.claim, "hook", 990)
+    fleet.store.do(partial(alerts.record_loss, is_rejected=True), "hook", lost.notice)
+    fleet.store.do(outbox.finish, lost)
+    assert fleet.told_in(10, a=serving()) == []

@@ -1,15 +1,29 @@
 """Two real servers on one PostgreSQL."""
 
 import itertools
+import os
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psycopg
 import pytest
 import requests
 from aiohttp import web
+from sqlalchemy import make_url
 
 from tests.control.reports import OOM, report, serving
-from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, bearer, http, wait_for
+from tests.support.programs import (
+    ADMIN_TOKEN,
+    PATIENCE,
+    TOKEN,
+    bearer,
+    free_port,
+    http,
+    outside_program,
+    wait_for,
+)
 
 WORKERS, MAX_REPORTS = 8, 5000
 
@@ -85,9 +99,11 @@ def test_one_of_two_is_killed_under_load(programs, servers, postgres):
 def test_replicas_share_tokens_sessions_and_revocations(programs, postgres):
     database = postgres.new_database()
     one, other = (programs.server("--db", database, env={}) for _ in range(2))
-    admin = bearer(one.says(r"\?token=(\S+)")[1])
-    assert admin == bearer(other.says(r"\?token=(\S+)")[1]) != bearer(ADMIN_TOKEN)
-    cookies = requests.get(one.says(r"dashboard at (\S+)")[1], proxies={"http": ""}).cookies
+    admin = bearer(one.generated_admin_token)
+    assert admin == bearer(other.generated_admin_token) != bearer(ADMIN_TOKEN)
+    cookies = requests.get(
+        f"{one.url}/?token={one.generated_admin_token}", proxies={"http": ""}
+    ).cookies
     assert requests.get(other.url, cookies=cookies, proxies={"http": ""}).status_code == 200
     issued = http.post(f"{one.url}/api/v1/tokens", json={"worker": "box"}, headers=admin).json()
 
@@ -98,3 +114,30 @@ def test_replicas_share_tokens_sessions_and_revocations(programs, postgres):
     assert post() == 200
     http.delete(f"{one.url}/api/v1/tokens/{issued['id']}", headers=admin)
     assert post() == 401
+
+
+def test_two_replicas_behind_pgbouncer_in_transaction_mode(programs, postgres):
+    program = outside_program("pgbouncer", "PGBOUNCER", "apt-get install pgbouncer")
+    direct, port = make_url(postgres.new_database()), free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".ini") as config:
+        config.write(
+            f"[databases]\npooled = host=127.0.0.1 port={direct.port} dbname={direct.database} user=tester\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+        )
+        config.flush()
+        Path(config.name).chmod(0o644)
+        as_user = ("-u", "nobody") if os.geteuid() == 0 else ()  # it refuses to run as root
+        programs.start(program, *as_user, config.name).says("listening on")
+    pooled = f"postgresql://tester@127.0.0.1:{port}/pooled"
+    replicas = [programs.server("--db", pooled) for _ in range(2)]
+    statuses = []
+    for sequence in range(1, 41):
+        for server in replicas:
+            body = {"reports": [report(sequence)]}
+            posted = http.post(f"{server.url}/api/v1/reports", json=body, headers=bearer(TOKEN))
+            statuses += (posted.status_code, server.get("/api/v1/workers").status_code)
+    assert set(statuses) == {200}
+    # No setting of ours is left in a session for the pool's next client.
+    with psycopg.connect(pooled) as connection:
+        assert connection.execute("SHOW idle_in_transaction_session_timeout").fetchone() == ("0",)

@@ -66,10 +66,8 @@ def test_inspect_run_bench_and_the_dashboard(programs, servers, tmp_path, source
     )
 
     server = programs.start(program, "server", "--listen", "127.0.0.1:0", cwd=tmp_path, kind=Server)
-    admin, token = (
-        bearer(server.says(r"\?token=(\S+)")[1]),
-        server.says(r"ENGINEWATCH_TOKEN=(\S+)")[1],
-    )
+    admin = bearer(server.generated_admin_token)
+    token = server.generated_report_token
     options = (
         "--id",
         "box",

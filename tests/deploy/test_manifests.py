@@ -88,7 +88,8 @@ def test_compose_with_a_real_ollama(programs):
         running[name] = network.start(
             command, image | service["environment"], mounts, Path(ollama).parent
         )
-    admin = running["server"].says(r"\?token=(\S+)")[1]
+    token_file = Path(running["server"].says(r"sign in with the token in (\S+)\)")[1])
+    (admin,) = (path.read_text().strip() for path in programs.folder.rglob(token_file.name))
     wait_for(
         lambda: (
             [each["status"]["health"]["state"] for each in workers(network, admin) or ()] == ["ok"]

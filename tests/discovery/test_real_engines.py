@@ -6,7 +6,7 @@ import subprocess
 import psutil
 
 from agent.discovery.scan import Discovery
-from agent.hardware.host import listener_on, writes_to
+from agent.hardware.host import server_on, writes_to
 from tests.support.programs import free_port, http, outside_program, wait_for
 
 
@@ -43,7 +43,7 @@ def test_each_is_found_with_its_url_and_log_and_keeps_its_id(programs, tiny_mode
         for n in range(3)
     ]
     assert ("s3cr3t" in output, len({each["id"] for each in found})) == (False, 3)
-    server = listener_on(ports[0])
+    server = server_on(ports[0]).process
     assert server == psutil.Process(found[0]["pid"])
     assert [writes_to(server, tmp_path / f"{n}.log") for n in range(3)] == [True, False, False]
 

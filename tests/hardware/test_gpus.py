@@ -1,5 +1,6 @@
 """These tests use a fake NVML. They need no GPU, and prove nothing about a real one."""
 
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -76,7 +77,7 @@ def test_memory_in_use_leaves_out_the_driver_s_reserve_where_the_driver_can(driv
 @pytest.mark.parametrize(
     ("xid", "is_fault"),
     [(13, False), (31, False), (43, False), (45, False), (63, False), (94, False), (109, False),
-     (145, False), (9999, False), (48, True), (64, True), (74, True), (95, True), (119, True)],
+     (142, False), (154, False), (145, False), (9999, False), (48, True), (64, True), (74, True), (95, True), (119, True)],
 )  # fmt: skip
 def test_only_a_hardware_xid_is_a_fault_and_time_does_not_clear_it(
     driver, monkeypatch, xid, is_fault
@@ -260,3 +261,47 @@ def test_the_engine_s_own_environment_counts(driver, programs, monkeypatch, list
     usage.mark_used(found, gpus)
     assert [gpu.used for gpu in found] == used
     assert (tree.processes, tree.cpu_cores, tree.memory > 2**20) == (1, None, True)
+
+
+@pytest.mark.parametrize(
+    ("granted", "runs_on", "used"),
+    [
+        (None, "GPU-bb", [False, True]),
+        ("1", None, [False, True]),
+        ("GPU-bb", None, [False, True]),
+        ("all", None, [True, False]),
+        ("void", None, [None, None]),
+    ],
+)
+def test_a_container_numbers_only_the_gpus_that_it_was_given(
+    driver, programs, monkeypatch, granted, runs_on, used
+):
+    monkeypatch.delenv("NVIDIA_VISIBLE_DEVICES", raising=False)
+    env = {"CUDA_VISIBLE_DEVICES": "0", "NVIDIA_VISIBLE_DEVICES": granted or "all"}
+    engine = programs.start("sh", "-c", "echo up >&2; read line", env=env, stdin=subprocess.PIPE)
+    engine.says("up")
+    driver.pids[runs_on] = [engine.process.pid]
+    usage, gpus = EngineUsage(psutil.Process(engine.process.pid)), Gpus()
+    usage.read()
+    found = gpus.read()
+    usage.mark_used(found, gpus)
+    assert [gpu.used for gpu in found] == used
+
+
+@pytest.mark.parametrize(
+    ("action", "fault"), [(0, None), (1, "needs_reset"), (2, "needs_reboot"), (3, None)]
+)
+def test_the_driver_s_own_verdict_is_a_fault(driver, action, fault):
+    answer = pynvml.c_nvmlFieldValue_t(value=pynvml.c_nvmlValue_t(uiVal=action))
+    driver.values["nvmlDeviceGetFieldValues"] = [answer]
+    found = gpu_fault(Gpus().read()[0])
+    assert (found and found.id) == fault
+
+
+def test_a_driver_that_has_only_the_newer_calls(driver):
+    del driver.values["nvmlDeviceGetCurrentClocksThrottleReasons"]
+    driver.values["nvmlDeviceGetCurrentClocksEventReasons"] = 0x600
+    driver.values["nvmlDeviceGetTemperatureV"] = 61
+    gpu = Gpus().read()[0]
+    assert gpu.throttle_reasons == ["board_limit", "reliability"]
+    assert gpu.temperature == 61

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from agent.hardware.host import listener_on, listening_host, writes_to
+from agent.hardware.host import listening_host, server_on, writes_to
 from tests.support.programs import free_port, wait_for
 
 SERVER = """
@@ -30,22 +30,22 @@ def serve(programs, host, port, name="engine"):
 
 def test_the_server_is_the_parent_of_the_workers_that_share_its_socket(programs):
     pid = serve(programs, "127.0.0.1", port := free_port())
-    assert listener_on(port).pid == pid
+    assert server_on(port).process.pid == pid
 
 
 @pytest.mark.parametrize("name", ["docker-proxy", "pasta.avx2", "ssh"])
 def test_a_forwarder_is_never_the_engine(programs, name):
     serve(programs, "127.0.0.1", port := free_port(), name)
-    assert (listener_on(port), listening_host(port)) == (None, "127.0.0.1")
+    assert (server_on(port), listening_host(port)) == (None, "127.0.0.1")
 
 
 def test_servers_on_other_local_addresses(programs):
     port = free_port()
-    assert (listening_host(port), listener_on(port)) == (None, None)
+    assert (listening_host(port), server_on(port)) == (None, None)
     third = serve(programs, "127.0.0.3", port)
-    assert (listening_host(port), listener_on(port, "127.0.0.1")) == ("127.0.0.3", None)
+    assert (listening_host(port), server_on(port, "127.0.0.1")) == ("127.0.0.3", None)
     second = serve(programs, "127.0.0.2", port)
-    assert [listener_on(port, f"127.0.0.{n}").pid for n in (2, 3)] == [second, third]
+    assert [server_on(port, f"127.0.0.{n}").process.pid for n in (2, 3)] == [second, third]
 
 
 def test_an_ipv6_address():

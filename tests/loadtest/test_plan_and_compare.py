@@ -103,7 +103,18 @@ def test_equal_engines_seldom_differ():
     assert sum(compare(*pair, 0.05).regressed for pair in pairs) <= 2
 
 
-@pytest.mark.parametrize("failing", [15, 40])
+def test_a_heading_never_hides_an_inconclusive_row():
+    noisy = compare(bench(jitter=0.6), bench(1.2, jitter=0.6), 0.05)
+    assert noisy.inconclusive
+    assert noisy.heading.startswith("A regression cannot be ruled out")
+    assert compare(bench(), bench(), 0.05).heading == "No regression was found"
+
+
+def test_a_second_test_that_ended_in_an_error_is_a_regression():
+    assert compare(bench(), replace(bench(), runs=[], error="The engine died."), 0.05).regressed
+
+
+@pytest.mark.parametrize("failing", [5, 15, 30, 39, 40])
 def test_failing_requests_are_a_regression(failing):
     changes = compare(bench(), bench(failing=failing), 0.05).changes
     assert {each.figure: each.verdict for each in changes}["success ratio"] == "regression"

@@ -102,3 +102,19 @@ def test_failed_requests_are_left_out_and_counted(tmp_path):
 def test_a_bad_row_is_named(tmp_path, text, words):
     with pytest.raises(UsageError, match=rf"trace\.csv.*{words}"):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("Timestamp,Request tokens,Response tokens\n", "1,5,not a number\n"),
+        ("", '{"timestamp": 1, "input_length": 5, not JSON\n'),
+    ],
+)
+def test_a_trace_past_the_limit_is_refused_before_its_rows_are_parsed(
+    tmp_path, monkeypatch, head, row
+):
+    monkeypatch.setattr("agent.loadtest.workloads.traces.MAX_REQUESTS", 1000)
+    (path := tmp_path / "trace").write_text(head + row * 1100)
+    with pytest.raises(UsageError, match="more than 1,000 rows"):
+        read_trace(path)

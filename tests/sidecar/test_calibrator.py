@@ -45,7 +45,7 @@ class Worker:
         settings = Settings(state_dir="/nonexistent", calibrate=when)
         self.store, self.now, self.gpus, self.commands = StateStore(settings), 1000.0, [], []
         self.state = self.store.checkpoint.engine
-        self.calibrator = Calibrator(settings, None, self.store)
+        self.calibrator = Calibrator(settings, self.store)
         self.start()
 
     def start(self):

@@ -23,12 +23,23 @@ def watch(lines):
 def test_only_a_hardware_fault_of_the_engine_s_own_gpu_is_a_finding():
     _, hardware, faults = watch(serving("llamacpp"))
     hardware.gpus = [Gpu("GPU-a", xids=[31]), Gpu("GPU-b", lost=True, used=False)]
-    assert (faults.update(), faults.findings) == (None, [])
+    assert faults.update() is None
+    assert faults.of_host is None
     hardware.gpus = [Gpu("GPU-a", lost=True)]
-    assert (faults.update(), faults.findings[0].id) == (
-        "GPU-a has fallen off the bus.",
-        "gpu_fault",
-    )
+    assert faults.update() == "GPU-a has fallen off the bus."
+    assert faults.of_engine.id == "gpu_fault"
+
+
+def test_a_fault_is_the_host_s_when_the_engine_s_gpus_are_not_known():
+    _, hardware, faults = watch(serving("llamacpp"))
+    hardware.gpus = [Gpu("GPU-a"), Gpu("GPU-b", lost=True)]
+    assert faults.update() is None
+    assert faults.of_host.id == "host_gpu_fault"
+    assert "GPU-b has fallen off the bus" in faults.of_host.text
+    # Whichever it uses is now broken.
+    hardware.gpus = [Gpu("GPU-a", lost=True), Gpu("GPU-b", lost=True)]
+    assert faults.update() == "GPU-a has fallen off the bus."
+    assert faults.of_host is None
 
 
 def test_an_xid_is_attached_once_to_the_crash_that_follows_it_and_not_to_an_old_one():

@@ -141,6 +141,14 @@ class Server(Running):
     def url(self):
         return self.says(r"dashboard at (https?://[^/]+)")[1]
 
+    @property
+    def generated_admin_token(self):
+        return Path(self.says(r"sign in with the token in (\S+)\)")[1]).read_text().strip()
+
+    @property
+    def generated_report_token(self):
+        return Path(self.says(r"ENGINEWATCH_TOKEN_FILE=(\S+)")[1]).read_text().strip()
+
     def get(self, path, token=ADMIN_TOKEN):
         return http.get(self.url + path, headers=bearer(token), timeout=PATIENCE)
 

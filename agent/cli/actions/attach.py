@@ -16,6 +16,7 @@ def attach(settings: Settings, command: list[str], pid: int | None) -> Settings:
     if pid is not None:
         engine = Discovery().engine_of(pid)
         settings = settings_for(engine, settings)
+        settings.process = (engine.pid, engine.started_at)
         if not settings.has_log and settings.engine_url == "none":
             why = " ".join(filter(None, (engine.log_problem, engine.url_problem)))
             raise UsageError(f"Process {pid} has neither a log nor an address to watch. {why}")

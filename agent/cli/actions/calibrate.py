@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def run(url: str, backend: str | None, options: Options, *, as_json: bool) -> None:
-    began, api_key = time.monotonic(), secrets.read_secret(secrets.ENGINE_API_KEY)
+    began, api_key = time.monotonic(), secrets.read_api_key()
     client = EngineClient(url, api_key, min(TIMEOUT, options.budget))
     plan = Plan(url, api_key, client.describe(backend, options.model), options)
     options.budget -= time.monotonic() - began

@@ -13,7 +13,7 @@ from agent.cli.actions.launch import check_sources
 from agent.cli.options import secrets
 from agent.cli.sidecar_process import read_secrets
 from agent.core.errors import CommandError
-from agent.core.hardware import engine_gpus, gpu_fault
+from agent.core.hardware import engine_fault, engine_gpus, host_fault
 from agent.core.network import explain
 from agent.core.status import LiveStatus
 from agent.hardware.gpus import Gpus
@@ -27,8 +27,8 @@ from agent.sidecar.sinks.vast.sender import body_of
 from agent.sidecar.sinks.vast.settings import VastSettings
 from agent.sidecar.sinks.vast.sink import VastSink
 from agent.sidecar.state_store import StateStore
-from parsers.values import MASK
 from parsers.registry import BACKENDS
+from parsers.values import MASK
 
 _MAX_READ = 30.0
 
@@ -177,7 +177,7 @@ def _gpus(status: LiveStatus | None) -> Check:
             "gpus", "skipped", f"No GPU is visible: {driver.problem or 'the driver lists none'}."
         )
     used = engine_gpus(status.gpus if status else found)
-    if fault := next(filter(None, map(gpu_fault, used)), None):
+    if fault := engine_fault(used) or host_fault(used):
         return Check("gpus", "failed", f"{fault.message} {fault.hint}")
     names = ", ".join(f"{gpu.name} {gpu.id}" for gpu in used) or "none"
     return Check("gpus", "ok", f"{len(found)} visible. The engine may use {names}.")

@@ -27,8 +27,7 @@ def run(
     if worse := [each for each in comparison.changes if each.verdict == "regression"]:
         named = ", ".join(f"{each.figure} ({each.load})" for each in worse)
         raise CommandError(
-            f"These figures are worse by more than {max_regression * 100:g}% and than their "
-            f"noise: {named}."
+            f"These figures are worse than the limit and their noise allow: {named}."
         )
 
 

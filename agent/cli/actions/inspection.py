@@ -1,6 +1,7 @@
 """Reads finished logs for `inspect`: their status, their incidents and the lines around each."""
 
 import bisect
+import logging
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from agent.core.incidents import Excerpt, IncidentHistory, Inspection, LoggedInc
 from agent.core.reader import Reader
 from agent.rulebook import Rulebook, read_user_rules
 from agent.tail.finished import STDIN, find_logs, read_log
+
+logger = logging.getLogger(__name__)
 
 # A cause can be this many lines above the line that shows it to be fatal.
 _LINES_KEPT = 2000
@@ -47,7 +50,8 @@ def inspect_logs(
     report: Path | None,
 ) -> tuple[Inspection, list[Excerpt]]:
     history = IncidentHistory()
-    reader = Reader(Rulebook(read_user_rules(rule_files)), backend, history=history)
+    rulebook = Rulebook(read_user_rules(rule_files))
+    reader = Reader(rulebook, backend, history=history)
     paths, surroundings = find_logs(names), _Surroundings(context)
     if report and report.exists() and any(map(report.samefile, {*paths, *rule_files} - {STDIN})):
         raise UsageError(f"--html {report} would overwrite an input. Choose another name.")
@@ -64,6 +68,8 @@ def inspect_logs(
                     is_text = is_text and "\ufffd" not in "".join(batch.lines)
                 if context:
                     surroundings.add(batch.lines, reader.line_number, history.incidents())
+    for warning in rulebook.warnings:
+        logger.warning("%s", warning)
     shown = ", ".join("standard input" if name == "-" else name for name in names)
     if is_blank:
         raise UsageError(f"{shown} is empty. Engines also log to stderr, so capture it with 2>&1.")

@@ -57,7 +57,7 @@ if __name__ == "__main__":
     logging_setup.configure(blocking=True)
     try:
         listener = socket.socket(fileno=int(sys.argv[1]))
-        serve(listener, sys.argv[2], ServerSettings(), show_join_line=False)
+        serve(listener, sys.argv[2], ServerSettings(), is_a_child=True)
     except CommandError as error:
         logging.getLogger(__name__).error("%s", error)
         sys.exit(error.exit_status)

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import socket
+import time
 from pathlib import Path
 
 from agent.core.errors import CommandError, UsageError
@@ -48,9 +49,7 @@ def default_state_dir(name: str) -> Path:
 def claim_state_dir(folder: Path) -> int:
     """Returns the lock, which holds while any process has it open."""
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return _lock(folder / "lock")
     except BlockingIOError as error:
         raise CommandError(
             f"Another sidecar is already using {folder}. Stop it, or give this one its own "
@@ -60,4 +59,35 @@ def claim_state_dir(folder: Path) -> int:
         raise UsageError(
             f"Cannot keep state in {folder}: {error.strerror}. Choose another --state-dir."
         ) from error
+
+
+def claim_database(file: Path, patience: float) -> None:
+    """Locks a SQLite file until this process ends. Two servers would split its alerts."""
+    real_file = file.resolve()
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            _lock(real_file.with_name(f"{real_file.name}.lock"))
+            return
+        except BlockingIOError as error:
+            if time.monotonic() >= deadline:
+                raise CommandError(
+                    f"Another server is already using {file}. Stop it, or give this one its own "
+                    "--db. Replicas need PostgreSQL."
+                ) from error
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use {file} as the database: {error.strerror}. Check --db."
+            ) from error
+        time.sleep(0.1)
+
+
+def _lock(path: Path) -> int:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(lock)
+        raise
     return lock

@@ -1,4 +1,4 @@
-"""Runs the control server, and prints how to sign in and how to add a worker."""
+"""Runs the control server."""
 
 import asyncio
 import gc
@@ -12,22 +12,22 @@ import uvloop
 from aiohttp import web
 
 from agent import logging_setup
-from agent.cli.actions.resources import address_of
+from agent.cli.actions import banner
+from agent.cli.actions.resources import address_of, claim_database
 from agent.cli.options import secrets
 from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import tokens as stored
-from agent.control.storage.database import open_database
+from agent.control.storage.database import open_database, sqlite_file
 from agent.core.errors import UsageError
 from agent.core.network import Address, is_loopback
 from agent.sidecar.systemd import ServiceManager
 
 logger = logging.getLogger(__name__)
-# The sign-in link and the join line are printed at every log level.
-_banner = logging.getLogger(f"{__name__}.banner")
-_banner.setLevel(logging.INFO)
 # A whole fleet connects at once after a restart.
 _BACKLOG = 4096
+# A child outlives its sidecar by a moment, so that of the last run may still be stopping.
+_PREDECESSOR_WAIT = 10.0
 
 
 def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
@@ -49,14 +49,17 @@ def serve(
     tls: ssl.SSLContext | None = None,
     *,
     shares_token: bool = True,
-    show_join_line: bool = True,
+    is_a_child: bool = False,
 ) -> None:
+    """`is_a_child` is for the server of `run --dashboard`, which no other worker joins."""
     names = (secrets.TOKEN, secrets.ADMIN_TOKEN, secrets.READ_TOKEN)
     report, admin, read = given = [secrets.read_secret(name) for name in names]
     if same := [
         name for name, each in zip(names, given, strict=True) if each and given.count(each) > 1
     ]:
         raise UsageError(f"{' and '.join(same)} are the same. Give each token a different value.")
+    if file := sqlite_file(database_name):
+        claim_database(file, _PREDECESSOR_WAIT if is_a_child else 0)
     database = open_database(database_name)
     with database.begin() as connection:
         tokens = Tokens(
@@ -70,15 +73,10 @@ def serve(
     reachable = Address(socket.getfqdn(), address.port) if is_everywhere else address
     settings = settings._replace(tokens=tokens, own_url=f"{scheme}://{reachable}")
     local = address.url.replace("http", scheme, 1)
-    # A token that the user set is the user's secret, and is never printed.
-    sign_in = f" (sign in with {secrets.ADMIN_TOKEN})" if admin else f"?token={tokens.admin}"
     logging_setup.configure(blocking=False)
-    _banner.info("Serving the dashboard at %s/%s", local, sign_in)
-    if show_join_line and tokens.report:
-        _banner.info(
-            f"Add a worker with: {secrets.TOKEN}={'...' if report else tokens.report} "
-            f"enginewatch run --log ENGINE.log --control-url {settings.base_url}"
-        )
+    banner.show_sign_in(local, None if admin else tokens.admin, file)
+    if tokens.report and not is_a_child:
+        banner.show_join_line(settings.base_url, None if report else tokens.report, file)
     if not (tls or is_loopback(address.host)):
         logger.warning("Tokens are sent unencrypted. Use --tls-cert or a TLS proxy.")
     # Reports and views make many small objects and few cycles, so collecting often is wasted.

@@ -16,7 +16,6 @@ from agent.cli.views.terminal import console
 from agent.core.errors import CommandError
 from agent.core.network import explain
 from agent.core.status import LiveStatus
-from agent.engines.client import auth_headers
 
 _WATCH_INTERVAL = 2.0
 
@@ -25,7 +24,8 @@ def fetch_status(agent_url: str) -> tuple[list[LiveStatus], object]:
     """One for each worker, and the document as it came, which a newer sidecar may add to."""
     session = requests.Session()
     session.trust_env = False
-    headers = auth_headers(secrets.read_secret(secrets.TOKEN))
+    token = secrets.read_secret(secrets.TOKEN)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
         reply = session.get(
             f"{agent_url}/status", headers=headers, timeout=5, allow_redirects=False

@@ -117,7 +117,8 @@ def server(
     """Run the control server and its dashboard.
 
     Tokens come from ENGINEWATCH_TOKEN (for sidecars) and ENGINEWATCH_ADMIN_TOKEN (for you).
-    If one is not set, the server generates it, stores it and prints it at each start.
+    If one is not set, the server generates it. It shows it on a terminal, and otherwise names
+    the file that holds it.
 
     Example: enginewatch server --listen 0.0.0.0:9470 --tls-cert chain.pem --tls-key key.pem
     """

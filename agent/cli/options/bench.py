@@ -110,7 +110,7 @@ def _read_target(
     sides = _listed("--image-size", image_size.lower().replace("x", ","), int)
     return Target(
         url=engine_url or "",
-        api_key=secrets.read_secret(secrets.ENGINE_API_KEY),
+        api_key=secrets.read_api_key(),
         engine=Description(backend=options.named_backend(backend, ("openai",)) or "", model=model),
         api=api,
         grpc_addresses=[

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from agent.core.errors import UsageError
+from agent.engines.api_key import ApiKey
 from agent.tail.text import read_text
 
 _MAX_SIZE = 64 * 1024
@@ -13,6 +14,12 @@ ADMIN_TOKEN = "ENGINEWATCH_ADMIN_TOKEN"
 READ_TOKEN = "ENGINEWATCH_READ_TOKEN"
 ENGINE_API_KEY = "ENGINEWATCH_ENGINE_API_KEY"
 MASTER_TOKEN = "MASTER_TOKEN"
+
+
+def read_api_key() -> ApiKey | None:
+    """The engine's key, for an address that the user gave."""
+    value = read_secret(ENGINE_API_KEY)
+    return ApiKey(value) if value else None
 
 
 def read_secret(name: str) -> str | None:

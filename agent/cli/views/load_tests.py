@@ -72,6 +72,7 @@ def print_comparison(comparison: Comparison) -> None:
         style = {"regression": "red", "improvement": "green"}.get(change.verdict)
         shown.add_row(*change.cells(), style=style)
     console().print(shown)
+    console().print(f"{comparison.heading}.")
     for each in comparison.setup_differences:
         before, after = each.before or "not set", each.after or "not set"
         console().print(f"The set-up differs in {each.name}: {before} before, {after} after.")

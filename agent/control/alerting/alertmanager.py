@@ -18,6 +18,8 @@ _PATH = "/api/v2/alerts"
 # An alert expires when this many refreshes have been missed.
 _REFRESHES_PER_EXPIRY = 4
 _ALERTS_PER_POST = 500
+# Alertmanager forgets alerts when it restarts, so it asks for resolved ones to be sent again.
+_RESEND_RESOLVED_FOR = 300.0
 _Labels = frozenset[tuple[str, str]]
 
 
@@ -26,6 +28,8 @@ class Alertmanager:
         self.url = url.rstrip("/").removesuffix(_PATH) + _PATH
         self._base_url, self._refresh = base_url, refresh
         self._firing: dict[_Labels, dict[str, Any]] = {}
+        # Each with the time at which it was resolved.
+        self._resolved: dict[_Labels, tuple[dict[str, Any], float]] = {}
         self._refresh_due = 0.0
 
     async def send(self, alerts: Sequence[Alert], now: float) -> Failure | None:
@@ -39,15 +43,21 @@ class Alertmanager:
             for labels, each in firing.items()
             if is_refresh or labels not in self._firing
         ]
+        resolved = {labels: (alert, now) for labels, alert in self._firing.items()}
+        resolved = {
+            labels: (alert, ended)
+            for labels, (alert, ended) in (self._resolved | resolved).items()
+            if labels not in firing and now - ended <= _RESEND_RESOLVED_FOR
+        }
         body += [
-            {**each, "endsAt": max(rfc3339(now), each["startsAt"])}
-            for labels, each in self._firing.items()
-            if labels not in firing
+            {**alert, "endsAt": max(rfc3339(ended), alert["startsAt"])}
+            for labels, (alert, ended) in resolved.items()
+            if is_refresh or labels in self._firing
         ]
         for at in range(0, len(body), _ALERTS_PER_POST):
             if failure := await post_json(self.url, body[at : at + _ALERTS_PER_POST]):
                 return failure
-        self._firing = firing
+        self._firing, self._resolved = firing, resolved
         if is_refresh:
             self._refresh_due = now + self._refresh
         return None

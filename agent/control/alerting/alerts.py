@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,8 +10,8 @@ from sqlalchemy import Connection, bindparam, delete, select
 
 from agent.control import overview
 from agent.control.alerting import outbox
-from agent.control.alerting.notices import Status, notice_of
-from agent.control.alerting.records import Alert, Ending, detail_of
+from agent.control.alerting.notices import Notice, Status, notice_of
+from agent.control.alerting.records import Alert, Ending, StoredAlert, detail_of
 from agent.control.fleet import models
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.groups import by_cause
@@ -35,6 +35,11 @@ class Rules(NamedTuple):
 
 
 def listed(connection: Connection) -> list[Alert]:
+    shown = len(Alert.__struct_fields__)
+    return [Alert(*msgspec.structs.astuple(alert)[:shown]) for alert in _stored(connection)]
+
+
+def _stored(connection: Connection) -> list[StoredAlert]:
     rows = connection.execute(select(alerts).order_by(alerts.c.opened, alerts.c.worker))
     return [_alert(row) for row in rows]
 
@@ -48,28 +53,50 @@ def review(connection: Connection, rules: Rules, now: float) -> None:
     # Read under the lock, or an older view of the fleet could undo another replica's newer one.
     views = overview.in_service(connection, now)
     fleet = _Fleet(retirement.retire_gone(connection, views, rules.retire_after, now))
-    stored = {(each.worker, each.topic): each for each in listed(connection)}
+    stored = {(each.worker, each.topic): each for each in _stored(connection)}
     current = {key: msgspec.structs.replace(each) for key, each in stored.items()}
     _update(current, fleet, now)
-    for status, due in _take_due(connection, current, fleet, rules.wait, now).items():
-        for alert in due:
-            if not alert.cleared and alert.worker in fleet.workers:
-                alert.subject = fleet.workers[alert.worker].subject
-        if due:
-            details = [
-                detail_of(each, rules.base_url, fleet.ending(each) if each.cleared else None)
-                for each in due
-            ]
-            groups = by_cause(each.case for each in due)
-            notice = notice_of(secrets.token_hex(8), status, groups, details, now)
-            outbox.add(connection, notice, rules.webhooks, now)
-        for alert in due:
-            alert.told, alert.sent_cause, alert.changed = True, alert.trouble.cause, None
+    is_muted = _muting(connection, fleet, now)
+    firing, resolved = _take_due(current, is_muted, rules.wait, now)
+    for alert in firing:
+        if alert.worker in fleet.workers:
+            alert.subject = fleet.workers[alert.worker].subject
+    for webhook in rules.webhooks:
+        # A webhook that is new, or whose URL was corrected, has yet to hear of the open alerts.
+        missed = [
+            alert
+            for alert in current.values()
+            if _has_missed(alert, webhook) and not is_muted(alert)
+        ]
+        known = [alert for alert in resolved if alert.is_known_to(webhook)]
+        _queue(connection, "firing", [*firing, *missed], webhook, fleet, rules, now)
+        _queue(connection, "resolved", known, webhook, fleet, rules, now)
+        for alert in (*firing, *missed):
+            if alert.webhooks is not None:
+                alert.webhooks = alert.webhooks | {webhook: True}
+    for alert in firing:
+        alert.told, alert.sent_cause, alert.changed = True, alert.trouble.cause, None
     if closed := [{"w": key[0], "t": key[1]} for key in stored.keys() - current.keys()]:
         connection.execute(_DELETE, closed)
     upsert(
         connection, alerts, [_row(each) for key, each in current.items() if each != stored.get(key)]
     )
+
+
+def record_loss(connection: Connection, webhook: str, notice: Notice, *, is_rejected: bool) -> None:
+    """Notes that a webhook never got a notice. Unless it rejected it, it is sent a new one."""
+    if notice.status != "firing":
+        return
+    lock(connection, "alerts")
+    updates = {(detail.worker, detail.cause) for detail in notice.alerts if detail.previous_cause}
+    lost = notice.subjects - updates
+    for alert in _stored(connection):
+        if (alert.worker or None, alert.sent_cause) in lost and alert.webhooks is not None:
+            alert.webhooks.pop(webhook, None)
+            if is_rejected:
+                alert.webhooks[webhook] = False
+            upsert(connection, alerts, [_row(alert)])
+    outbox.drop_resolutions(connection, webhook, lost)
 
 
 class _Fleet:
@@ -89,12 +116,12 @@ class _Fleet:
                 found["", topic] = (Subject(model=name), shortage)
         return found
 
-    def concerned(self, alert: Alert) -> list[WorkerView]:
+    def concerned(self, alert: StoredAlert) -> list[WorkerView]:
         if alert.worker:
             return [self.workers[alert.worker]] if alert.worker in self.workers else []
         return self._by_model.get(alert.subject.model, [])
 
-    def is_undecided(self, alert: Alert) -> bool:
+    def is_undecided(self, alert: StoredAlert) -> bool:
         """No report has come since a server outage, or nothing has shown a recovery."""
         concerned = self.concerned(alert)
         if not alert.worker and not any(worker.is_serving for worker in concerned):
@@ -106,13 +133,13 @@ class _Fleet:
             for worker in concerned
         )
 
-    def ending(self, alert: Alert) -> Ending:
+    def ending(self, alert: StoredAlert) -> Ending:
         if not (concerned := self.concerned(alert)):
             return "retired"
         return "stopped" if all(worker.is_stopped for worker in concerned) else "recovered"
 
 
-def _update(current: dict[_Key, Alert], fleet: _Fleet, now: float) -> None:
+def _update(current: dict[_Key, StoredAlert], fleet: _Fleet, now: float) -> None:
     problems = fleet.problems()
     for key, alert in current.items():
         if key not in problems:
@@ -127,22 +154,59 @@ def _update(current: dict[_Key, Alert], fleet: _Fleet, now: float) -> None:
         if not alert.told:
             alert.subject = subject
     for key, (subject, trouble) in problems.items():
-        current[key] = Alert(*key, now, None, False, trouble, subject)
+        current[key] = StoredAlert(*key, now, None, False, trouble, subject)
 
 
-def _take_due(
-    connection: Connection, current: dict[_Key, Alert], fleet: _Fleet, wait: float, now: float
-) -> Mapping[Status, list[Alert]]:
-    """By the status of their notice. What is over is removed from `current`."""
+def _has_missed(alert: StoredAlert, webhook: str) -> bool:
+    is_firing = alert.told and not alert.cleared and alert.trouble.cause == alert.sent_cause
+    return is_firing and alert.webhooks is not None and webhook not in alert.webhooks
+
+
+def _queue(
+    connection: Connection,
+    status: Status,
+    due: Sequence[StoredAlert],
+    webhook: str,
+    fleet: _Fleet,
+    rules: Rules,
+    now: float,
+) -> None:
+    if not due:
+        return
+    details = []
+    for alert in due:
+        detail = detail_of(alert, rules.base_url, fleet.ending(alert) if alert.cleared else None)
+        if not alert.is_known_to(webhook):
+            detail.previous_cause = None
+        details.append(detail)
+    groups = by_cause(alert.case for alert in due)
+    outbox.add(
+        connection, notice_of(secrets.token_hex(8), status, groups, details, now), webhook, now
+    )
+
+
+def _muting(connection: Connection, fleet: _Fleet, now: float) -> Callable[[StoredAlert], bool]:
+    """Gives a test of whether silences cover all of an alert's workers."""
     active = silences.active(connection, now)
 
-    def is_muted(alert: Alert) -> bool:
+    def is_muted(alert: StoredAlert) -> bool:
         concerned = fleet.concerned(alert) if active else ()
         return bool(concerned) and all(
             any(each.covers(worker) for each in active) for worker in concerned
         )
 
-    def waited(alert: Alert, since: float) -> float:
+    return is_muted
+
+
+def _take_due(
+    current: dict[_Key, StoredAlert],
+    is_muted: Callable[[StoredAlert], bool],
+    wait: float,
+    now: float,
+) -> tuple[list[StoredAlert], list[StoredAlert]]:
+    """The alerts to send as firing, and as resolved. What is over is removed from `current`."""
+
+    def waited(alert: StoredAlert, since: float) -> float:
         return (now - since) / (wait if alert.worker else _SHORTAGE_WAITS * wait)
 
     unsent, over = [], []
@@ -163,17 +227,17 @@ def _take_due(
     # The first to recover waits twice as long, for the same reason.
     if any(age >= 2 for _, age in over) or all(age >= 1 for _, age in over):
         resolved = [current.pop((alert.worker, alert.topic)) for alert, age in over if age >= 1]
-    return {"firing": firing, "resolved": resolved}
+    return firing, resolved
 
 
-def _alert(row: Any) -> Alert:
+def _alert(row: Any) -> StoredAlert:
     trouble = msgspec.json.decode(row.trouble, type=Trouble)
     # Revisions before 0005 stored no subject, and never changed the cause of a sent alert.
     subject = msgspec.json.decode(row.subject, type=Subject) if row.subject else Subject(row.worker)
     sent_cause = trouble.cause if row.told else None
     if row.sent_cause:
         sent_cause = msgspec.json.decode(row.sent_cause)
-    return Alert(
+    return StoredAlert(
         row.worker,
         row.topic,
         row.opened,
@@ -183,11 +247,13 @@ def _alert(row: Any) -> Alert:
         subject,
         sent_cause,
         row.changed,
+        msgspec.json.decode(row.webhooks or "null"),
     )
 
 
-def _row(alert: Alert) -> dict[str, Any]:
+def _row(alert: StoredAlert) -> dict[str, Any]:
     row = msgspec.structs.asdict(alert)
     # As JSON, since a cause may hold any character and must be read back exactly.
     row["sent_cause"] = as_json(alert.sent_cause)
+    row["webhooks"] = as_json(alert.webhooks)
     return row | {"trouble": as_json(alert.trouble), "subject": as_json(alert.subject)}

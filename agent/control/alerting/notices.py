@@ -29,6 +29,15 @@ class Notice(msgspec.Struct):
     # How many further alerts did not fit in the list. `groups` names every worker.
     alerts_omitted: int = 0
 
+    @property
+    def subjects(self) -> set[tuple[str | None, str]]:
+        """Each alert's worker, which is None for a model, with its cause."""
+        return {
+            (worker, group.cause)
+            for group in self.groups
+            for worker in (group.workers if group.workers else [None])
+        }
+
 
 def notice_of(
     id: str, status: Status, groups: Sequence[Group], details: Sequence[AlertDetail], now: float

@@ -1,6 +1,5 @@
 """Notices that a webhook has yet to take. Each webhook gets them in order."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import msgspec
@@ -21,17 +20,34 @@ class Delivery(NamedTuple):
     # This one included.
     attempts: int
     notice: Notice
+    # It has waited for a day, and is not tried again.
+    is_expired: bool
 
 
-def add(connection: Connection, notice: Notice, webhooks: Collection[str], now: float) -> None:
+def add(connection: Connection, notice: Notice, webhook: str, now: float) -> None:
     row = {"created": now, "due": now, "attempts": 0, "notice": as_json(notice)}
-    for webhook in webhooks:
-        connection.execute(insert(deliveries).values(**row, webhook=webhook))
+    connection.execute(insert(deliveries).values(**row, webhook=webhook))
+
+
+def drop_resolutions(
+    connection: Connection, webhook: str, unheard: set[tuple[str | None, str]]
+) -> None:
+    """Drops the notices that would resolve only alerts that the webhook has not heard of."""
+    waiting = select(deliveries).where(deliveries.c.webhook == webhook)
+    for row in connection.execute(waiting.order_by(deliveries.c.number)).all():
+        notice = msgspec.json.decode(row.notice, type=Notice)
+        if notice.status == "resolved" and notice.subjects <= unheard:
+            connection.execute(delete(deliveries).where(deliveries.c.number == row.number))
+            unheard = unheard - notice.subjects
+
+
+def drop_abandoned(connection: Connection, now: float) -> None:
+    """Drops what waits for a webhook that no server is configured with any more."""
+    connection.execute(delete(deliveries).where(deliveries.c.due < now - _GIVE_UP_AFTER))
 
 
 def claim(connection: Connection, webhook: str, now: float) -> Delivery | None:
     lock(connection, "deliveries")
-    connection.execute(delete(deliveries).where(deliveries.c.created < now - _GIVE_UP_AFTER))
     waiting = select(deliveries).where(deliveries.c.webhook == webhook)
     oldest = connection.execute(waiting.order_by(deliveries.c.number).limit(1)).first()
     if oldest is None or oldest.due > now:
@@ -39,7 +55,9 @@ def claim(connection: Connection, webhook: str, now: float) -> Delivery | None:
     claimed = update(deliveries).where(deliveries.c.number == oldest.number)
     connection.execute(claimed.values(due=now + LEASE, attempts=oldest.attempts + 1))
     notice = msgspec.json.decode(oldest.notice, type=Notice)
-    return Delivery(oldest.number, oldest.attempts + 1, notice)
+    return Delivery(
+        oldest.number, oldest.attempts + 1, notice, now - oldest.created > _GIVE_UP_AFTER
+    )
 
 
 def finish(connection: Connection, delivery: Delivery) -> None:

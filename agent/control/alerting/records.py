@@ -1,4 +1,4 @@
-"""An alert as it is stored, and as its receivers see it."""
+"""An alert as the API shows it, as it is stored, and as its receivers see it."""
 
 from typing import Literal
 from urllib.parse import urlencode
@@ -36,6 +36,17 @@ class Alert(msgspec.Struct):
         if self.worker:
             return f"{base}/workers/{self.worker}"
         return f"{base}/model?{urlencode({'name': self.subject.model})}"
+
+
+class StoredAlert(Alert):
+    """An alert with what the API does not show: a webhook's key comes from its secret URL."""
+
+    # For each webhook's key: true if it has been sent a notice, and false if it rejected that.
+    # None for an alert from before revision 0006, which went to all.
+    webhooks: dict[str, bool] | None = msgspec.field(default_factory=dict)
+
+    def is_known_to(self, webhook: str) -> bool:
+        return self.told and (self.webhooks is None or self.webhooks.get(webhook, False))
 
 
 class AlertDetail(msgspec.Struct, kw_only=True):

@@ -1,9 +1,11 @@
 """Posts notices. A webhook's path is a secret, so it is neither stored nor printed."""
 
+import base64
 import hashlib
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import aiohttp
 import msgspec
@@ -51,6 +53,9 @@ def host_of(url: str) -> str:
 
 async def post_json(url: str, body: object, headers: Mapping[str, str] = {}) -> Failure | None:
     data, headers = msgspec.json.encode(body), {"Content-Type": "application/json", **headers}
+    url, credentials = _split_credentials(url)
+    if credentials is not None:
+        headers["Authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
     try:
         async with (
             aiohttp.ClientSession(
@@ -59,9 +64,19 @@ async def post_json(url: str, body: object, headers: Mapping[str, str] = {}) -> 
             session.post(url, data=data, headers=headers, allow_redirects=False) as reply,
         ):
             status, retry_after = reply.status, reply.headers.get("Retry-After", "")
-    except (aiohttp.ClientError, OSError) as error:
+    except (aiohttp.ClientError, OSError, UnicodeError) as error:
         return Failure(explain(error))
     return None if 200 <= status < 300 else Failure(f"HTTP {status}", status, _seconds(retry_after))
+
+
+def _split_credentials(url: str) -> tuple[str, bytes | None]:
+    """aiohttp would encode a password in Latin-1, and servers expect UTF-8."""
+    parts = urlsplit(url)
+    credentials, at_sign, host = parts.netloc.rpartition("@")
+    if not at_sign:
+        return url, None
+    user, _, password = os.fsencode(credentials).partition(b":")
+    return parts._replace(netloc=host).geturl(), unquote_to_bytes(user + b":" + password)
 
 
 def _seconds(retry_after: str) -> float:

@@ -20,7 +20,7 @@ from agent.control.fleet.digest import (
 )
 from agent.control.fleet.figures import of_latency
 from agent.core.formatting import percentile
-from agent.core.hardware import Host, engine_gpus, fault_xids
+from agent.core.hardware import Host, engine_gpus, fault_xids, own_gpus
 from agent.core.health import SERVING
 from agent.core.report import Report
 from agent.core.status import Finding, Health, LiveStatus, Recent
@@ -231,7 +231,7 @@ def _least(figures: list[float | None]) -> float | None:
 
 
 def _hardware(status: LiveStatus) -> HardwareSummary:
-    gpus, host = engine_gpus(status.gpus), status.host or Host()
+    gpus, host = own_gpus(status.gpus), status.host or Host()
     hardware = HardwareSummary(cpus=sane(host.cpus), cpu_usage=sane(host.cpu_usage))
     if status.calibration:
         hardware.throttle_reasons = status.calibration.throttle_reasons[:8]

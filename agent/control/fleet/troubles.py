@@ -106,9 +106,10 @@ def _describe(digest: Digest, report: Report, earlier: Trouble | None) -> Troubl
             evidence=_bounded(fault.evidence or [fault.message]),
         )
     cause, hint, evidence = state, _HINTS.get(state), _observations(status, state)
+    findings = [finding for finding in digest.findings if finding.id != "host_gpu_fault"]
     if state == "stuck" and status.startup.stage:
         cause = f"stuck {short(status.startup.stage)}"
-    elif state == "degraded" and (findings := digest.findings):
+    elif state == "degraded" and findings:
         # The cause stays while its finding does, so that a change of order sends no notice.
         causes = [f"degraded {each.id}" for each in findings]
         cause = earlier.cause if earlier and earlier.cause in causes else causes[0]

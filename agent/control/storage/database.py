@@ -25,17 +25,22 @@ _LOCK_ALL = text(
 )
 
 
+def sqlite_file(name: str) -> Path | None:
+    """The file that a value of --db names. None for a database server."""
+    name = name.removeprefix("sqlite:///")
+    return None if "://" in name else Path(name)
+
+
 def open_database(name: str) -> Engine:
     """`name` is a file, a sqlite:/// URL or a postgresql:// URL."""
-    name = name.removeprefix("sqlite:///")
-    is_url = "://" in name
-    engine = _postgresql(name) if is_url else _sqlite(Path(name))
-    shown = str(engine.url.set(query={})) if is_url else name
+    file = sqlite_file(name)
+    engine = _sqlite(file) if file else _postgresql(name)
+    shown = str(file or engine.url.set(query={}))
     try:
-        if not is_url:
-            Path(name).parent.mkdir(0o700, parents=True, exist_ok=True)
-            if not Path(name).exists():
-                Path(name).touch(0o600)  # it holds tokens
+        if file:
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if not file.exists():
+                file.touch(0o600)  # it holds tokens
         with engine.begin() as connection:
             lock(connection, "migration")
             config = Config(attributes={"connection": connection})
@@ -48,7 +53,7 @@ def open_database(name: str) -> Engine:
     except (OSError, DBAPIError) as error:
         reason = first_line(error) if isinstance(error, DBAPIError) else error.strerror
         # A database server that is down may come up, so that is no mistake in the settings.
-        kind = CommandError if is_url else UsageError
+        kind = UsageError if file else CommandError
         raise kind(f"Cannot use {shown} as the database: {reason}. Check --db.") from error
     return engine
 
@@ -137,15 +142,16 @@ def _postgresql(name: str) -> Engine:
         engine = create_engine(
             url.set(drivername="postgresql+psycopg"),
             pool_pre_ping=True,
-            connect_args={"connect_timeout": 10},
+            # A pooler such as PgBouncer gives each transaction whichever session is free, so
+            # nothing may be kept in a session: no prepared statement, and no setting.
+            connect_args={"connect_timeout": 10, "prepare_threshold": None},
         )
     except ImportError as error:
         raise missing_extra("PostgreSQL", "postgres") from error
 
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
+    @event.listens_for(engine, "begin")
+    def configure(connection: Connection) -> None:
         # A replica that freezes must not keep its locks from the others.
-        connection.execute("SET idle_in_transaction_session_timeout = '15s'")
-        connection.commit()
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '15s'")
 
     return engine

@@ -104,7 +104,7 @@ incidents = Table(
     Column("cause", Text),
     Column("last_time", Double, index=True),
 )
-# Tokens that the server made for itself. It prints them at each start, so they are not hashed.
+# Tokens that the server made for itself. It shows them to its operator, so they are not hashed.
 own_tokens = Table(
     "own_tokens",
     metadata,
@@ -157,6 +157,7 @@ alerts = Table(
     Column("subject", Text),
     Column("sent_cause", Text),
     Column("changed", Double),
+    Column("webhooks", Text),
 )
 silences = Table(
     "silences",

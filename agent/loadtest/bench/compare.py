@@ -18,6 +18,11 @@ Verdict = Literal["regression", "improvement", "unchanged", "inconclusive"]
 _CERTAINTY = 3.0
 # How much noisier than the mean a percentile of a normal distribution is.
 _PERCENTILES = {50: 1.25, 95: 2.1}
+# A load has one share of failures, and its noise is known exactly, so less certainty will do.
+_CERTAINTY_OF_FAILURES = 2.0
+# More failures than this are a regression, however much slower the engine is allowed to be.
+_MAX_NEW_FAILURES = 0.01
+_SUCCESS_RATIO = "success ratio"
 _LATENCIES = ("ttft", "tpot", "e2e")
 
 
@@ -52,6 +57,20 @@ class Comparison(msgspec.Struct):
     changes: list[Change]
     setup_differences: list[Difference]
     notes: list[str]
+    # Some figure may have become worse, but the results cannot show whether it has.
+    inconclusive: bool = False
+
+    @property
+    def heading(self) -> str:
+        count = sum(change.verdict == "inconclusive" for change in self.changes)
+        doubt = "1 figure is inconclusive" if count == 1 else f"{count} figures are inconclusive"
+        if self.regressed:
+            return (
+                f"The second result is worse, and {doubt}"
+                if count
+                else "The second result is worse"
+            )
+        return f"A regression cannot be ruled out: {doubt}" if count else "No regression was found"
 
 
 class _Figure(NamedTuple):
@@ -62,22 +81,22 @@ class _Figure(NamedTuple):
 
 
 def compare(before: Result, after: Result, max_regression: float) -> Comparison:
-    pairs: list[tuple[str, str, _Figure, _Figure]]
     if isinstance(before, Calibration) and isinstance(after, Calibration):
         if before.sustained is None:
             raise UsageError("The first calibration has no result, so there is nothing to compare.")
-        pairs = [("sustained", before.sustained.unit, _sustained(before), _sustained(after))]
+        figures = (_sustained(before), _sustained(after))
+        changes = [_judge("sustained", before.sustained.unit, *figures, max_regression)]
     elif isinstance(before, BenchResult) and isinstance(after, BenchResult):
-        pairs = list(_bench_pairs(before, after))
+        changes = list(_bench_changes(before, after, max_regression))
     else:
         raise UsageError("Compare two results of bench or two of calibrate, not one of each.")
     units = {run.unit for result in (before, after) for run in result.runs if run.throughput}
     if len(units) > 1:
         raise UsageError(f"The results are in different units: {' and '.join(sorted(units))}.")
-    changes = [_judge(*pair, max_regression) for pair in pairs]
     old, new = _setup(before), _setup(after)
     return Comparison(
         regressed=any(each.verdict == "regression" for each in changes),
+        inconclusive=any(each.verdict == "inconclusive" for each in changes),
         max_regression=max_regression,
         changes=changes,
         setup_differences=[
@@ -116,17 +135,45 @@ def _sustained(result: Calibration) -> _Figure:
     return _Figure(held.throughput, error, held.lower_bound)
 
 
-def _bench_pairs(
-    before: BenchResult, after: BenchResult
-) -> Iterator[tuple[str, str, _Figure, _Figure]]:
+def _bench_changes(
+    before: BenchResult, after: BenchResult, max_regression: float
+) -> Iterator[Change]:
     old_runs, new_runs = ({title_of(run): run for run in each.runs} for each in (before, after))
-    if not old_runs.keys() & new_runs.keys():
+    if not (old_runs.keys() & new_runs.keys() or after.error):
         raise UsageError("The results have no load in common. Run bench with the same options.")
     for load, run in old_runs.items():
         if load in new_runs:
             old, new = _figures(run), _figures(new_runs[load])
             for name in old:
-                yield load, name, old[name], new.get(name, _Figure(None))
+                yield _judge(load, name, old[name], new.get(name, _Figure(None)), max_regression)
+            yield _judge_failures(load, run, new_runs[load], min(max_regression, _MAX_NEW_FAILURES))
+        elif after.error or after.interrupted:
+            # The second test never got as far as this load.
+            verdict: Verdict = "regression" if after.error else "inconclusive"
+            yield Change(load, _SUCCESS_RATIO, _success_ratio(run), None, None, None, verdict)
+
+
+def _success_ratio(run: BenchRun) -> float | None:
+    requests = run.succeeded + run.failed
+    return run.succeeded / requests if requests else None
+
+
+def _judge_failures(load: str, old: BenchRun, new: BenchRun, tolerance: float) -> Change:
+    """A test of two proportions. Its noise is what chance would give if both had one share."""
+    before, after = _success_ratio(old), _success_ratio(new)
+    if not before or after is None:
+        return Change(load, _SUCCESS_RATIO, before, after, None, None, "inconclusive")
+    requests = (old.succeeded + old.failed, new.succeeded + new.failed)
+    pooled = (old.succeeded + new.succeeded) / sum(requests)
+    error = math.sqrt(pooled * (1 - pooled) * (1 / requests[0] + 1 / requests[1]))
+    noise = _CERTAINTY_OF_FAILURES * error / before
+    change = after / before - 1
+    verdict: Verdict = "regression" if change < 0 else "improvement"
+    if abs(change) <= tolerance:
+        verdict = "unchanged"
+    elif after and abs(change) <= noise:
+        verdict = "inconclusive"
+    return Change(load, _SUCCESS_RATIO, before, after, round(change, 4), round(noise, 4), verdict)
 
 
 def _figures(run: BenchRun) -> dict[str, _Figure]:
@@ -138,15 +185,11 @@ def _figures(run: BenchRun) -> dict[str, _Figure]:
         return factor * max(if_independent, run.noise.get(name, 0))
 
     requests = max(1, run.succeeded + run.failed)
-    successes = run.succeeded / requests
     # At a fixed concurrency, throughput is the inverse of latency. Otherwise arrivals are random.
     error = error_of("e2e", 1) if run.concurrency else 1 / math.sqrt(requests)
     throughput = run.throughput or run.requests_per_second
     figures = {
         run.unit if run.throughput else "requests/s": _Figure(throughput, error, run.client_bound),
-        "success ratio": _Figure(
-            successes, math.sqrt(run.failed / max(1, run.succeeded) / requests)
-        ),
     }
     for name in _LATENCIES:
         for rank, factor in _PERCENTILES.items() if getattr(run, name) else ():

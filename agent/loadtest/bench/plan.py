@@ -19,12 +19,11 @@ from agent.loadtest.generator.statistics import LatencyLimits
 from agent.loadtest.workloads import samples
 from agent.loadtest.workloads.chat import estimate_tokens
 from agent.loadtest.workloads.datasets import read_dataset
-from agent.loadtest.workloads.samples import MAX_TOKENS, Lengths, Sample
+from agent.loadtest.workloads.samples import MAX_REQUESTS, MAX_TOKENS, Lengths, Sample
 
 logger = logging.getLogger(__name__)
 
 # Every request's timings stay in memory until its run ends.
-MAX_REQUESTS = 2_000_000
 # Each open request takes a port, and Linux has about 28,000 for one destination.
 MAX_CONCURRENCY = 20_000
 _MIN_REQUESTS, _ROUNDS, _OPEN_LOOP_SECONDS = 32, 4, 20

@@ -4,6 +4,7 @@ import msgspec
 
 from agent.core.calibration import Calibration, Image, Workload
 from agent.core.errors import UsageError
+from agent.engines.api_key import ApiKey
 from agent.engines.dialect import Description
 from agent.engines.registry import DIALECTS
 from agent.loadtest.workloads.samples import MAX_TOKENS
@@ -28,7 +29,7 @@ class Options(msgspec.Struct, kw_only=True):
 
 class Plan(msgspec.Struct):
     url: str
-    api_key: str | None
+    api_key: ApiKey | None
     engine: Description
     options: Options
     # Seconds of silence after each level, in which a reader of the log can count exactly.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import aiohttp
 import orjson
 
-from agent.engines.client import auth_headers
+from agent.engines.api_key import auth_headers
 from agent.engines.generation import HEADERS, Ask, Route, kind_of_status
 from agent.engines.registry import DIALECTS
 from agent.engines.sse import EventDecoder, decode_object
@@ -33,7 +33,7 @@ def open_session(target: Target) -> aiohttp.ClientSession:
             keepalive_timeout=_KEEP_CONNECTION if keeps else None,
             ssl=tls_context(verify=target.verify) if is_secure else True,
         ),
-        headers={"Content-Type": "application/json", **auth_headers(target.api_key)},
+        headers={"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(total=target.timeout),
     )
 
@@ -42,6 +42,7 @@ class HttpSender:
     def __init__(self, target: Target, before_each: Callable[[], None] = lambda: None) -> None:
         self._url, self._before_each = target.url, before_each
         self._routes = target.routes
+        self._api_key = target.api_key
         self._session = open_session(target)
 
     async def aclose(self) -> None:
@@ -66,7 +67,9 @@ class HttpSender:
         await reply.begin(due)
         reply.http_status = None
         try:
-            async with self._session.post(url, data=data, allow_redirects=False) as response:
+            async with self._session.post(
+                url, data=data, headers=auth_headers(self._api_key), allow_redirects=False
+            ) as response:
                 reply.http_status = response.status
                 if response.status != 200:
                     await _read_refusal(response, route, reply)

@@ -11,10 +11,10 @@ import psutil
 import requests
 
 from agent.core.calibration import Setup
-from agent.engines.client import auth_headers
+from agent.engines.api_key import ApiKey, auth_headers
 from agent.engines.command_line import performance_flags
 from agent.engines.dialect import Description
-from agent.hardware.host import listener_on
+from agent.hardware.host import server_on
 
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1|0\.0\.0\.0")
 _ROLES = {
@@ -26,7 +26,7 @@ _TIMEOUT = 1.0
 
 
 def examine(
-    url: str, api_key: str | None, engine: Description, options: msgspec.Struct
+    url: str, api_key: ApiKey | None, engine: Description, options: msgspec.Struct
 ) -> tuple[Description, Setup]:
     """It sends nothing that the engine could count as a failed request."""
     host = urlsplit(url).hostname or ""
@@ -60,12 +60,12 @@ def role_in(command: Sequence[str]) -> str | None:
 def _command_of_listener(port: int | None) -> tuple[list[str], dict[str, str]]:
     """Its command line and environment. Empty if it is another user's, or in another container."""
     with contextlib.suppress(psutil.Error, OSError):
-        if port and (process := listener_on(port)):
-            return process.cmdline(), process.environ()
+        if port and (server := server_on(port)):
+            return server.process.cmdline(), server.process.environ()
     return [], {}
 
 
-def _has_only_embeddings(url: str, api_key: str | None) -> bool:
+def _has_only_embeddings(url: str, api_key: ApiKey | None) -> bool:
     """A GET is answered with 405 where a POST route exists, and with 404 where none does."""
     expected = {"/v1/embeddings": 405, "/v1/completions": 404, "/v1/chat/completions": 404}
     with requests.Session() as session, contextlib.suppress(requests.RequestException):

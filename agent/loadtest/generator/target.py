@@ -5,6 +5,7 @@ from typing import Protocol
 import msgspec
 
 from agent.engines import openai
+from agent.engines.api_key import ApiKey
 from agent.engines.dialect import Description
 from agent.engines.generation import Api, Ask, Product, Route, Sampling
 from agent.engines.registry import DIALECTS
@@ -13,7 +14,7 @@ from agent.loadtest.generator.reply import Reply
 
 class Target(msgspec.Struct, kw_only=True):
     url: str
-    api_key: str | None = None
+    api_key: ApiKey | None = None
     engine: Description
     # Whether the engine's certificate is checked.
     verify: bool = True

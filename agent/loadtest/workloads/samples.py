@@ -11,6 +11,7 @@ from agent.engines.fields import Json
 
 # The longest prompt or reply that a load test sends or asks for.
 MAX_TOKENS = 10_000_000
+MAX_REQUESTS = 2_000_000
 
 
 class Sample(msgspec.Struct, kw_only=True):

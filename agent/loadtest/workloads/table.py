@@ -18,7 +18,7 @@ from agent.loadtest.workloads.cells import Cell
 from agent.tail.text import decode
 
 _SEPARATORS = ",;\t|"
-_TITLE_ROWS = 50
+TITLE_ROWS = 50
 _CHUNK_SIZE = 65536
 # A dataset may be one JSON array on one line.
 _MAX_LINE = 1_000_000_000
@@ -49,7 +49,7 @@ def opened(path: Path) -> Iterator[tuple[Iterator[str], bool]]:
             lines = _lines(path, decode(iter(partial(file.read, _CHUNK_SIZE), b""))[0])
             head: list[str] = []
             # An array's first record may be on the line after its bracket.
-            for line in itertools.islice(lines, _TITLE_ROWS):
+            for line in itertools.islice(lines, TITLE_ROWS):
                 head.append(line)
                 if line.strip() not in ("", "[", "{"):
                     break
@@ -88,7 +88,7 @@ def csv_rows(
     path: Path, file: Iterator[str], layouts: Collection[Collection[str]]
 ) -> tuple[str, Iterator[Row]] | None:
     """The separator and the rows below the first header that has all keys of one layout."""
-    for number, line in enumerate(itertools.islice(file, _TITLE_ROWS), 1):
+    for number, line in enumerate(itertools.islice(file, TITLE_ROWS), 1):
         for separator in _SEPARATORS:
             with contextlib.suppress(csv.Error):
                 header = [key_of(name) for name in next(csv.reader([line], delimiter=separator))]

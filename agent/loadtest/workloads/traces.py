@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from agent.core.errors import UsageError
 from agent.loadtest.workloads import cells
-from agent.loadtest.workloads.samples import Sample
-from agent.loadtest.workloads.table import Row, csv_rows, json_rows, key_of, opened
+from agent.loadtest.workloads.samples import MAX_REQUESTS, Sample
+from agent.loadtest.workloads.table import TITLE_ROWS, Row, csv_rows, json_rows, key_of, opened
 
 _TIME = "timestamp"
 _MOONCAKE_BLOCK_TOKENS = 512
 _ZERO = re.compile(r"\+?0+(?:[.,]0*)?(?:[eE][-+]?\d+)?")
+_JSON_ROW = re.compile(r'(?i)"timestamp"()')
+_CSV_ROW = re.compile(r"\d.*()")
+_LINES_AT_ONCE = 10_000
 
 
 class _Layout(NamedTuple):
@@ -45,6 +48,8 @@ def read_trace(path: Path, most: int | None = None) -> Trace:
     """The first `most` requests, in order of time."""
     times, lengths, samples, skipped = [], [], [], 0
     with opened(path) as (lines, is_json):
+        if most is None:
+            lines = _within_limit(path, lines, is_json)
         rows: Iterator[Row]
         if is_json:
             separator, rows = ",", json_rows(path, lines)
@@ -68,12 +73,34 @@ def read_trace(path: Path, most: int | None = None) -> Trace:
             samples.append(Sample(blocks=_blocks(row)))
             if len(samples) == most:
                 break
+    if len(samples) > MAX_REQUESTS:
+        raise _too_long(path)
     if not samples:
         raise UsageError(f"{path} has no request with both input and output tokens.")
     counts = iter(cells.counts(lengths))
     for sample, at in zip(samples, cells.offsets(times, layout.unit, separator), strict=True):
         sample.at, sample.input_tokens, sample.output_tokens = at, next(counts), next(counts)
     return Trace(sorted(samples, key=lambda sample: sample.at or 0), skipped)
+
+
+def _within_limit(path: Path, lines: Iterator[str], is_json: bool) -> Iterator[str]:
+    """Counts the rows before any is parsed, which would take twenty times the time and memory."""
+    kept: list[str] = []
+    rows = 0
+    while some := list(itertools.islice(lines, _LINES_AT_ONCE)):
+        kept += some
+        text = "".join(some)
+        rows += len(_JSON_ROW.findall(text) if is_json else _CSV_ROW.findall(text))
+        if rows > MAX_REQUESTS + TITLE_ROWS:
+            raise _too_long(path)
+    return iter(kept)
+
+
+def _too_long(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} has more than {MAX_REQUESTS:,} rows, which is the limit. "
+        "Use --requests to take only its first rows."
+    )
 
 
 def _blocks(row: Row) -> tuple[tuple[int, int], ...]:

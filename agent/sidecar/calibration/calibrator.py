@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from agent.core.calibration import Calibration
 from agent.core.errors import UsageError
-from agent.core.hardware import Gpu, engine_gpus
+from agent.core.hardware import Gpu, engine_gpus, own_gpus
 from agent.core.inputs import CalibrationServed
 from agent.core.report import Command
 from agent.loadtest.calibrate.fingerprint import earlier_fingerprints, fingerprint
@@ -52,8 +52,8 @@ class _Attempt:
 
 
 class Calibrator:
-    def __init__(self, settings: Settings, api_key: str | None, store: StateStore) -> None:
-        self._settings, self._api_key, self._store = settings, api_key, store
+    def __init__(self, settings: Settings, store: StateStore) -> None:
+        self._settings, self._store = settings, store
         self._state, self._attempts = store.checkpoint.engine, store.checkpoint.attempts
         self._state.apply(CalibrationServed(0))
         stored = store.calibrations.values()
@@ -112,7 +112,7 @@ class Calibrator:
         self._apply_commands(commands)
         if self._attempt is not None:
             self._ran_at = now
-            for gpu in engine_gpus(gpus):
+            for gpu in own_gpus(gpus):
                 self._attempt.throttle_reasons.update(gpu.throttle_reasons or ())
             self._guard(self._attempt, now)
         if self._attempt is not None:
@@ -144,7 +144,7 @@ class Calibrator:
                 kv_tokens=probe.description.kv_tokens or limits.kv_tokens,
             )
             plan = Plan(
-                probe.url, self._api_key, engine, self._settings.calibration, _PAUSE, probe.verify
+                probe.url, probe.api_key, engine, self._settings.calibration, _PAUSE, probe.verify
             )
             self._consider(plan, when, gpus, now)
         if (

@@ -19,10 +19,8 @@ _FAILURES_THAT_COUNT = 2
 
 
 class Canary:
-    def __init__(
-        self, settings: Settings, api_key: str | None, state: EngineState, wake: Callable[[], None]
-    ) -> None:
-        self._settings, self._api_key, self._state, self._wake = settings, api_key, state, wake
+    def __init__(self, settings: Settings, state: EngineState, wake: Callable[[], None]) -> None:
+        self._settings, self._state, self._wake = settings, state, wake
         self._timeout = min(settings.stall_after, max(_MIN_TIMEOUT, settings.canary or 0))
         self.is_open = False
         # Written by the thread: whether a request was served, or why not.
@@ -61,7 +59,7 @@ class Canary:
         if probe.sleeps_when_idle or DIALECTS[engine.backend].makes_images:
             return
         described = replace(engine, context_tokens=run.capacity.context_tokens)
-        client = EngineClient(probe.url, self._api_key, verify=probe.verify)
+        client = EngineClient(probe.url, probe.api_key, verify=probe.verify)
 
         def send() -> None:
             try:

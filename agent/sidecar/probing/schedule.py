@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from agent.core.network import Address, is_loopback
+from agent.core.network import Address
 from agent.core.scraped import Scrape
+from agent.engines.api_key import ApiKey
 from agent.engines.client import (
     EngineClient,
     EngineError,
@@ -24,6 +25,7 @@ from agent.engines.registry import DIALECTS
 from agent.hardware import host
 from agent.sidecar.probing.identity import is_another_engine
 from agent.sidecar.probing.queue_sampler import QueueSampler
+from agent.sidecar.probing.trust import may_have_key
 from agent.sidecar.settings import Settings
 from parsers.events import Setting
 
@@ -34,6 +36,10 @@ _FAILURES_THAT_COUNT = 2
 _EMPTY_SCRAPES_THAT_COUNT = 5
 # These cannot describe themselves until they have a model, or unless their API is turned on.
 _MAY_BE_UNDESCRIBED = ("ooba", "a1111", "generic", "openai")
+_KEY_WITHHELD = (
+    "{url} asks for an API key. It was not sent, because the process on that port could not be "
+    "confirmed as the engine. If it is the engine, give its address with --engine-url."
+)
 
 
 class ProbeTarget(NamedTuple):
@@ -55,6 +61,8 @@ class ProbeResult(NamedTuple):
     url: str = ""
     # A certificate is checked unless we found the server on this machine ourselves.
     verify: bool = True
+    # None until the server is known to be entitled to it.
+    api_key: ApiKey | None = None
     problem: str | None = None
     # The problem is a health route that does not answer in time.
     hangs: bool = False
@@ -87,7 +95,11 @@ class ProbeSchedule:
         self.target, self._settings, self._api_key = target, settings, api_key
         self._backend = target.backend or "openai"
         self._dialect = DIALECTS[self._backend]
-        self._result = ProbeResult(target, verify=not (target.is_derived or settings.is_discovered))
+        self._is_given = not (target.is_derived or settings.is_discovered)
+        given_key = ApiKey(api_key) if api_key and self._is_given else None
+        self._result = ProbeResult(target, verify=self._is_given, api_key=given_key)
+        # The key for the server that listens now, once that server asks for one.
+        self._offer: ApiKey | None = None
         self._scheme = "http"
         self._has_answered = self._may_sleep = self._has_health_route = False
         self._impostor: str | None = None
@@ -118,7 +130,7 @@ class ProbeSchedule:
 
     @property
     def _client(self) -> EngineClient:
-        return EngineClient(self._result.url, self._api_key, verify=self._result.verify)
+        return EngineClient(self._result.url, self._result.api_key, verify=self._result.verify)
 
     def _locate(self) -> None:
         """Only the port comes from the log, so no text in it can send us off this machine."""
@@ -137,7 +149,7 @@ class ProbeSchedule:
                 raise
             with contextlib.suppress(EngineError):
                 secure = self._result.url.replace("http:", "https:", 1)
-                client = EngineClient(secure, self._api_key, verify=False)
+                client = EngineClient(secure, None, verify=False)
                 self._has_health_route, self._scheme = client.check_health(self._backend), "https"
                 return self._update(url=secure)
             raise
@@ -168,15 +180,22 @@ class ProbeSchedule:
 
     def _find_process(self) -> None:
         parts, settings = urlsplit(self._result.url), self._settings
-        is_local = not self._result.verify or is_loopback(parts.hostname or "")
-        process = host.listener_on(parts.port, parts.hostname) if parts.port and is_local else None
+        server = host.server_on(parts.port, parts.hostname) if parts.port else None
+        process = server.process if server else None
         self._may_sleep = host.may_have_setting(process, self._dialect.sleep_settings)
         self._update(process=process, workers=(), flags=None, sleeps_when_idle=False)
         self._impostor = None
-        if process is None:
+        self._offer = None
+        if not self._is_given:
+            self._update(api_key=None)
+        if server is None or process is None:
             return
         if self.target.is_derived and is_another_engine(process, list(map(Path, settings.logs))):
             self._impostor = f"its process {process.pid} writes to another log"
+        elif (
+            self._api_key and not self._is_given and may_have_key(process, self._api_key, settings)
+        ):
+            self._offer = ApiKey(self._api_key, server.socket)
         workers = host.descendants_titled(process, self._dialect.worker_titles)
         self._update(workers=tuple(workers.items()), sleeps_when_idle=self._may_sleep)
         with contextlib.suppress(psutil.Error):  # another user's environment is hidden
@@ -190,10 +209,14 @@ class ProbeSchedule:
         backend = self._backend if has_log else self._settings.backend
         try:
             found = self._client.describe(backend, through_proxy=not target.is_derived)
+            if self._offer:
+                self._client.check_key(found)
             self._update(description=found, why_undescribed=None, problem=None, warning=None)
         except KeyNeededError as error:
-            self._describe_due = self._back_off(error)
-            self._update(why_undescribed=str(error))
+            self._describe_due = self._answer_refusal(error)
+            self._update(why_undescribed=self._result.warning)
+            if self._describe_due <= self._now:
+                self._describe()
         except OtherServerError as error:
             is_telling = target.is_derived and self._backend not in _MAY_BE_UNDESCRIBED
             if is_telling or not (has_log and self._has_health_route):
@@ -215,16 +238,23 @@ class ProbeSchedule:
                     warning=None if scrape and self._result.description else self._result.warning
                 )
             except KeyNeededError as error:
-                delay = self._back_off(error) - self._now
+                delay = self._answer_refusal(error) - self._now
             except EngineError as error:
                 hangs = isinstance(error, EngineHangsError)
         has_none = self._empty_scrapes >= _EMPTY_SCRAPES_THAT_COUNT
         self._scrape_due = self._now + (max(delay, _SCRAPE_RETRY) if has_none else delay)
         self._update(scrape=scrape, scrape_hangs=hangs)
 
-    def _back_off(self, error: KeyNeededError) -> float:
-        """Engines log each refusal, and a firewall may count them. Returns when to try again."""
-        self._update(warning=str(error))
+    def _answer_refusal(self, error: KeyNeededError) -> float:
+        """Takes up the key if the server may have it. Returns when to ask again."""
+        if self._offer:
+            self._update(api_key=self._offer)
+            self._offer = None
+            return self._now
+        is_withheld = self._api_key is not None and self._result.api_key is None
+        warning = _KEY_WITHHELD.format(url=self._result.url) if is_withheld else str(error)
+        self._update(warning=warning)
+        # Engines log each refusal, and a firewall may count them.
         self._key_retry = min(2 * self._key_retry, _MAX_KEY_RETRY)
         return time.monotonic() + self._key_retry
 
