@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # torch is large, so its tests run only with EXTRAS=dev,gpu.
 EXTRAS ?= dev
 
-.PHONY: run compile test test-slow lint format docs lock bench chaos clean
+.PHONY: run compile test test-slow lint format docs lock bench chaos check-engines clean
 
 # The demo; with ARGS, a sidecar for a real engine, with a dashboard of its own.
 run: $(VENV)/.installed
@@ -45,6 +45,10 @@ bench: compile
 
 chaos: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+# This downloads the newest vLLM and SGLang, of about 300 MB together.
+check-engines: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.engine_names $(ARGS)
 
 clean:
 	rm -rf $(VENV) .tools

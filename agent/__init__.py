@@ -1,3 +1,3 @@
 """enginewatch: a sidecar for inference engines, and its control server."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

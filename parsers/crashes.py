@@ -142,6 +142,7 @@ _BAD_FLAG = regex(
     # vllm serve: error: argument --dtype: invalid choice: 'x'
     r"(?P<program>[\w./ -]{1,80}): error: (?:unrecognized arguments|ambiguous option"
     r"|argument [\w/-]{1,80}(?:: (?:invalid \w+(?: value)?|expected [a-z ]+|not allowed with argument))?"
+    r"|--[\w-]{1,60}(?: was removed in \w{1,20} [\d.]{0,9}\d)?"
     r"|(?:the following|one of the) arguments(?: are required)?)"
     # error: invalid argument: --log-format   or   error: unexpected argument '--modell' found
     r"|error: (?:(?:invalid|unknown|unexpected) (?:argument|parameter|value)|a value is required"

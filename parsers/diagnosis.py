@@ -88,6 +88,8 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
         group = _quoted_group(found)
     else:
         message = _joined(finding.own, masked(found.span()))
+        if finding.form == "arguments":  # its own words have all of the flags' names
+            message = finding.own
         group = lambda name: masked(found.span(name)).split(" (")[0][: len(found[name])]  # noqa: E731
     hint = _filled(rule.hint or "{unknown_cause}", found, group, rules)
     diagnosis = _diagnosis(rule.kind, message, hint, rule.certainty, finding, situation, rule.id)
@@ -160,7 +162,7 @@ def _has_client_frames(finding: Finding) -> bool:
 def _is_credible(hit: Hit, finding: Finding, situation: Situation, rules: Rules) -> bool:
     """False if a client's text may have supplied the match."""
     rule, found = hit
-    is_own_words = finding.form == "abort" and found.end() <= len(finding.own)
+    is_own_words = finding.form in ("abort", "arguments") and found.end() <= len(finding.own)
     if situation.quotable or found.start() == 0 or is_own_words:
         return True
     if finding.traceback and finding.traceback.has("text"):

@@ -81,6 +81,8 @@ class Described(Facts, omit_defaults=True, rename={"engine_version": "version"})
     settings: dict[str, Setting] | None = None
     # Request totals that this log shows, so that having seen none means 0 and not unknown.
     counts: tuple[str, ...] = ()
+    # False if the log has no line for a request, so that the engine's metrics must count them.
+    logs_requests: bool = True
     # The processes that take part in the start.
     ranks: int | None = None
 
@@ -198,6 +200,8 @@ class Refused(_Event):
     """Requests that their access lines showed as successes were refused inside the stream."""
 
     count: int
+    # None if another event counts them as errors.
+    kind: ErrorKind | None = "invalid_request"
 
 
 class Error(_Event):

@@ -80,6 +80,10 @@ class Lifecycle:
         crashes, user = self.state.crashes, self.rules.user
         return not (crashes.tracebacks or crashes.handled_for or user.faults or user.advice)
 
+    def worded(self, hint: str) -> str:
+        """The hint with the flags of the version that the log shows."""
+        return self.rules.worded_for(self.state.version, hint)
+
     def banner(
         self, name: str, time: float | None, *, may_be_late: bool = False, process: str = ""
     ) -> bool:
@@ -179,6 +183,13 @@ class Lifecycle:
         self._withdraw()
         self.state.suspect = None
 
+    def tries_again(self, time: float | None) -> None:
+        """The server repeats a failed load by itself, so that fault has cost no request."""
+        if (fault := self.state.fault) is not None:
+            fault.effect, fault.final = "request", True
+            self._emit_fault(fault, time, new=False)
+        self.ready(time, implied=True)
+
     def resume(self) -> None:
         """A program that has no banner is running again after a crash."""
         self.start(None)
@@ -265,7 +276,7 @@ class Lifecycle:
         self._record(diagnosis, "request", None, time)
 
     def advise(self, rule: str, text: str) -> None:
-        state = self.state
+        state, text = self.state, self.worded(text)
         earlier = state.advice.get(rule)
         # The numbers in a warning about requests change with each one.
         is_settled = earlier is not None and (
@@ -377,6 +388,7 @@ class Lifecycle:
         self, diagnosis: Diagnosis, effect: Effect, chain: Traceback | None, time: float | None
     ) -> None:
         state = self.state
+        diagnosis = replace(diagnosis, hint=self.worded(diagnosis.hint))
         new = Fault(diagnosis, effect, state.lines, chain.number if chain else None)
         new.is_own = chain is not None and chain.has("own")
         new.is_uncaught = chain is None or chain.has("main", "child")

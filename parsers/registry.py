@@ -50,7 +50,9 @@ BACKENDS = {
     "sglang": Backend("SGLang", SglangParser, ("sglang",), logs_going_idle=False),
     "rtp-llm": Backend("RTP-LLM", RtpLlmParser, ("rtp_llm", "maga_transformer")),
     "mlc-llm": Backend("MLC LLM", MlcLlmParser, ("mlc_llm",)),
-    "llamacpp": Backend("llama.cpp", LlamaCppParser, ("llama-server",), times_omit_queue=True),
+    "llamacpp": Backend(
+        "llama.cpp", LlamaCppParser, ("llama-server", "llama"), times_omit_queue=True
+    ),
     "ollama": Backend(
         "Ollama",
         OllamaParser,

@@ -86,6 +86,8 @@ class State(msgspec.Struct, omit_defaults=True):
     stopped_from: Phase | None = None
     banners: list[str] = []
     stage: str | None = None
+    # The engine's, as far as the log shows it. It decides which flags a hint names.
+    version: str | None = None
     lines: int = 0
     fault: Fault | None = None
     suspect: Fault | None = None

@@ -12,6 +12,7 @@ from parsers.registry import BACKENDS
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
+CHANGELOG = (ROOT / "CHANGELOG.md").read_text()
 MANUAL = {page.stem: page.read_text() for page in (ROOT / "docs").glob("*.md")}
 
 
@@ -57,9 +58,10 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
     broken = [
         f"{name}: {page}#{anchor}"
-        for name, text in {**MANUAL, "README": README}.items()
+        for name, text in {**MANUAL, "README": README, "CHANGELOG": CHANGELOG}.items()
         for page, anchor in re.findall(r"\]\((?:(?:docs/)?([\w-]+)\.md|(?=#))#?([\w-]*)\)", text)
-        if (page or name) not in MANUAL or anchor not in anchors(page or name)
+        if page != "CHANGELOG"
+        and ((page or name) not in MANUAL or anchor not in anchors(page or name))
     ]
     assert broken == []
 

@@ -218,3 +218,25 @@ def test_the_join_line_works_and_a_kill_gives_one_alert_that_a_restart_clears(
         ("firing", "crash"),
         ("resolved", "crash"),
     ]
+
+
+def test_a_router_is_ok_and_its_probes_load_no_model(programs, llama_command, tiny_model, tmp_path):
+    (models := tmp_path / "models").mkdir()
+    (models / "heron.gguf").symlink_to(tiny_model)
+    program, _, _, *options = llama_command(port := free_port())
+    with (log := tmp_path / "engine.log").open("ab") as output:
+        command = (program, "--models-dir", models, *options)
+        programs.start(*command, env={"HOME": str(tmp_path)}, stdout=output, stderr=output)
+    sidecar = programs.sidecar("--log", log, env={"ENGINEWATCH_ENGINE_URL": ""})
+    sidecar.until(
+        lambda status: status["health"]["state"] == "ok" and status["load"]["waiting"] == 0
+    )
+    assert "spawning server instance" not in log.read_text()
+    body = {"model": "heron", "prompt": "s3cr3t", "max_tokens": 3}
+    http.post(f"http://127.0.0.1:{port}/v1/completions", json=body).raise_for_status()
+    scrapes = log.read_text().count("proxying request")
+    wait_for(lambda: log.read_text().count("proxying request") > scrapes + 1)
+    status = sidecar.until(lambda status: status["requests"]["finished"] == 1)
+    assert status["health"]["state"] == "ok"
+    assert status["load"]["waiting"] == 0
+    assert sidecar.get("/readyz").ok

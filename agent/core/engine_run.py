@@ -22,6 +22,7 @@ class EngineRun(Facts, rename={"engine_version": "version"}):
     ready_at: float | None = None
     # It served for long enough that a failure now is no part of a crash loop.
     stable: bool = False
+    logs_requests: bool = True
     accepted: int = 0
     ended: int = 0
     logged_load: Load = msgspec.field(default_factory=Load)

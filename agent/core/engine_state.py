@@ -81,7 +81,8 @@ class EngineState(msgspec.Struct):
                 self.requests.embeddings = (self.requests.embeddings or 0) + 1
             case events.Refused():
                 self.requests.finished = max(0, (self.requests.finished or 0) - event.count)
-                self.faults.count("invalid_request", event.count)
+                if event.kind:
+                    self.faults.count(event.kind, event.count)
             case events.Error():
                 self._error(event)
             case events.Withdrawn():
@@ -333,6 +334,7 @@ class EngineState(msgspec.Struct):
         for name in (*Facts.__struct_fields__, "port"):
             setattr(run, name, getattr(event, name) or getattr(run, name))
         run.timeline.startup.ranks = event.ranks or run.timeline.startup.ranks
+        run.logs_requests &= event.logs_requests
         if event.settings is not None:
             run.settings = event.settings
         for total in event.counts:

@@ -59,6 +59,8 @@ class FaultCounter(msgspec.Struct):
         incident = current.incident = replace(current.incident, **describe(error))
         if error.fatal:
             self.last_fatal = incident
+        elif self.last_fatal is not None and self.last_fatal.number == incident.number:
+            self.last_fatal = None
         if error.final:
             self.settle()
         self._mark_unreported(incident)

@@ -36,7 +36,7 @@ class Scraped(msgspec.Struct):
     """The engine's metrics, or None if they are not to be had. Repeating one changes nothing."""
 
     scrape: Scrape | None
-    # There is no log to count requests by.
+    # There is no log that shows requests.
     counts_requests: bool = False
 
 

@@ -93,7 +93,8 @@ class Reader:
     @property
     def remedies(self) -> Mapping[str, str]:
         """What to try, in this engine's own flags."""
-        return self._detector.likeliest.life.rules.remedies
+        life = self._detector.likeliest.life
+        return {name: life.worded(text) for name, text in life.rules.remedies.items()}
 
     @property
     def mid_line(self) -> bool:
@@ -137,12 +138,14 @@ class Reader:
                     chosen.life.ready(None, implied=True)
                 run, name = state.run, probe.model and redact(probe.model)
                 version = run.engine_version or probe.version
+                chosen.life.state.version = version or chosen.life.state.version
                 chosen.life.emit(Described(version, run.model or name, run.served_model or name))
             self._apply(chosen.life.events)
         if probe.flags is not None:
             state.apply(inputs.FlagsRead(probe.flags))
         if state.phase == "ready":
-            state.apply(inputs.Scraped(probe.scrape, counts_requests=probe.attached is not None))
+            counts_requests = probe.attached is not None or not state.run.logs_requests
+            state.apply(inputs.Scraped(probe.scrape, counts_requests))
 
     def _attach(self, engine: inputs.Attached, scrape: Scrape | None) -> None:
         state, run = self.state, self.state.run

@@ -16,6 +16,8 @@ from agent.hardware.sockets import Listener
 
 _CONNECT_TIMEOUT = 0.5
 _RETRY_AFTER = 30.0
+# Those of OVN-Kubernetes and of Kube-OVN.
+_POD_SWITCH_PORTS = ("ovn-k8s-mp0", "ovn0")
 _NOT_LISTENING = "It does not listen on its port yet."
 _UNREACHABLE = (
     "It is in another network namespace, and no address reaches it from here. "
@@ -26,6 +28,7 @@ _UNREACHABLE = (
 class Endpoint(NamedTuple):
     url: str | None = None
     problem: str | None = None
+    port: int | None = None
 
 
 class AddressFinder:
@@ -49,10 +52,9 @@ class AddressFinder:
         is_here = shares_namespace(tree[0], "net")
         host = sockets.local_host(listener) if is_here else self._from_outside(tree[0], listener)
         if host is None:
-            return Endpoint(problem=_UNREACHABLE)
-        return Endpoint(
-            f"{'https' if binding.uses_tls else 'http'}://{Address(host, listener.port)}"
-        )
+            return Endpoint(problem=_UNREACHABLE, port=listener.port)
+        scheme = "https" if binding.uses_tls else "http"
+        return Endpoint(f"{scheme}://{Address(host, listener.port)}", port=listener.port)
 
     def _api_listener(self, tree: Sequence[int], binding: Binding) -> Listener | None:
         """Engines also listen for their own workers and for metrics, so the port must match."""
@@ -62,7 +64,7 @@ class AddressFinder:
                 sockets.listeners(tree[0]), key=sockets.by_preference
             )
         listeners, own = self._listeners[namespace], sockets.socket_inodes(tree[0])
-        on_port = [each for each in listeners if each.port == binding.port]
+        on_port = [each for each in listeners if each.port in (binding.port, binding.older_port)]
         for pid in tree if on_port else ():
             with contextlib.suppress(OSError):
                 held = own if pid == tree[0] else sockets.socket_inodes(pid)
@@ -96,8 +98,10 @@ def _linked_addresses(pid: int, listener: Listener) -> list[IPv4Address]:
         if route is None or not is_served or not route.network.prefixlen:
             continue
         is_direct = route.gateway is None or route.gateway in ours
-        # A bridge such as Docker's, or a route to one pod as Kubernetes' network plugins add.
-        if is_direct and (we_are_its_gateway or route.network.prefixlen == 32):
+        # A bridge such as Docker's, a route to one pod as most of Kubernetes' network plugins
+        # add, or the node's own port on its pods' switch.
+        leads_to_pods = route.network.prefixlen == 32 or route.interface in _POD_SWITCH_PORTS
+        if is_direct and (we_are_its_gateway or leads_to_pods):
             found.append(address)
     return found
 

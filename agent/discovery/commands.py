@@ -26,15 +26,18 @@ class Server(NamedTuple):
     landmark: str = ""
     # It takes the next free port if its default is in use.
     picks_a_port: bool = False
+    # The default port of earlier versions.
+    older_port: int | None = None
 
 
 _SERVERS = (
     Server(
         "llamacpp",
-        ("llama-server",),
-        8080,
+        ("llama-server", "llama serve", "llama server"),
+        9931,
         port_variable="LLAMA_ARG_PORT",
         host_variable="LLAMA_ARG_HOST",
+        older_port=8080,
     ),
     Server("ollama", ("ollama serve", "ollama start"), 11434),
     Server(
@@ -86,6 +89,8 @@ class Binding(NamedTuple):
     uses_tls: bool
     # Tells apart the engines whose port is not known.
     config_digest: str | None
+    # It listens here instead if it is an earlier version.
+    older_port: int | None = None
 
 
 def recognise(pid: int, words: Sequence[str]) -> Command | None:
@@ -122,7 +127,9 @@ def binding_of(pid: int, command: Command, environment: Mapping[str, str]) -> Bi
         digest = short_digest(config)
     may_differ = number is None or (server.picks_a_port and not port)
     uses_tls = bool(_value(arguments, _TLS_FLAGS) or environment.get("LLAMA_ARG_SSL_CERT_FILE"))
-    return Binding(number, may_differ, _particular(host), uses_tls, digest)
+    return Binding(
+        number, may_differ, _particular(host), uses_tls, digest, None if port else server.older_port
+    )
 
 
 def short_digest(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,10 @@ from typing import NamedTuple
 import msgspec
 
 # /docker/ID   /system.slice/docker-ID.scope   /kubepods/pod1/cri-containerd-ID.scope
-_CONTAINER_ID = re.compile(r"(?<!conmon)[/-]([0-9a-f]{64})(?:\.scope)?(?=/|$)")
+# /system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:ID
+_CONTAINER_ID = re.compile(r"(?<!conmon)[/:-]([0-9a-f]{64})(?:\.scope)?(?=/|$)")
 _UNIT = re.compile(r"(?:/\.\.|/[^/]+\.slice)*/([^/]+\.service)(?:/|$)")
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,250}")
 _OCTAL = re.compile(r"\\([0-7]{3})")
 
 
@@ -22,6 +25,8 @@ class Container(NamedTuple):
     log: Path | None = None
     # What to follow, so that the logs of later restarts are read too.
     pattern: str | None = None
+    # The value for --journal, if its output goes there.
+    journal: str | None = None
 
 
 class _DockerSettings(msgspec.Struct):
@@ -55,6 +60,17 @@ def describe_container(identifier: str, root: Path) -> Container:
         if is_readable(log):
             return Container(name, log, str(log))
     return Container(name)
+
+
+def as_monitored(container: Container, command: Sequence[str]) -> Container:
+    """Adds what the command line of Podman's monitor, conmon, says of a container."""
+    options = dict(itertools.pairwise(command))
+    name = options.get("-n") or options.get("--name") or ""
+    if "journald" not in (options.get("-l"), options.get("--log-path")) or not _NAME.fullmatch(
+        name
+    ):
+        return container
+    return Container(name, journal=f"CONTAINER_NAME={name}")
 
 
 def is_readable(path: Path) -> bool:

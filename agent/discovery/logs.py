@@ -46,6 +46,8 @@ def find_log(
     if unit and any(journal == f"{device}:{inode}" for device, inode in identities):
         return LogSource(journal=unit)
     if container and identities & _container_outputs(pid, table, relays):
+        if container.journal:
+            return LogSource(journal=container.journal)
         if container.log and container.pattern and is_readable(container.log):
             return LogSource(str(container.log), (container.pattern,))
         if not paths:

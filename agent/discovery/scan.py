@@ -41,6 +41,8 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     log_problem: str | None = None
     # It was started by `enginewatch run -- COMMAND`, which watches it already.
     supervised: bool = False
+    # Its default port depends on its version, and it does not listen yet.
+    id_may_change: bool = False
 
     @property
     def stable_id(self) -> str:
@@ -55,10 +57,7 @@ class Discovery:
         """`runtime_root` is the folder under which container runtimes keep their files."""
         self._runtime_root = runtime_root
         self._addresses = AddressFinder()
-        text = os.environ.get(ROOT_VARIABLE, "")
-        if text and not re.fullmatch(r"[0-9]{1,10}", text):
-            raise UsageError(f"The variable {ROOT_VARIABLE} must be a process id.")
-        self._root = int(text) if text else None
+        _root()  # a mistake in the variable is reported before any scan
 
     def scan(self) -> list[Engine]:
         """The oldest comes first."""
@@ -82,10 +81,9 @@ class Discovery:
 
     def _scan(self, table: ProcessTable) -> list[Engine]:
         self._addresses.begin_scan()
-        pids = list(table.processes) if self._root is None else table.tree(self._root)
         recognised = {
             pid: command
-            for pid in pids
+            for pid in searched_pids(table)
             if (command := commands.recognise(pid, processes.command_line(pid)))
         }
         engines: dict[str, Engine] = {}
@@ -103,9 +101,14 @@ class Discovery:
         environment, groups = processes.environment(pid), processes.control_groups(pid)
         binding = commands.binding_of(pid, command, environment)
         identifier = containers.container_id(groups)
-        container = (
-            containers.describe_container(identifier, self._runtime_root) if identifier else None
-        )
+        container = None
+        if identifier:
+            monitors = (
+                each for each in table.ancestors(pid) if table.processes[each].name == "conmon"
+            )
+            container = containers.describe_container(identifier, self._runtime_root)
+            if monitor := next(monitors, None):
+                container = containers.as_monitored(container, processes.command_line(monitor))
         unit = None if container else containers.system_unit(groups)
         try:
             endpoint = self._addresses.find(table.tree(pid), binding)
@@ -114,6 +117,8 @@ class Discovery:
         except PermissionError:
             endpoint, log = Endpoint(problem=_NOT_PERMITTED), LogSource(problem=_NOT_PERMITTED)
             is_apart = False
+        if binding.older_port and endpoint.port:
+            binding = binding._replace(port=endpoint.port, older_port=None)
         place = container.name if container else binding.config_digest
         if place is None and (is_apart or binding.port is None):
             place = commands.short_digest(log.path) if log.path else unit
@@ -135,7 +140,20 @@ class Discovery:
             url_problem=endpoint.problem,
             log_problem=log.problem,
             supervised=supervised,
+            id_may_change=binding.older_port is not None,
         )
+
+
+def searched_pids(table: ProcessTable) -> list[int]:
+    root = _root()
+    return list(table.processes) if root is None else table.tree(root)
+
+
+def _root() -> int | None:
+    text = os.environ.get(ROOT_VARIABLE, "")
+    if text and not re.fullmatch(r"[0-9]{1,10}", text):
+        raise UsageError(f"The variable {ROOT_VARIABLE} must be a process id.")
+    return int(text) if text else None
 
 
 def _id(backend: str, place: str | None, binding: Binding) -> str:

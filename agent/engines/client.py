@@ -32,6 +32,10 @@ class NotHttpError(EngineError):
     """The server took the connection and did not answer in HTTP, as one that speaks TLS does."""
 
 
+class TooLargeError(EngineError):
+    pass
+
+
 class KeyNeededError(EngineError):
     pass
 
@@ -70,9 +74,13 @@ class EngineClient:
         expected = BACKENDS[backend].title if backend in BACKENDS else "any known engine"
         raise OtherServerError(f"{self.url} does not look like {expected}. Check --engine-url.")
 
-    def scrape(self, backend: str, *, has_log: bool = True) -> Scrape | None:
+    def scrape(
+        self, backend: str, role: str | None = None, *, has_log: bool = True
+    ) -> Scrape | None:
         """None if the engine publishes nothing."""
         dialect = DIALECTS[backend]
+        if role == "router" and dialect.scrape_router:
+            return dialect.scrape_router(self)
         return (dialect.scrape if has_log else dialect.scrape_all or dialect.scrape)(self)
 
     def text(self, path: str) -> str | None:
@@ -107,9 +115,10 @@ class EngineClient:
             self._require_key(self._request(route.path, body=body))
 
     def command(self, path: str, timeout: float) -> None:
-        status = self.post(path, {}, timeout)
-        if status != 200:
-            raise EngineError(f"{self.url}{path} returned HTTP {status}.")
+        reply = self._request(path, timeout, {})
+        self._require_key(reply)
+        if reply.status != 200:
+            raise EngineError(f"{self.url}{path} returned HTTP {reply.status}.")
 
     def post(self, path: str, body: Json, timeout: float) -> int:
         return self._request(path, timeout, body).status
@@ -132,6 +141,8 @@ class EngineClient:
             return transport.request(
                 self.url + path, data, headers, timeout or self._timeout, verify=self._verify
             )
+        except transport.TooLargeError as error:
+            raise TooLargeError(f"{self.url}{path} cannot be read: {error.strerror}.") from error
         except (OSError, http.client.HTTPException, UnicodeError) as error:
             message = f"{self.url} does not answer: {explain(error)}."
             if isinstance(error, TimeoutError):

@@ -19,6 +19,7 @@ _FLAGS = {
         --split-mode -sm LLAMA_ARG_SPLIT_MODE;
         --tensor-split -ts LLAMA_ARG_TENSOR_SPLIT; --n-cpu-moe -ncmoe LLAMA_ARG_N_CPU_MOE;
         --cache-reuse LLAMA_ARG_CACHE_REUSE; --cache-ram -cram LLAMA_ARG_CACHE_RAM; --numa;
+        --load-mode -lm LLAMA_ARG_LOAD_MODE; --spec-draft-n-max LLAMA_ARG_SPEC_DRAFT_N_MAX;
         --draft-max --draft; --spec-type; --poll; !--cpu-moe -cmoe; !--no-kv-offload -nkvo;
         !--no-mmap; !--mlock; !--no-cont-batching -nocb; !--kv-unified -kvu; !--no-cache-prompt;
         !--swa-full; !--no-repack -nr; !--no-op-offload""",
@@ -38,6 +39,8 @@ _FLAGS = {
         --schedule-conservativeness; --cuda-graph-max-bs; --speculative-algorithm;
         --speculative-num-steps; !--disable-cuda-graph; !--disable-radix-cache;
         !--disable-overlap-schedule; !--enable-torch-compile; !--enable-dp-attention;
+        --attn-dp-size; --cuda-graph-max-bs-decode; --cuda-graph-backend-decode;
+        !--disable-decode-cuda-graph; !--disable-prefill-cuda-graph;
         !--enable-mixed-chunk; !--disable-custom-all-reduce""",
     "ollama": """
         OLLAMA_NUM_PARALLEL; OLLAMA_CONTEXT_LENGTH; OLLAMA_FLASH_ATTENTION; OLLAMA_KV_CACHE_TYPE;

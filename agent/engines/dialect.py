@@ -32,7 +32,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     needs_model: bool = False
     # The most tokens in one step.
     prefill_tokens: int | None = None
-    # embedding, prefill or decode. None is an engine that generates whole replies.
+    # embedding, prefill, decode or router. None is an engine that generates whole replies.
     role: str | None = None
     # Each loaded model and its context length, if a request with another length would reload it.
     loaded_contexts: tuple[tuple[str, int], ...] = ()
@@ -52,6 +52,8 @@ class Dialect(NamedTuple):
     scrape: Callable[[Routes], Scrape | None] = lambda _: None
     # For an engine that is watched without its log, if that takes more from its metrics.
     scrape_all: Callable[[Routes], Scrape | None] | None = None
+    # For a server that only passes requests on to a process for each model.
+    scrape_router: Callable[[Routes], Scrape | None] | None = None
     health_path: str = "/health"
     # Beside any 5xx. Other refusals come from a live server.
     unhealthy_statuses: tuple[int, ...] = ()
@@ -65,6 +67,8 @@ class Dialect(NamedTuple):
     tokenize: Tokenize | None = None
     # The paths that start and stop its profiler.
     profiler: tuple[str, str] | None = None
+    # The engine's flag for the key that its profiler takes.
+    profiler_key_flag: str = "--api-key"
     # If not, it may close a kept connection without warning, which would read as a failure.
     keeps_connections: bool = True
     # For how many seconds its gauges may still show a request that has ended.

@@ -1,12 +1,16 @@
 """llama-server's API."""
 
+from urllib.parse import urlencode
+
 from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Description, Dialect, Routes, Tokenize
-from agent.engines.fields import count_in, list_in, text_in
+from agent.engines.fields import Json, count_in, list_in, text_in
 from agent.engines.prometheus import Metrics
+from parsers.common.parallel import total_load
 from parsers.events import Load
 
+_SLEEP_FLAG = "--sleep-idle-seconds"
 _METRICS = Metrics(
     "llamacpp",
     running=("requests_processing",),
@@ -21,6 +25,15 @@ _ALL_METRICS = _METRICS._replace(tokens={"output_tokens": ("tokens_predicted_tot
 
 def _describe(engine: Routes) -> Description | None:
     props = engine.json("/props")
+    if text_in(props, "role") == "router":
+        model = next((text_in(model, "id") for model in _loaded_models(engine)), None)
+        return Description(
+            backend="llamacpp",
+            model=model,
+            version=text_in(props, "build_info"),
+            needs_model=model is None,
+            role="router",
+        )
     slots = count_in(props, "total_slots")
     if slots is None:
         return None
@@ -33,11 +46,29 @@ def _describe(engine: Routes) -> Description | None:
     )
 
 
-def _scrape(engine: Routes, metrics: Metrics = _METRICS) -> Scrape | None:
-    if scrape := metrics.scrape(engine):
+def _loaded_models(router: Routes) -> list[Json]:
+    models = list_in(router.json("/v1/models"), "data")
+    return [model for model in models if text_in(model, "status", "value") == "loaded"]
+
+
+def _scrape_router(router: Routes) -> Scrape | None:
+    scrapes = []
+    for model in _loaded_models(router):
+        # A scrape must neither keep a model awake, nor load one that has just been unloaded.
+        may_sleep = _SLEEP_FLAG in list_in(model, "status", "args")
+        query = "?" + urlencode({"model": text_in(model, "id"), "autoload": "false"})
+        if may_sleep or (scrape := _scrape(router, query=query)) is None:
+            return None
+        scrapes.append(scrape)
+    load = total_load([scrape.load for scrape in scrapes]) if scrapes else Load(0, 0)
+    return Scrape(load, progress=tuple(step for scrape in scrapes for step in scrape.progress))
+
+
+def _scrape(engine: Routes, metrics: Metrics = _METRICS, query: str = "") -> Scrape | None:
+    if scrape := metrics.read(engine.text(f"/metrics{query}") or ""):
         return scrape
     # /metrics needs --metrics. The slots show progress too, but not the queue.
-    slots = list_in(engine.json("/slots"))
+    slots = list_in(engine.json(f"/slots{query}"))
     busy = [slot for slot in slots if isinstance(slot, dict) and slot.get("is_processing")]
     progress = [count_in(slot, "id_task") or 0 for slot in busy]
     for slot in busy:
@@ -52,7 +83,8 @@ DIALECT = Dialect(
     openai.routes(),
     _scrape,
     lambda engine: _scrape(engine, _ALL_METRICS),
-    sleep_settings=("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS"),
+    _scrape_router,
+    sleep_settings=(_SLEEP_FLAG, "LLAMA_ARG_SLEEP_IDLE_SECONDS"),
     tokenize=Tokenize("/tokenize", "content"),
     keeps_connections=False,
 )

@@ -31,7 +31,7 @@ def _quirks(ask: Ask) -> Json:
 
 
 DIALECT = Dialect(
-    lambda engine: openai.describe(engine, "mlc-llm", owner="MLC-LLM"),
+    lambda engine: openai.describe(engine, "mlc-llm", owners=("MLC-LLM",)),
     openai.routes(_quirks),
     _scrape,
     health_path="/v1/models",

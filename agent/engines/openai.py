@@ -34,11 +34,11 @@ def first_model(engine: Routes) -> Json | None:
 
 
 def describe(
-    engine: Routes, backend: str = "openai", owner: str | None = None
+    engine: Routes, backend: str = "openai", owners: tuple[str, ...] = ()
 ) -> Description | None:
-    """With `owner`, only if the server names it as its model's."""
+    """With `owners`, only if the server names one of them as its model's."""
     model = first_model(engine)
-    if model is None or (owner and text_in(model, "owned_by") != owner):
+    if model is None or (owners and text_in(model, "owned_by") not in owners):
         return None
     return Description(
         backend=backend,

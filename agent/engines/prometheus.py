@@ -18,6 +18,8 @@ from parsers.events import Load
 Names = tuple[str, ...]
 # Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
 _REPLICA_LABELS = ("engine", "dp_rank")
+# The ranks of one replica each count the same requests.
+_RANK_LABELS = frozenset(("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "attn_tp_rank"))
 
 
 class Metrics(NamedTuple):
@@ -42,6 +44,17 @@ class Metrics(NamedTuple):
     awake: Names = ()
     # Names that the engine publishes without its prefix.
     unprefixed: Names = ()
+
+    @property
+    def selectors(self) -> set[str]:
+        selectors = {*self.running, *self.waiting, *self.kv_usage, *self.progress, *self.served}
+        selectors.update(self.other_queues, self.not_queued, self.awake)
+        selectors.update(*self.tokens.values(), *self.histograms.values(), *self.counters.values())
+        return selectors
+
+    @property
+    def names(self) -> set[str]:
+        return {selector.partition(" ")[0] for selector in self.selectors}
 
     def scrape(self, engine: Routes) -> Scrape | None:
         return self.read(engine.text("/metrics") or "")
@@ -76,9 +89,9 @@ class Metrics(NamedTuple):
                 if (name := first(names))
             },
             histograms={
-                figure: _buckets(series[f"{name}_bucket"], _total(series.get(f"{name}_sum", ())))
+                figure: _buckets(series[f"{name}_bucket"], _total(series[f"{name}_sum"]))
                 for figure, name in histograms.items()
-                if name
+                if f"{name}_sum" in series
             },
             progress=tuple(_total(series.get(name, ())) for name in self.progress),
             served=_total(series[name]) if (name := first(self.served)) else None,
@@ -91,13 +104,9 @@ class Metrics(NamedTuple):
         )
 
     def _series(self, text: str) -> dict[str, list[Sample]]:
-        names = {*self.running, *self.waiting, *self.kv_usage, *self.progress, *self.served}
-        names.update(self.other_queues, self.not_queued, self.awake)
-        names.update(*self.tokens.values(), *self.histograms.values(), *self.counters.values())
-        selectors = [each for each in names if " " in each]
-        names = {each.partition(" ")[0] for each in names}
+        selectors = [each for each in self.selectors if " " in each]
         # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
-        name = rf"(?:{'|'.join(sorted(names))})(?:_bucket|_sum)?"
+        name = rf"(?:{'|'.join(sorted(self.names))})(?:_bucket|_sum)?"
         bare = "".join(f"|(?={each})" for each in self.unprefixed)
         wanted = rf"\n((?:(?:ray_)?{self.prefix}[:_]{bare})({name})[{{ ][^\r\n]*)"
         series = defaultdict(list)
@@ -107,18 +116,31 @@ class Metrics(NamedTuple):
             name, label, values = re.split("[ =]", selector)
             chosen = values.split("|")
             series[selector] = [each for each in series[name] if each.labels.get(label) in chosen]
-        return {name: samples for name, samples in series.items() if samples}
+        # One value that is NaN or out of range leaves the whole figure unknown.
+        return {
+            name: _without_repeats(samples)
+            for name, samples in series.items()
+            if samples and all(0 <= sample.value < 1e18 for sample in samples)
+        }
 
 
 @functools.lru_cache(maxsize=512)  # most lines are as they were at the last scrape
 def _samples(line: str) -> list[Sample]:
     try:
-        samples = [
-            each for family in text_string_to_metric_families(line) for each in family.samples
-        ]
+        return [each for family in text_string_to_metric_families(line) for each in family.samples]
     except (ValueError, IndexError):
         return []
-    return [sample for sample in samples if 0 <= sample.value < 1e18]
+
+
+def _without_repeats(samples: list[Sample]) -> list[Sample]:
+    """Of samples that differ only in their rank, the one that is furthest ahead."""
+    if _RANK_LABELS.isdisjoint(samples[0].labels):
+        return samples
+    highest: dict[frozenset[tuple[str, str]], Sample] = {}
+    for sample in sorted(samples, key=lambda sample: sample.value):
+        labels = frozenset(item for item in sample.labels.items() if item[0] not in _RANK_LABELS)
+        highest[labels] = sample
+    return list(highest.values())
 
 
 def _total(samples: Iterable[Sample]) -> float:

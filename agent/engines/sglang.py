@@ -8,7 +8,7 @@ from agent.engines.dialect import Description, Dialect, Routes, Tokenize
 from agent.engines.fields import text_in
 from agent.engines.prometheus import Metrics
 
-_METRICS = Metrics(
+METRICS = Metrics(
     "sglang",
     running=("num_running_reqs",),
     waiting=("num_queue_reqs",),
@@ -27,6 +27,8 @@ _METRICS = Metrics(
         **dict.fromkeys(("finished", "prompts", "replies"), ("num_requests_total",)),
         "prompt_lengths": ("prompt_tokens_total",),
         "reply_lengths": ("generation_tokens_total",),
+        "failed_transfers": ("num_transfer_failed_reqs_total",),
+        "failed_bootstraps": ("num_bootstrap_failed_reqs_total",),
         "cached_tokens": ("cached_tokens_total",),
         "preemptions": ("num_retracted_requests_total", "num_retractions_sum"),
     },
@@ -49,11 +51,11 @@ _METRICS = Metrics(
 
 
 def _describe(engine: Routes) -> Description | None:
-    found = openai.describe(engine, "sglang", owner="sglang")
+    found = openai.describe(engine, "sglang", owners=("sglang",))
     if found is None:
         return None
     # This reply also has the API key in clear, so only these fields are taken.
-    info = engine.json("/get_server_info")
+    info = engine.json("/server_info") or engine.json("/get_server_info")  # its name before 0.5
     role = text_in(info, "disaggregation_mode")
     if role not in ("prefill", "decode"):
         role = "embedding" if isinstance(info, dict) and info.get("is_embedding") is True else None
@@ -61,8 +63,16 @@ def _describe(engine: Routes) -> Description | None:
 
 
 def _scrape(engine: Routes) -> Scrape | None:
-    scrape = _METRICS.scrape(engine)
-    return scrape and replace(scrape, queue_has_probes=True)
+    scrape = METRICS.scrape(engine)
+    if scrape is None:
+        return None
+    counters = scrape.counters
+    # Its total of requests includes those that it failed.
+    if failed := counters.pop("failed_transfers", 0) + counters.pop("failed_bootstraps", 0):
+        counters["failed"] = failed
+        if "finished" in counters:
+            counters["finished"] = max(0, counters["finished"] - failed)
+    return replace(scrape, queue_has_probes=True)
 
 
 # From 0.5 /health generates a token when the engine is idle, and waits up to 20 s for it.
@@ -75,6 +85,7 @@ DIALECT = Dialect(
     worker_titles=("sglang::scheduler", "sglang::detokenizer"),
     tokenize=Tokenize("/tokenize", "prompt"),
     profiler=("/start_profile", "/stop_profile"),
+    profiler_key_flag="--admin-api-key",
     # They are set every 40 decoding steps.
     gauge_lag=5.0,
 )

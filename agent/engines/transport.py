@@ -58,7 +58,8 @@ def request(
     )
     with contextlib.closing(connection):
         method = "GET" if body is None else "POST"
-        connection.request(method, parts.path, body, {**headers, "Connection": "close"})
+        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        connection.request(method, target, body, {**headers, "Connection": "close"})
         reader: Any = _DeadlineReader(connection.sock, deadline)
         with http.client.HTTPResponse(reader, method=method) as response:
             response.begin()

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Description, Dialect, Routes, Tokenize
 from agent.engines.fields import Json, text_in
@@ -46,6 +47,8 @@ METRICS = Metrics(
         "prompt_lengths": ("request_prompt_tokens_sum",),
         "replies": ("request_generation_tokens_count",),
         "reply_lengths": ("request_generation_tokens_sum",),
+        "one_token_replies": ("request_generation_tokens_bucket le=1.0|1",),
+        "timed_replies": ("request_time_per_output_token_seconds_count",),
         "prefills": ("request_prefill_time_seconds_count",),
         "prefill_seconds": ("request_prefill_time_seconds_sum",),
         "http_requests": (f"{_HTTP}_count {_GENERATION}",),
@@ -59,8 +62,19 @@ METRICS = Metrics(
 
 
 def _describe(engine: Routes) -> Description | None:
-    found = openai.describe(engine, "vllm", owner="vllm")
+    found = openai.describe(engine, "vllm", owners=("vllm", "vllm-frontend-rs"))
     return found and replace(found, version=text_in(engine.json("/version"), "version"))
+
+
+def _scrape(engine: Routes) -> Scrape | None:
+    scrape = METRICS.scrape(engine)
+    if scrape is None:
+        return None
+    # A reply of one token has no time per token, and is recorded with a time of 0.
+    zeros = round(scrape.counters.pop("one_token_replies", 0))
+    if scrape.counters.pop("timed_replies", 0) and (tpot := scrape.histograms.get("tpot")):
+        tpot.counts[0] = max(0, tpot.counts[0] - zeros)
+    return scrape
 
 
 def _quirks(ask: Ask) -> Json:
@@ -72,7 +86,7 @@ def _quirks(ask: Ask) -> Json:
 DIALECT = Dialect(
     _describe,
     openai.routes(_quirks),
-    METRICS.scrape,
+    _scrape,
     tokenize=Tokenize("/tokenize", "prompt"),
     profiler=("/start_profile", "/stop_profile"),
 )

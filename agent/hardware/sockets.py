@@ -22,6 +22,7 @@ class Route(NamedTuple):
     network: IPv4Network
     # None if the network is directly attached.
     gateway: IPv4Address | None
+    interface: str
 
 
 def listeners(pid: int | str = "self") -> list[Listener]:
@@ -86,6 +87,7 @@ def routes(pid: int | str = "self") -> list[Route]:
         Route(
             IPv4Network((_packed(row[1]), int(row[7], 16).bit_count())),
             IPv4Address(_packed(row[2])) if int(row[2], 16) else None,
+            row[0],
         )
         for row in rows
     ]

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _SCAN_INTERVAL = 2.0
 # For so long a worker whose engine has ended goes on showing why, and waits for a restart.
 _LINGER = 600.0
+# An engine whose id depends on the port that it opens has this long to open it.
+_WAIT_FOR_PORT = 30.0
 _MAX_WORKERS = 64
 _STOP_WAIT = 4.5
 _ENGINE_FILE = "engine.json"
@@ -108,7 +110,8 @@ class AllEngines:
         ids = {_process_of(worker.engine): name for name, worker in self._workers.items()}
         found: dict[str, Engine] = {}
         for engine in self._discovery.scan():
-            if engine.supervised:
+            is_young = time.time() - engine.started_at < _WAIT_FOR_PORT
+            if engine.supervised or (engine.id_may_change and is_young):
                 continue
             name = ids.get(_process_of(engine), engine.stable_id)
             older = found.get(name)

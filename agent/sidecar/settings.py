@@ -8,6 +8,7 @@ from agent.core.hardware import Gpu, Probe
 from agent.core.traffic.limits import ServiceLimits
 from agent.loadtest.calibrate.plan import Options
 from agent.sidecar.sinks.vast.settings import VastSettings
+from agent.tail.journal import is_container
 from parsers.registry import BACKENDS
 from parsers.rules import RuleFile
 
@@ -66,7 +67,7 @@ class Settings(msgspec.Struct, kw_only=True):
     @property
     def has_parent(self) -> bool:
         """Ours or systemd, which logs the engine's exit with its status."""
-        return self.supervised or bool(self.journal)
+        return self.supervised or bool(self.journal and not is_container(self.journal))
 
     @property
     def scrape_interval(self) -> float:

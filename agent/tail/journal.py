@@ -1,4 +1,4 @@
-"""Follows a systemd unit's journal through `journalctl`, from a saved cursor."""
+"""Follows the journal of a unit or a container through `journalctl`, from a saved cursor."""
 
 import contextlib
 import re
@@ -28,6 +28,11 @@ _OUT_OF_MEMORY = re.compile(
 _STOPPED = ("Stopping ", "Stopped ")
 MACHINE_ID_FILE, STORED_JOURNALS = Path("/etc/machine-id"), Path("/var/log/journal")
 _NO_ACCESS = ("insufficient permissions", "not seeing messages")
+
+
+def is_container(name: str) -> bool:
+    """Whether a value of --journal names a container, and not a unit."""
+    return name.startswith("CONTAINER_NAME=")
 
 
 class Journal:
@@ -76,7 +81,8 @@ class Journal:
     def _start(self) -> None:
         # --cursor repeats the entry that it names, which shows whether the journal still has it.
         place = [f"--cursor={self._cursor}", *_every_boot()] if self._cursor else []
-        command = ["journalctl", f"--unit={self._unit}", "--output=json", "--all", "--follow"]
+        selector = self._unit if is_container(self._unit) else f"--unit={self._unit}"
+        command = ["journalctl", selector, "--output=json", "--all", "--follow"]
         self._process = subprocess.Popen(
             [*command, "--no-tail", *place],
             stdin=subprocess.DEVNULL,
@@ -117,7 +123,9 @@ class Journal:
             if entry.is_partial:
                 return
             batch.oversized += is_too_long
-            batch.lines += [] if is_too_long else "".join(self._pieces).split("\n")
+            batch.lines += (
+                [] if is_too_long else "".join(self._pieces).removesuffix("\n").split("\n")
+            )
             self._pieces = []
         if not self._pieces:
             self._cursor = entry.cursor or self._cursor

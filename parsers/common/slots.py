@@ -224,10 +224,10 @@ class Slots(msgspec.Struct, omit_defaults=True):
             return []
         timings, task.timings = task.timings, {}
         self.remember(task.id)
-        if task.child:
-            return []
         prefill, evaluated = timings["prompt eval"]
         decode, generated = timings["eval"]
+        if task.child:  # its request and its prompt are counted with the first choice
+            return [Finished(output_tokens=generated, repeat=True)]
         total, _ = timings["total"]
         # "prompt eval" leaves out cached tokens. The slot holds all but the last token generated.
         prompt_tokens = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from parsers.events import Certainty, ErrorKind
+from parsers.patterns import any_of
 
 # The files beside this one that apply to every engine. Of two rules that match a line and have
 # the same rank, the earlier one wins.
@@ -100,12 +101,32 @@ class Advice(_Rule, frozen=True, kw_only=True):
     unless: str | None = None
 
 
+class OlderWording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Hints name the newest version's flags. This is what an older version is told instead."""
+
+    before: str
+    text: str
+    instead: str
+
+    def at(self, version: str | None) -> str:
+        if version is not None:
+            is_older = _numbers_of(version) < _numbers_of(self.before)
+            return self.instead if is_older else self.text
+        is_renamed = self.text.startswith("--") or self.text.isupper()
+        return (
+            f"{self.text} (before version {self.before}: {self.instead})"
+            if is_renamed
+            else self.text
+        )
+
+
 class RuleFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fault: tuple[Fault, ...] = ()
     advice: tuple[Advice, ...] = ()
     fallback: tuple[Fallback, ...] = ()
     # Sentences for the placeholders in shared hints, which an engine words with its own flags.
     remedies: dict[str, str] = {}
+    older: tuple[OlderWording, ...] = ()
     # A pattern for the engine's own files in a traceback, and for its name in a usage error.
     program: str | None = None
     # Further files beside this module that apply to the engine.
@@ -130,6 +151,7 @@ class Table:
         self.faults = [rule for file in files for rule in file.fault]
         self.advice = [rule for file in files for rule in file.advice]
         self.fallbacks = [rule for file in files for rule in file.fallback]
+        self.older = [wording for file in files for wording in file.older]
         self.remedies = {k: v for file in reversed(files) for k, v in file.remedies.items()}
         self.program = next((file.program for file in files if file.program), None)
         # A flood of errors repeats a few lines.
@@ -184,6 +206,14 @@ class Rules:
             if rule.during != during
         ]
 
+    def worded_for(self, version: str | None, hint: str) -> str:
+        """The hint with the flags that this version of the engine has."""
+        wordings = {wording.text: wording for wording in self.own.older}
+        if not wordings:
+            return hint
+        pattern: re.Pattern[str] = compiled(any_of(*wordings))
+        return pattern.sub(lambda text: wordings[text[0]].at(version), hint)
+
     def precedes(self, first: str | None, second: str | None) -> bool:
         """Whether the first of two rules comes earlier, which means that it is more specific."""
         rules = (*self.user.faults, *self.own.faults, *self.shared.faults)
@@ -194,6 +224,10 @@ class Rules:
         """Benchmark clients are part of the engines' packages, and often share their log."""
         pattern = self.own.program
         return bool(pattern and compiled(pattern).search(text)) and "bench" not in text[-40:]
+
+
+def _numbers_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version)[:3]))
 
 
 def parse_user_rules(

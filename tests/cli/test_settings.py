@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import re
@@ -89,3 +90,12 @@ def test_tokens_that_the_user_set_are_not_printed(programs):
     server = programs.server()
     server.says("Add a worker")
     assert "for-tests" not in server.stderr
+
+
+def test_status_shows_every_sidecar_on_this_machine(programs, tmp_path):
+    append(log := tmp_path / "engine.log", tgi_start())
+    for name in ("first", "second"):
+        options = ("--log", log, "--id", name, "--state-dir", tmp_path / name)
+        programs.sidecar(*options).until_health("ok")
+    shown = json.loads(programs.run("status", "--json").stdout)
+    assert [worker["id"] for worker in shown["workers"]] == ["first", "second"]

@@ -63,7 +63,7 @@ vllm:num_requests_waiting_by_reason{engine="0"} 99
 vllm:gpu_cache_usage_perc{engine="0"} 0.2
 vllm:gpu_cache_usage_perc{engine="1"} 0.4
 vllm:generation_tokens_total{engine="0"} 1e3
-vllm:generation_tokens_total{engine="1"} NaN
+vllm:generation_tokens_total{engine="1"} 0
 vllm:time_per_output_token_seconds_bucket{le="0.1"} 4
 vllm:time_per_output_token_seconds_bucket{le="+Inf"} 5
 vllm:time_per_output_token_seconds_sum 0.7
@@ -180,3 +180,47 @@ def test_what_counts_as_a_queue():
     )
     decode = "sglang:num_queue_reqs 1\nsglang:num_decode_transfer_queue_reqs 2\n"
     assert (scrape("vllm", deferred).load.waiting, scrape("sglang", decode).load.waiting) == (1, 3)
+
+
+def test_a_value_that_is_not_a_number_leaves_its_figure_unknown():
+    text = """
+vllm:num_requests_running 2
+vllm:generation_tokens_total{engine="0"} 1e3
+vllm:generation_tokens_total{engine="1"} NaN
+vllm:e2e_request_latency_seconds_bucket{le="+Inf"} 5
+vllm:e2e_request_latency_seconds_sum NaN
+"""
+    found = scrape("vllm", text)
+    assert found.load.running == 2
+    assert found.tokens == {}
+    assert found.histograms == {}
+
+
+def test_a_reply_of_one_token_has_no_time_per_token():
+    text = """
+vllm:request_generation_tokens_bucket{le="1.0"} 6
+vllm:request_generation_tokens_bucket{le="10.0"} 10
+vllm:request_time_per_output_token_seconds_bucket{le="0.01"} 6
+vllm:request_time_per_output_token_seconds_bucket{le="0.1"} 10
+vllm:request_time_per_output_token_seconds_count 10
+vllm:request_time_per_output_token_seconds_sum 0.2
+"""
+    assert scrape("vllm", text).histograms["tpot"] == Buckets([0.01, 0.1], [0, 4, 0], 0.2)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_sglang_s_ranks_each_count_the_same_requests(ranks):
+    text = "sglang:num_requests_total 30\n" + "".join(
+        f"sglang:num_retracted_requests_total{{{labels}}} 5\n"
+        f"sglang:num_transfer_failed_reqs_total{{{labels}}} 3\n"
+        f'sglang:queue_time_seconds_bucket{{le="1",{labels}}} 15\n'
+        f"sglang:queue_time_seconds_sum{{{labels}}} 2\n"
+        for replica in (0, 1)
+        for rank in range(ranks)
+        for labels in [f'dp_rank="{replica}",tp_rank="{rank}",moe_ep_rank="{rank}"']
+    )
+    found = scrape("sglang", text)
+    assert found.histograms["queue"] == Buckets([1], [30, 0], 4)
+    assert found.counters["preemptions"] == 10
+    assert found.counters["failed"] == 6
+    assert found.counters["finished"] == 24

@@ -55,7 +55,9 @@ def every_metric(programs):
     gpu = Gpu(
         **dict.fromkeys(Gpu.__struct_fields__, 1)
         | dict.fromkeys(("uuid", "name", "id", "pci_bus_id"), "a")
-        | dict.fromkeys(("lost", "needs_reset", "remap_pending", "remap_failed"), True)
+        | dict.fromkeys(
+            ("lost", "needs_reset", "needs_reboot", "remap_pending", "remap_failed"), True
+        )
         | {"unified_memory": False, "fault_xids": [79]}
     )
     gpu.mig_uuids, gpu.throttle_reasons, gpu.xids, gpu.used = [], ["thermal"], [79], True

@@ -11,7 +11,9 @@ ID = "0123456789abcdef" * 4
 @pytest.mark.parametrize(
     ("line", "environment", "backend", "port"),
     [
-        ("/opt/bin/llama-server -m m.gguf", {}, "llamacpp", 8080),
+        ("/opt/bin/llama-server -m m.gguf", {}, "llamacpp", 9931),
+        ("llama serve -hf acme/chat", {}, "llamacpp", 9931),
+        ("llama server --port 81", {}, "llamacpp", 81),
         ("llama-server", {"LLAMA_ARG_PORT": "81"}, "llamacpp", 81),
         ("llama-server --port 1 --port=2", {"LLAMA_ARG_PORT": "81"}, "llamacpp", 2),
         ("llama-server --port 0", {}, "llamacpp", None),
@@ -65,6 +67,7 @@ def test_a_web_ui_is_known_by_its_folder(tmp_path, monkeypatch, script, landmark
     [
         (f"/docker/{ID}", ID, None),
         (f"/system.slice/docker-{ID}.scope", ID, None),
+        (f"/kubepods-burstable-pod1.slice:cri-containerd:{ID}", ID, None),
         (f"/../../kubepods-pod1.slice/cri-containerd-{ID}.scope", ID, None),
         (f"/machine.slice/libpod-conmon-{ID}.scope", None, None),
         ("/system.slice/system-vllm.slice/vllm@chat.service", None, "vllm@chat.service"),

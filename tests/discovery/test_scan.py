@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -212,14 +214,18 @@ def test_a_file_in_a_volume_is_named_as_we_see_it(start, tmp_path, namespaces):
 
 
 @pytest.mark.parametrize(
-    ("bound", "is_linked", "url"),
+    ("bound", "is_linked", "link", "gateway", "url"),
     [
-        ("0.0.0.0", True, "http://192.0.2.2:8000"),
-        ("127.0.0.1", True, None),
-        ("0.0.0.0", False, None),
+        ("0.0.0.0", True, "v0", 1, "http://192.0.2.2:8000"),
+        ("127.0.0.1", True, "v0", 1, None),
+        ("0.0.0.0", False, "v0", 1, None),
+        ("0.0.0.0", True, "ovn-k8s-mp0", 9, "http://192.0.2.2:8000"),
+        ("0.0.0.0", True, "eth0", 9, None),
     ],
 )
-def test_another_network_namespace(programs, vllm, tmp_path, namespaces, bound, is_linked, url):
+def test_another_network_namespace(
+    programs, vllm, tmp_path, namespaces, bound, is_linked, link, gateway, url
+):
     """Both namespaces are the test's own, so no address here reaches anything else."""
     script = "ip link set lo up && echo up >&2 && exec sleep 600"
 
@@ -231,12 +237,12 @@ def test_another_network_namespace(programs, vllm, tmp_path, namespaces, bound, 
     # Unlinked, the container has the same address, but nothing leads to it.
     peer = f"netns {container.process.pid}" * is_linked
     for holder, commands in (
-        (host, f"link add name v0 type veth peer name v1 {peer}"),
-        (host, "addr add 192.0.2.1/24 dev v0\nlink set v0 up"),
+        (host, f"link add name {link} type veth peer name v1 {peer}"),
+        (host, f"addr add 192.0.2.1/24 dev {link}\nlink set {link} up"),
         (container, "" if is_linked else "link add name v1 type veth peer name v2"),
         (
             container,
-            "addr add 192.0.2.2/24 dev v1\nlink set v1 up\nroute add default via 192.0.2.1",
+            f"addr add 192.0.2.2/24 dev v1\nlink set v1 up\nroute add default via 192.0.2.{gateway}",
         ),
     ):
         subprocess.run([*inside(holder), "ip", "-b", "-"], input=commands, text=True, check=True)
@@ -249,3 +255,32 @@ def test_another_network_namespace(programs, vllm, tmp_path, namespaces, bound, 
     (engine,) = json.loads(done.stdout)["engines"]
     assert engine["url"] == url
     assert url or "another network namespace" in engine["url_problem"]
+
+
+def test_a_podman_container_s_log_is_in_the_journal(start, monkeypatch, tmp_path):
+    (conmon := tmp_path / "conmon").symlink_to(shutil.which("sh"))
+    shell = f'exec {conmon} -c "{{}}; :" -n chat -l journald'
+    monitor = start(shell=shell, stdout=subprocess.PIPE, stderr=subprocess.PIPE).process.pid
+
+    def groups(pid):
+        is_inside = pid in processes.ProcessTable().tree(monitor)[1:]
+        return [f"/machine.slice/libpod-{ID}.scope/container" if is_inside else "/"]
+
+    monkeypatch.setattr(processes, "control_groups", groups)
+    engine = only(Discovery(tmp_path))
+    assert engine.journal == "CONTAINER_NAME=chat"
+    assert engine.id == "vllm-chat-8000"
+
+
+@pytest.mark.parametrize("port", [8080, 9931])
+def test_llama_cpp_s_default_port_depends_on_its_version(
+    programs, vllm, tmp_path, namespaces, port
+):
+    (llama := tmp_path / "llama").write_text(Path(vllm[2]).read_text())
+    engine = shlex.join([*vllm[:2], str(llama), "serve"])
+    script = f"ip link set lo up; {engine} & until [ -e ready ]; do sleep 0.05; done; {ENGINEWATCH} discover --json >&2"
+    env = {"LISTEN": f"127.0.0.1:{port}", "READY": "ready"}
+    shell = programs.start("unshare", "-rn", "sh", "-c", f"{script}; wait", env=env, cwd=tmp_path)
+    (found,) = json.loads(shell.says(r"(?s)\{.*\n\}")[0])["engines"]
+    assert found["id"] == f"llamacpp-{port}"
+    assert found["url"] == f"http://127.0.0.1:{port}"

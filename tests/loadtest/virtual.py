@@ -67,7 +67,7 @@ class VirtualEngine:
     async def aclose(self):
         pass
 
-    def scrape(self, _backend):
+    def scrape(self, _backend, _role):
         scheduler = self.scheduler
         usage = scheduler.kv_used / self.profile.kv_tokens
         return Scrape(Load(len(scheduler.running), len(scheduler.waiting), usage))

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.logs import golden_lines, status_of
+from agent.core.reader import Batch
+from tests.support.logs import golden_lines, new_reader, status_of, take_incidents
 
 
 def record(message, rest="", level="INFO"):
@@ -121,3 +122,13 @@ def test_a_load_that_waits_for_another_model_to_leave_is_not_loading():
     for message in ("loading model", evicts):
         lines.append(f'time=2027-03-04T10:00:00.000Z level=INFO source=server.go:1 msg="{message}"')
     assert (status_of(lines[:-1])["phase"], status_of(lines)["phase"]) == ("loading", "ready")
+
+
+def test_a_load_that_is_retried_and_succeeds_is_no_fatal_incident():
+    retry = record("llama-server load failed; reducing automatic context and retrying once")
+    reader = new_reader()
+    reader.feed(Batch([*UP, LOADING, TOO_LARGE, retry, LOADING]))
+    assert reader.state.phase == "loading"
+    reader.feed(Batch([LOADED, gin(200)]))
+    assert reader.state.phase == "ready"
+    assert [(each.kind, each.fatal) for each in take_incidents(reader)] == [("oom", False)]

@@ -332,3 +332,69 @@ def test_a_start_that_survives_a_traceback_keeps_its_capacity(before):
         1000,
         {},
     )
+
+
+def transfer_failed(number, rank=0):
+    request = f"decode_req.req.rid='s3cr3t{number}' decode_req.req.bootstrap_room={number}"
+    return line(f"Decode transfer failed for request rank={rank} {request} with exception s3cr3t")
+
+
+ABORTED = {"type": "abort", "status_code": 500}
+
+
+@pytest.mark.parametrize(
+    "lines_of",
+    [
+        lambda n: [access(200), transfer_failed(n)],
+        lambda n: [transfer_failed(n), access(200)],
+        lambda n: [transfer_failed(n), access(500)],
+        lambda n: [access(200), transfer_failed(n), transfer_failed(n, rank=1)],
+        lambda n: [transfer_failed(n), json_finish(stream=True, reason=ABORTED)],
+        lambda n: [transfer_failed(n), json_finish(reason=ABORTED), access(500)],
+    ],
+    ids=["a stream", "a late 200", "a 500", "two ranks", "a stream's record", "a record and a 500"],
+)
+@pytest.mark.parametrize("successes", [0, 3])
+def test_a_failed_kv_transfer_is_one_failure_and_no_success(lines_of, successes):
+    success = json_finish() if "request.finished" in "".join(lines_of(0)) else access(200)
+    failures = [each for number in range(20) for each in lines_of(number)]
+    status = status_of([*SERVING, *[success] * successes, *failures])
+    assert status["phase"] == "ready"
+    assert status["requests"]["finished"] == successes
+    assert status["errors"] == {"server_error": 20}
+    assert "s3cr3t" not in str(status)
+
+
+@pytest.mark.parametrize(
+    ("head", "flags"),
+    [
+        ([start(), READY], "or --disable-cuda-graph. "),
+        (
+            [line("server_args={'model_path': 'acme/chat'}"), READY],
+            "or --disable-decode-cuda-graph --disable-prefill-cuda-graph. ",
+        ),
+        ([], "--disable-prefill-cuda-graph (before version 1.0: --disable-cuda-graph). "),
+    ],
+    ids=["0.5", "1.0", "unknown"],
+)
+def test_a_hint_names_the_flags_of_the_version_in_the_log(head, flags):
+    watchdog = line("Scheduler watchdog timeout (self.watchdog_timeout=300, self.soft=False)")
+    assert flags in status_of([*head, watchdog], "sglang")["failure"]["hint"]
+
+
+def test_eager_mode_in_the_flags_of_version_1():
+    status = status_of([line("server_args={'model_path': 'm', 'disable_decode_cuda_graph': True}")])
+    assert "Remove --disable-decode-cuda-graph" in status["advice"][0]
+
+
+def test_attention_groups_on_another_node_do_not_turn_successes_into_refusals():
+    head = line("server_args={'dp_size': 1, 'attn_dp_size': 2, 'log_requests': False}")
+    probe = [
+        line(
+            "Prefill batch, #new-seq: 1, #new-token: 1, #cached-token: 0, #running-req: 0, #queue-req: 0"
+        ),
+        line('INFO:     192.0.2.1:1 - "GET /health HTTP/1.1" 200 OK', second=50),
+    ]
+    status = status_of([head, READY, *[access(200)] * 4, *probe])
+    assert status["requests"]["finished"] == 4
+    assert status["errors"] == {}

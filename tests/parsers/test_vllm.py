@@ -1,4 +1,8 @@
-from tests.support.logs import status_of
+from agent.core.inputs import Probed
+from agent.core.reader import Batch
+from agent.core.scraped import Scrape
+from parsers.events import Load
+from tests.support.logs import new_reader, status_of
 
 READY = "INFO:     Application startup complete."
 
@@ -105,3 +109,18 @@ def test_a_headless_node_is_ready_without_a_ready_line():
     ]
     assert status_of(lines[:2])["phase"] == "loading"
     assert (status_of(lines)["phase"], status_of(lines)["starts"]) == ("ready", 1)
+
+
+def test_the_rust_frontend_is_ready_and_its_metrics_count_its_requests():
+    ready = "OpenAI server is ready to accept requests bind_address=0.0.0.0:8123 model=acme/chat"
+    stats = "Avg prompt tput: 3.9 toks/s, Avg generation tput: 3.2 toks/s, Reqs Running: 2, Waiting: 1, GPU KV cache used: 50.0%"
+    rust = [
+        record(text, tag="RustFrontend", source="server/src/lib.rs:133") for text in (ready, stats)
+    ]
+    reader = new_reader()
+    reader.feed(Batch([start(), *rust]))
+    assert reader.state.phase == "ready"
+    assert reader.state.run.port == 8123
+    assert reader.state.run.load == Load(2, 1, 0.5, 3.2)
+    reader.observe(Probed(scrape=Scrape(counters={"finished": 7})))
+    assert reader.state.requests.finished == 7

@@ -3,6 +3,7 @@
 import json
 import random
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -179,7 +180,8 @@ def test_a_dashboard_of_its_own_lives_as_long_as_the_sidecar(programs, log):
     sidecar = programs.sidecar(
         "--log", log, "--id", "box", "--dashboard", env={"ENGINEWATCH_TOKEN": ""}
     )
-    link = sidecar.says(r"dashboard at (\S+)")[1]
+    url, token_file = sidecar.says(r"dashboard at (\S+) .* token in (\S+)\)").groups()
+    link = f"{url}?token={Path(token_file).read_text().strip()}"
     wait_for(lambda: "acme/chat" in http.get(link).text)
     sidecar.kill()
     wait_for(lambda: not sidecar.descendants())

@@ -136,3 +136,13 @@ def test_a_unit_without_entries_is_waited_for(programs):
     sidecar.says(f"Waiting for {UNIT}")
     journal.write([*tgi_start(), tgi_record("Warming up model")])
     assert sidecar.until_health("ok")["warnings"] == []
+
+
+def test_a_container_s_journal(journal, programs):
+    lines = [f"{line}\n" for line in (*tgi_start(), tgi_success())]
+    journal.write(lines, CONTAINER_NAME="chat", _PID=900)
+    journal.write(lines, CONTAINER_NAME="another", _PID=901)
+    sidecar = programs.sidecar("--journal", "CONTAINER_NAME=chat", env=journal.environment)
+    status = sidecar.until_health("ok")
+    assert status["requests"]["finished"] == 1
+    assert status["lines"]["read"] == 3

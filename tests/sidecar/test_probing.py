@@ -270,3 +270,15 @@ def test_without_a_log_only_new_requests_are_recent(programs, servers):
         lambda status: (status["recent"]["latency"]["e2e"] or {}).get("count") == 2
     )
     assert (status["latency"]["e2e"]["count"], status["calibration"]) == (3, None)
+
+
+def test_a_metrics_page_that_is_too_large_is_a_warning(programs, servers):
+    async def answer(request):
+        is_metrics = request.path == "/metrics"
+        return web.Response(body=bytes(9 * 2**20)) if is_metrics else web.json_response(INFO)
+
+    append(log := programs.folder / "engine.log", tgi_start())
+    url = servers.scripted(answer)
+    sidecar = programs.sidecar("--log", log, "--engine-url", url, "--calibrate", "never")
+    (warning,) = sidecar.until(lambda status: status["warnings"])["warnings"]
+    assert "/metrics cannot be read: its reply is larger than 8 MiB" in warning

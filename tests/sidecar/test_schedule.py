@@ -73,13 +73,15 @@ def test_an_engine_whose_wait_is_not_estimated_gets_no_further_scrapes(
 def test_an_answer_that_waited_for_a_step_is_asked_for_again(backend, answers, asked, waiting):
     left, clock = list(answers), queue_sampler.time
 
-    def scrape(backend, has_log):
+    def scrape(backend, role, has_log):
         seconds, *load = left.pop(0)
         now = clock.monotonic() + seconds
         clock.monotonic = lambda: now
         return Scrape(Load(*load))
 
-    found = queue_sampler.QueueSampler(backend, has_log=True).scrape(SimpleNamespace(scrape=scrape))
+    found = queue_sampler.QueueSampler(backend, has_log=True).scrape(
+        SimpleNamespace(scrape=scrape), None
+    )
     assert (len(answers) - len(left), found.load.waiting) == (asked, waiting)
     expected = pytest.approx(answers[asked - 1][0]) if backend == "llamacpp" else None
     assert found.round_trip == expected

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 
 import msgspec
 import orjson
@@ -10,14 +11,30 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from agent.cli.actions.resources import SIDECAR_ADDRESS
 from agent.cli.options import secrets
 from agent.cli.views.status import render_workers
 from agent.cli.views.terminal import console
 from agent.core.errors import CommandError
-from agent.core.network import explain
+from agent.core.network import explain, parse_address
 from agent.core.status import LiveStatus
+from agent.discovery.sidecars import sidecar_urls
 
 _WATCH_INTERVAL = 2.0
+
+
+def local_urls() -> list[str]:
+    """This user's sidecars. If there is none, a service's may have the default port."""
+    default = parse_address(SIDECAR_ADDRESS).url
+    return sorted(sidecar_urls(), key=lambda url: url != default) or [default]
+
+
+def fetch_all(urls: Sequence[str]) -> tuple[list[LiveStatus], object]:
+    """Several sidecars give one document in the form that `run --all` has."""
+    if len(urls) == 1:
+        return fetch_status(urls[0])
+    statuses = [status for url in urls for status in fetch_status(url)[0]]
+    return statuses, {"workers": msgspec.to_builtins(statuses)}
 
 
 def fetch_status(agent_url: str) -> tuple[list[LiveStatus], object]:
@@ -47,9 +64,9 @@ def fetch_status(agent_url: str) -> tuple[list[LiveStatus], object]:
     return statuses, document
 
 
-def watch_status(agent_url: str, *, as_json: bool) -> None:
+def watch_status(urls: Sequence[str], *, as_json: bool) -> None:
     """Redraws a terminal. Anything else gets one status after another, with --json one a line."""
-    fetch_status(agent_url)  # a mistake ends the command, and a later outage does not
+    fetch_all(urls)  # a mistake ends the command, and a later outage does not
     terminal = console()
     redraws = terminal.is_terminal and not as_json
     live = Live(console=terminal, auto_refresh=False)
@@ -57,7 +74,7 @@ def watch_status(agent_url: str, *, as_json: bool) -> None:
         while True:
             screen: RenderableType
             try:
-                statuses, document = fetch_status(agent_url)
+                statuses, document = fetch_all(urls)
                 screen = render_workers(statuses)
             except CommandError as error:  # the old status is not left standing as if it were true
                 screen, document = Text(str(error), "bold red"), {"error": str(error)}

@@ -9,8 +9,13 @@ from agent.cli.options import common as options
 
 def status(
     agent_url: Annotated[
-        str, typer.Option(metavar="URL", callback=options.http_url, help="The sidecar's address.")
-    ] = "http://127.0.0.1:9477",
+        str | None,
+        typer.Option(
+            metavar="URL",
+            callback=options.http_url,
+            help="The sidecar's address. Default: each of yours on this machine.",
+        ),
+    ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep the status up to date until Ctrl-C.")
     ] = False,
@@ -20,15 +25,16 @@ def status(
 
     Example: enginewatch status --json
     """
-    from agent.cli.actions.status import fetch_status, watch_status
+    from agent.cli.actions.status import fetch_all, local_urls, watch_status
     from agent.cli.views import output
     from agent.cli.views.status import render_workers
     from agent.cli.views.terminal import console
 
+    urls = [agent_url] if agent_url else local_urls()
     if watch:
-        watch_status(agent_url, as_json=json)
+        watch_status(urls, as_json=json)
         return
-    statuses, document = fetch_status(agent_url)
+    statuses, document = fetch_all(urls)
     if json:
         output.print_json(document)
     else:

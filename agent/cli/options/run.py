@@ -58,7 +58,10 @@ def read_setup(
         ),
     ] = None,
     journal: Annotated[
-        str | None, typer.Option(metavar="UNIT", help="Follow a systemd unit's journal.")
+        str | None,
+        typer.Option(
+            metavar="UNIT", help="Follow the journal of a systemd unit, or of CONTAINER_NAME=NAME."
+        ),
     ] = None,
     pid: Annotated[
         int | None,

@@ -152,9 +152,13 @@ class TrafficMeter:
             interval.finished = round(gained["finished"])
         if gained["failed"] > interval.failed.get("server_error", 0):
             interval.failed["server_error"] = round(gained["failed"])
-        interval.prompt_length = Mean.of(gained["prompts"], gained["prompt_lengths"])
-        interval.output_length = Mean.of(gained["replies"], gained["reply_lengths"])
-        interval.prefill_time = Mean.of(gained["prefills"], gained["prefill_seconds"])
+
+        def mean(count: str, total: str) -> Mean:
+            return Mean.of(gained[count], gained[total] if total in known else None)
+
+        interval.prompt_length = mean("prompts", "prompt_lengths")
+        interval.output_length = mean("replies", "reply_lengths")
+        interval.prefill_time = mean("prefills", "prefill_seconds")
 
     def _add_queue_wait(self, interval: Interval, unlisted: float) -> None:
         latency, backend = interval.latency, BACKENDS.get(self._state.backend or "")

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from agent.core.calibration import Setup
 from agent.core.errors import CommandError
-from agent.engines.client import EngineClient, EngineError
+from agent.engines.client import EngineClient, EngineError, KeyNeededError
 from agent.engines.registry import DIALECTS
 from agent.loadtest.bench.plan import BenchOptions, RequestPlan
 from agent.loadtest.generator.load import ClientLoad, LoadGenerator, as_embedding_server
@@ -147,10 +147,16 @@ def _prompt_sizer(target: Target) -> PromptSizer:
 
 @contextlib.asynccontextmanager
 async def _profiling(target: Target) -> AsyncIterator[None]:
-    start, stop = DIALECTS[target.engine.backend].profiler or ("", "")
+    dialect = DIALECTS[target.engine.backend]
+    start, stop = dialect.profiler or ("", "")
     client = EngineClient(target.url, target.api_key)
     try:
         await asyncio.to_thread(client.command, start, _PROFILER_TIMEOUT)
+    except KeyNeededError as error:
+        raise EngineError(
+            f"The engine refused to start its profiler. Start it with {dialect.profiler_key_flag}, "
+            "and set ENGINEWATCH_ENGINE_API_KEY to that key."
+        ) from error
     except EngineError as error:
         raise EngineError(f"Start the engine with its profiler enabled. {error}") from error
     except asyncio.CancelledError:

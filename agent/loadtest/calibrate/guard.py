@@ -24,7 +24,7 @@ class OtherTrafficError(EngineError):
 class Guard:
     def __init__(self, target: Target) -> None:
         self._client = EngineClient(target.url, target.api_key, timeout=1.0, verify=target.verify)
-        self._backend = target.engine.backend
+        self._backend, self._role = target.engine.backend, target.engine.role
         # At each reading, the share of the KV cache that one running request held.
         self.kv_shares: list[float] = []
 
@@ -48,7 +48,7 @@ class Guard:
 
     async def _open_requests(self) -> int | None:
         try:
-            scrape = await asyncio.to_thread(self._client.scrape, self._backend)
+            scrape = await asyncio.to_thread(self._client.scrape, self._backend, self._role)
         except EngineError:
             return None  # a busy engine answers late; a dead one fails our requests
         if scrape and scrape.load.running and (scrape.load.kv_usage or 0) >= _MIN_KV_USAGE:

@@ -27,7 +27,7 @@ def is_another_engine(process: psutil.Process, patterns: Sequence[Path]) -> bool
 
 def contradiction(run: EngineRun, server: Description) -> str | None:
     """What the server says of itself that the log says otherwise."""
-    if run.reloads:  # it loads models as it runs
+    if run.reloads or server.role == "router":  # it loads models as it runs
         return None
     logged_model = run.model if server.backend == "tgi" else run.served_model
     facts = {

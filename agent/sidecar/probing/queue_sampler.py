@@ -23,11 +23,11 @@ class QueueSampler:
         """A reading stands until the next one, so the last must be of the idle engine."""
         return self._shows_queue and (log_shows_work or bool(latest and latest.load.running))
 
-    def scrape(self, client: EngineClient) -> Scrape | None:
+    def scrape(self, client: EngineClient, role: str | None) -> Scrape | None:
         self._shows_queue, longest = False, 0
         for _ in range(1 + _MAX_REPEATS):
             began = time.monotonic()
-            scrape = client.scrape(self._backend, has_log=self._has_log)
+            scrape = client.scrape(self._backend, role, has_log=self._has_log)
             if not self._is_estimated or scrape is None or scrape.load.waiting is None:
                 return scrape
             longest = max(scrape.load.waiting, longest if scrape.load.running else 0)

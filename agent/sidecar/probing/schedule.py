@@ -18,6 +18,7 @@ from agent.engines.client import (
     KeyNeededError,
     NotHttpError,
     OtherServerError,
+    TooLargeError,
 )
 from agent.engines.command_line import performance_flags
 from agent.engines.dialect import Description
@@ -117,7 +118,9 @@ class ProbeSchedule:
             self._check_health(ended)
         is_asked = refreshes != self._result.refreshes and not self._result.warning
         if not (self._failures or self._impostor):
-            if self._result.description is None and self._now >= self._describe_due:
+            engine = self._result.description
+            # A router's models come and go.
+            if (engine is None or engine.role == "router") and self._now >= self._describe_due:
                 self._describe()
             is_due = self._now >= self._scrape_due or is_asked
             is_due |= self._queue.is_due(self._result.scrape, log_shows_work=log_shows_work)
@@ -232,13 +235,17 @@ class ProbeSchedule:
         is_blind = not self._settings.has_log and not self._result.sleeps_when_idle
         if log_shows_work or is_blind or not self._may_sleep:
             try:
-                scrape = self._queue.scrape(self._client)
+                engine = self._result.description
+                scrape = self._queue.scrape(self._client, engine.role if engine else None)
                 self._empty_scrapes = 0 if scrape else self._empty_scrapes + 1
                 self._update(
                     warning=None if scrape and self._result.description else self._result.warning
                 )
             except KeyNeededError as error:
                 delay = self._answer_refusal(error) - self._now
+            except TooLargeError as error:
+                self._update(warning=f"{error} The figures that come from it are unknown.")
+                delay = _SCRAPE_RETRY
             except EngineError as error:
                 hangs = isinstance(error, EngineHangsError)
         has_none = self._empty_scrapes >= _EMPTY_SCRAPES_THAT_COUNT

@@ -1,14 +1,15 @@
-"""llama.cpp's llama-server, with or without the time and level prefix."""
+"""llama.cpp's llama-server, in JSON, or in text with or without the time and level prefix."""
 
 import re
 from typing import ClassVar
 
 import msgspec
 
-from parsers.base import Parser
+from parsers.base import BrokenRecordError, Parser
 from parsers.common.flags import Flags
 from parsers.common.slots import Slots
 from parsers.effects import Level
+from parsers.engines.llamacpp.json_log import JSON_OPENING, plain_lines
 from parsers.engines.llamacpp.routine import skim_slots
 from parsers.events import Capacity, Certainty, Described, Embedded, Finished, Rejected, Stage
 from parsers.formats.blocks import Block
@@ -122,19 +123,29 @@ class LlamaCppParser(Parser):
     last_child: int | None = None
     unloading: list[str] = []
 
-    opening: ClassVar[str] = rf"(?:\[ *\d++\] |)(?:[\d.]++ |)(?:[DIWE] |)(?:{_SIGNATURES})"
+    opening: ClassVar[str] = (
+        rf"(?:\[ *\d++\] |)(?:[\d.]++ |)(?:[DIWE] |)(?:{_SIGNATURES}|{re.escape(JSON_OPENING)})"
+    )
 
     @staticmethod
     def is_signature(line: str) -> bool:
-        return _SIGNATURE.match(_split_prefix(_split_child(line)[1])[2]) is not None
+        try:
+            lines = plain_lines(_split_child(line)[1])
+        except BrokenRecordError:
+            return False
+        return any(_SIGNATURE.match(_split_prefix(text)[2]) for text in lines)
 
     @staticmethod
     def matches_format(line: str) -> bool:
         _, level, text = _split_prefix(_split_child(line)[1])
-        return level is not None or _SHAPE.match(text) is not None
+        return level is not None or text.startswith(JSON_OPENING) or _SHAPE.match(text) is not None
 
     def feed(self, line: str, life: Lifecycle) -> None:
         child, line = _split_child(line)
+        for text in plain_lines(line):
+            self._feed_plain(text, child, life)
+
+    def _feed_plain(self, line: str, child: int | None, life: Lifecycle) -> None:
         time, level, text = _split_prefix(line)
         if level == "D":  # holds prompts and answers
             if not text.startswith(_UNTERMINATED):

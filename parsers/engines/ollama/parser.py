@@ -72,6 +72,8 @@ _LOAD_FAILED = (
     "failed to create server",
     "failed to load model metadata",
 )
+# llama-server load failed; reducing automatic context and retrying once
+_LOAD_IS_RETRIED = regex(r"llama-server load failed; .{1,80} retrying once")
 _RUNNER_DIED = regex(r"llama(?: runner|-server) (?:process no longer running|terminated)$")
 _REQUEST_FAILED = ("post predict", "llama-server completion error", "llama-server chat error")
 # Post "http://127.0.0.1:40111/completion": EOF
@@ -209,6 +211,9 @@ class OllamaParser(Parser):
             life.writers.begin_load(is_alone=True)
         elif message.endswith("evicting a model to make space") and self.loading_model:
             self._give_up_load(life)  # it begins again once a busy model has finished
+        elif _LOAD_IS_RETRIED.match(message) and self.load_failed_by:
+            self.load_failed_by = None
+            life.tries_again(self.now)
         elif message in _LOAD_FAILED:
             self._load_failed(message, _attribute(rest, "error"), life)
         elif message in _REQUEST_FAILED and _ABANDONED in rest:

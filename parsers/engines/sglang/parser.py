@@ -1,11 +1,14 @@
 """SGLang, 0.4 to 1.0: its main log, its request log and its request-metrics files."""
 
+import re
+import zlib
 from typing import ClassVar
 
 import msgspec
 
 from parsers.base import BrokenRecordError, Parser
 from parsers.common.parallel import total_load
+from parsers.common.tally import RecentIds
 from parsers.engines.sglang.records import Record, read_record
 from parsers.engines.sglang.requests import RequestCounter, is_request_json, is_request_record
 from parsers.engines.sglang.startup import RECORD_FLAGS, SUMMARY, Startup
@@ -35,6 +38,11 @@ _USAGE = regex(r"token usage: (\d(?:\.\d{1,9})?)")
 _RATE = regex(r"gen throughput \(token/s\): (\d{1,12}(?:\.\d{1,9})?)")
 # KV cache pool is full. Retract requests. #retracted_reqs: 2, ...   The first says "out of memory", and is not.
 _RETRACTED = ("Decode out of memory happened", "KV cache pool is full")
+# Decode transfer failed for request rank=0 decode_req.req.rid='0c7d' decode_req.req.bootstrap_room=44 with exception ...
+_TRANSFER_FAILED = regex(
+    r"(?P<words>(?:Prefill|Decode) (?:transfer|bootstrap|handshake) failed for request)"
+    r" rank=(?P<rank>\d{1,4}) (?P<request>\S{0,300}(?: \S{0,100})?)"
+)
 # [http_server] Error: The input (9000 tokens) is longer than the model's context length
 # These quote a client's text, with its line breaks.
 _ABOUT_A_REQUEST = (
@@ -77,6 +85,7 @@ class SglangParser(Parser):
     startup: Startup = msgspec.field(default_factory=Startup)
     requests: RequestCounter = msgspec.field(default_factory=RequestCounter)
     streams: RefusedStreams = msgspec.field(default_factory=RefusedStreams)
+    failed_transfers: RecentIds = msgspec.field(default_factory=RecentIds)
     warm_up_answered: bool = False
     load_by_replica: dict[int, Load] = {}
     # Every rank of a replica prints a retraction, so only the first to do so is listened to.
@@ -124,6 +133,8 @@ class SglangParser(Parser):
                 self._bare(record, life)
         else:
             self.stamp, self.in_client_text = record.stamp, False
+            if self.requests.transfers.unconfirmed:
+                self.requests.transfers.expire(record.time)
             if message.startswith(_BATCH):
                 self._batch(record, life)
             elif access := read_access(message):
@@ -133,7 +144,11 @@ class SglangParser(Parser):
 
     def skim(self, block: Block, life: Lifecycle) -> None:
         """Lines are only counted, except the last few, which leave the load and the time."""
-        if self.streams.may_be_probe or not (rows := block.take(_ROUTINE)):
+        if (
+            self.streams.may_be_probe
+            or self.requests.transfers.is_open
+            or not (rows := block.take(_ROUTINE))
+        ):
             return
         last_rows, successes = [rows.pop()], 0
         has_last_success, decoding = False, set[str]()
@@ -227,6 +242,8 @@ class SglangParser(Parser):
             if self.retraction_speakers.setdefault(record.tag("DP"), record.tags) == record.tags:
                 count = _RETRACTIONS.search(message)
                 life.emit(Preempted(int(count[1]) if count else 1))
+        elif transfer := _TRANSFER_FAILED.match(message):
+            self._transfer_failed(transfer, record, life)
         elif self._may_be_a_request(life) and message.startswith(_ABOUT_A_REQUEST):
             self.in_client_text = True
             if message.startswith("Error in request") and life.is_serving:
@@ -236,6 +253,16 @@ class SglangParser(Parser):
             life.state.crashes.end_messages()
             for line in message.split("\n"):
                 life.read(line, record.time)
+
+    def _transfer_failed(self, line: re.Match[str], record: Record, life: Lifecycle) -> None:
+        """Each rank may log it. The client chooses the request's id, so only a checksum is kept."""
+        if life.phase == "unknown":
+            self._implied_ready(record, life)
+        self.in_client_text = True
+        request = str(zlib.crc32(line["request"].encode(errors="replace")))
+        if life.is_serving and self.failed_transfers.is_new(request, line["rank"]):
+            life.read(line["words"], record.time)
+            life.events += self.requests.read_failed_transfer(record.time)
 
     def _may_be_a_request(self, life: Lifecycle) -> bool:
         return life.phase != "loading" or self.startup.warming_up
@@ -256,6 +283,10 @@ class SglangParser(Parser):
     def _start(self, record: Record, args_start: int, life: Lifecycle) -> None:
         self.reset("requests", "stamp")
         life.banner("args", record.time)
+        # The log has no version, but its arguments show which flags this one has.
+        has_new_flags = "disable_decode_cuda_graph" in record.message
+        is_before_1_0 = record.message.startswith("server_args=ServerArgs(") and not has_new_flags
+        life.state.version = "0" if is_before_1_0 else "1.0"
         life.emit(self.startup.read_args(record.message, args_start))
         life.read_settings(self.startup.flags.values)
         given = [self.startup.flags.values.get(flag) for flag in RECORD_FLAGS]

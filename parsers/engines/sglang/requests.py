@@ -8,7 +8,17 @@ import msgspec
 from parsers.base import BrokenRecordError
 from parsers.common.figures import plausible, time_per_output_token, whole
 from parsers.common.tally import Tally
-from parsers.events import Accepted, Described, Embedded, Event, Finished, Rejected, Successes
+from parsers.engines.sglang.transfers import FailedTransfers
+from parsers.events import (
+    Accepted,
+    Described,
+    Embedded,
+    Event,
+    Finished,
+    Refused,
+    Rejected,
+    Successes,
+)
 from parsers.formats.access import Access, kind_of_status
 from parsers.formats.debug_text import find_fields, read_fields
 from parsers.formats.json_text import JsonReader
@@ -95,6 +105,9 @@ class RequestCounter(msgspec.Struct, omit_defaults=True):
     # Counted from access lines before their records were read.
     without_figures: int = 0
     tally: Tally = msgspec.field(default_factory=Tally)
+    transfers: FailedTransfers = msgspec.field(default_factory=FailedTransfers)
+    # Those that access lines have counted.
+    successes: int = 0
 
     def start(self, *, plain: bool) -> None:
         self.plain = plain
@@ -106,19 +119,35 @@ class RequestCounter(msgspec.Struct, omit_defaults=True):
             yield access.sleep
         outcome = access.outcome(serving=serving)
         if isinstance(outcome, Rejected):
-            if self.tally.is_new(outcome.kind, "access"):
+            if not self.tally.is_new(outcome.kind, "access"):
+                return
+            if outcome.kind != "server_error" or not self.transfers.confirm():
                 yield outcome
+            elif not (self.has_records or self.transfers.settle()):
+                yield from self.read_successes(1)  # the one that was taken back was another's
         elif isinstance(outcome, Embedded):
             yield outcome
-        elif outcome and not self.has_records:
+        elif outcome and not (self.has_records or self.transfers.settle()):
             self.without_figures += not self.plain
+            self.successes += 1
             yield outcome
 
     def read_successes(self, count: int) -> Iterator[Event]:
         """As `read_access` would read so many successful generations."""
         if not self.has_records:
             self.without_figures += 0 if self.plain else count
+            self.successes += count
             yield Successes(count)
+
+    def read_failed_transfer(self, time: float | None) -> Iterator[Event]:
+        self.transfers.add(time)
+        if self.has_records:
+            return
+        if self.successes:
+            self.successes -= 1
+            yield Refused(1, kind=None)
+        else:
+            self.transfers.owed += 1
 
     def read_error(self) -> Iterator[Event]:
         """An exception in a request, which its 500 may tell of too."""
@@ -194,7 +223,9 @@ class RequestCounter(msgspec.Struct, omit_defaults=True):
         elif (status := whole(reason.status_code)) is None or status < 400:
             yield Rejected("cancelled")
         elif streamed or self.tally.is_new(kind_of_status(status), "record"):
-            yield Rejected(kind_of_status(status))
+            is_counted = kind_of_status(status) == "server_error" and self.transfers.confirm()
+            if not is_counted:
+                yield Rejected(kind_of_status(status))
 
     def _finished(self, meta: _Meta) -> Finished:
         tokens, e2e = whole(meta.completion_tokens), plausible(meta.e2e_latency)

@@ -20,11 +20,13 @@ _SETTINGS = frozenset(
         "tp_size",
         "pp_size",
         "dp_size",
+        "attn_dp_size",
         "enable_dp_attention",
         "mem_fraction_static",
         "attention_backend",
         "speculative_algorithm",
         "disable_cuda_graph",
+        "disable_decode_cuda_graph",
     }
 )
 RECORD_FLAGS = ("log_requests", "export_metrics_to_file", "enable_request_time_stats_logging")
@@ -33,7 +35,9 @@ _ALLOWED = _SETTINGS | {
     "model_path",
     "served_model_name",
     "cpu_offload_gb",
+    "cuda_graph_backend_decode",
     "device",
+    "disaggregation_mode",
     "log_level_http",
     "port",
     "nnodes",
@@ -104,7 +108,8 @@ class Startup(msgspec.Struct, omit_defaults=True):
     @property
     def has_one_scheduler(self) -> bool:
         """Then every request's prefill is in this log."""
-        return self.flags.count("dp_size") == 1
+        is_whole = self.flags.text("disaggregation_mode") not in ("prefill", "decode")
+        return is_whole and self.flags.count("dp_size") == 1 and self._size("attn_dp_size") == 1
 
     def cache_figures(self) -> dict[str, int]:
         """For the advice rules: a pool that is smaller than the context limits every request."""
@@ -126,7 +131,14 @@ class Startup(msgspec.Struct, omit_defaults=True):
     @property
     def _dp_attention(self) -> bool:
         """Its replicas are groups within the tensor-parallel ranks, not further ranks."""
-        return self.flags.values.get("enable_dp_attention") is True
+        return (
+            self.flags.values.get("enable_dp_attention") is True or self._size("attn_dp_size") > 1
+        )
+
+    @property
+    def _attention_groups(self) -> int:
+        """Before 1.0, --dp-size gave their number."""
+        return max(self._size("attn_dp_size"), self._size("dp_size")) if self._dp_attention else 0
 
     def _rank(self, record: Record) -> int:
         replica = 0 if self._dp_attention else record.tag("DP")
@@ -150,7 +162,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
         def total(name: str) -> int | None:
             # With DP attention only one replica prints its figures, and each has as much.
             counts = known(name)
-            silent = max(0, self._size("dp_size") - len(counts)) if self._dp_attention else 0
+            silent = max(0, self._attention_groups - len(counts))
             return sum(counts) + silent * min(counts) if counts else None
 
         return Capacity(

@@ -33,7 +33,17 @@ _BANNER = regex(
     rf"|(?P<workers>Launching vLLM \(v(?P<launched>{_VERSION})\) headless multiproc executor)"
 )
 # Engine 000: Avg prompt throughput: 803.6 tokens/s, Avg generation throughput: 44.1 tokens/s, ...
-_STATS = regex(r"(?:Engine (\d{1,4}): |\d+ Engines Aggregated: )?Avg prompt throughput: ")
+# Avg prompt tput: 3.9 toks/s, Avg generation tput: 3.2 toks/s, Reqs Running: 0, Waiting: 0, GPU KV cache used: 0.0%
+_STATS = regex(r"(?:Engine (\d{1,4}): |\d+ Engines Aggregated: )?Avg prompt (?:throughput|tput): ")
+# The Rust frontend's words for the same figures.
+_RUST_STATS = {
+    "Avg generation tput": "Avg generation throughput",
+    "Reqs Running": "Running",
+    "GPU KV cache used": "GPU KV cache usage",
+}
+# OpenAI server is ready to accept requests bind_address=0.0.0.0:8000 model=acme/chat
+# Earlier versions say only this:   starting OpenAI server bind_address=0.0.0.0:8000 model=acme/chat
+_RUST_READY = ("OpenAI server is ready to accept requests", "starting OpenAI server")
 _STAT = regex(r"([A-Z][A-Za-z ]{1,40}): (\d{1,12}(?:\.\d+)?)")
 # Records that can hold a request's text, which may imitate anything.
 _PRIVATE = regex(
@@ -58,7 +68,7 @@ _STOPPING = regex(
     r"|Shutting down(?: FastAPI HTTP server)?\.?$|Finished server process"
 )
 # Other engines import vLLM's modules, so its header alone proves nothing.
-_OWN_PROCESSES = ("APIServer", "ApiServer", "EngineCore", "VllmWorker", "Worker_")
+_OWN_PROCESSES = ("APIServer", "ApiServer", "EngineCore", "VllmWorker", "Worker_", "RustFrontend")
 _OWN_MESSAGE = regex(r"\[BI100 |Starting vLLM|EngineCore |GPU KV cache size: |# GPU blocks: ")
 # usage: vllm serve [model_tag] [options]
 _USAGE = regex(r"(?:usage: )?vllm(?: serve)?(?:: error: | \[)|api_server\.py: error: ")
@@ -186,8 +196,12 @@ class VllmParser(Parser):
             self._banner(record, banner, life)
             return  # the arguments hold keys
         elif message.startswith("Application startup complete"):
-            if not self.startup.flags.values.get("disable_uvicorn_access_log"):
-                life.emit(Described(counts=_COUNTS))
+            is_quiet = self.startup.flags.values.get("disable_uvicorn_access_log") is True
+            life.emit(Described(logs_requests=False) if is_quiet else Described(counts=_COUNTS))
+            life.ready(now)
+        elif message.startswith(_RUST_READY):
+            self._starting_up(record, life)
+            life.emit(Described(logs_requests=False))
             life.ready(now)
         elif _STOPPING.match(message):
             life.stop()
@@ -234,6 +248,7 @@ class VllmParser(Parser):
             self.startup.headless = "engines" if banner["headless"] else "workers"
         if version := banner["version"] or banner["built"] or banner["launched"]:
             self.startup.flags.update({"version": version})
+            life.state.version = version
             life.emit(Described(engine_version=version))
         if banner["args"] or is_engine:
             life.events += self.startup.read_config(record.message, banner.end())
@@ -241,7 +256,10 @@ class VllmParser(Parser):
 
     def _load(self, replica: int, message: str) -> Load:
         # Fields come and go between versions, so they are read by name.
-        stats = {name: float(value) for name, value in _STAT.findall(message[:2000])}
+        stats = {
+            _RUST_STATS.get(name, name): float(value)
+            for name, value in _STAT.findall(message[:2000])
+        }
         waiting = stats.get("Waiting", stats.get("Pending"))
         if waiting is not None:  # these wait for a grammar or a KV transfer, not for room
             waiting = max(0, waiting - stats.get("Deferred", 0))

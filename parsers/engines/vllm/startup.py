@@ -69,7 +69,9 @@ _FACTS = regex(
     # # GPU blocks: 18432, # CPU blocks: 4096
     r"|# \w+ blocks: (?P<blocks>\d{1,12})"
     # Starting vLLM API server 0 on http://0.0.0.0:8000
-    r"|(?:Starting vLLM (?:API )?server (?:\d+ )?on|Uvicorn running on) \S{1,300}:(?P<port>\d{1,5})"
+    # OpenAI server is ready to accept requests bind_address=0.0.0.0:8000
+    r"|(?:Starting vLLM (?:API )?server (?:\d+ )?on |Uvicorn running on |(?:starting )?OpenAI server[a-z ]{0,40} bind_address=)"
+    r"\S{1,300}:(?P<port>\d{1,5})"
 )
 # CPU KV cache size: 23,296 tokens, Maximum concurrency for 1,024 tokens per request: 22.75x
 _KV_SIZE = regex(r"[\w +]{1,20} KV cache size: (\d[\d,]{0,20}) tokens(?:, )?")
