@@ -1,7 +1,8 @@
 """What a release stored must open whole. The files in formats/ are never edited, only added to.
 
 They come from a real sidecar and server beside a simulated engine that was calibrated and then failed.
-Those in state-1-engines/ come from a real sidecar that had read part of a golden log.
+Those in state-1-engines/ and parser-state-2/ come from a real sidecar that had read part of a
+golden log.
 """
 
 import json
@@ -14,6 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from agent.control import overview
@@ -21,6 +23,7 @@ from agent.control.alerting import alerts, outbox
 from agent.control.api.openapi import document
 from agent.control.storage import commands, history, silences, tokens, workers
 from agent.control.storage.database import open_database
+from agent.sidecar.checkpoint import StateFile
 from tests.support.logs import CORPUS, append, lines_of, status_of, tgi_start, tgi_success
 from tests.support.programs import Sidecar
 
@@ -62,7 +65,7 @@ def test_state_of_format_1(programs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "dump", sorted(FORMATS.glob("state-1-engines/*.sql")), ids=lambda p: p.stem
+    "dump", sorted(FORMATS.glob("*/*.sql")), ids=lambda dump: f"{dump.parent.name}/{dump.stem}"
 )
 def test_each_engine_s_state_goes_on_as_if_the_log_were_read_whole(programs, tmp_path, dump):
     golden = CORPUS / re.search(r"corpus/(\S+)", dump.read_text())[1]
@@ -89,6 +92,59 @@ def test_each_engine_s_state_goes_on_as_if_the_log_were_read_whole(programs, tmp
     for total in ("finished", "prompt_tokens", "output_tokens"):
         assert status["requests"][total] == whole["requests"][total]
     assert (status["id"], "dropped" in sidecar.stderr) == ("sample", False)
+
+
+def test_a_state_with_a_baseline_and_a_traffic_model(tmp_path):
+    restore("state-1-with-traffic.sql", tmp_path / "state.db")
+    stored = StateFile(tmp_path).load()
+    checkpoint = stored.checkpoint
+    requests = checkpoint.engine.requests
+    assert (requests.finished, requests.output_tokens, requests.calibration) == (357, 10113, 74)
+    (body,) = (
+        sqlite3.connect(tmp_path / "state.db").execute("SELECT body FROM checkpoint").fetchone()
+    )
+    written = json.loads(body)
+    assert checkpoint.baseline.traffic.finished == written["baseline"]["newer"]["finished"] > 0
+    assert (
+        msgspec.json.decode(msgspec.json.encode(checkpoint.traffic_fit)) == written["traffic_fit"]
+    )
+    assert len(stored.calibrations) == 1
+
+
+def test_a_state_with_traffic_goes_on(programs, tmp_path):
+    log = shutil.copy(FORMATS / "state-1-with-traffic.log", tmp_path / "engine.log")
+    restore("state-1-with-traffic.sql", tmp_path / "state/state.db", log)
+    sidecar = programs.sidecar("--log", log)
+    status = sidecar.until_health("failed")
+    assert (status["requests"]["finished"], status["failure"]["kind"]) == (357, "oom")
+    assert status["calibration"]["sustained"]["output_tokens_per_second"] == 1103.78
+    assert "dropped" not in sidecar.stderr
+
+
+def test_saved_results_of_release_0_1_0(programs):
+    calibration, bench, status = (
+        str(FORMATS / f"{name}-0.1.0.json") for name in ("calibrate", "bench", "status")
+    )
+    workload = ("--input-tokens", 200, "--output-tokens", 50, "--rate", 100)
+    for saved, rate in ((calibration, 13.68), (status, 22.92)):
+        planned = json.loads(programs.run("plan", saved, *workload, "--json").stdout)
+        assert planned["requests_per_second_per_worker"] == rate
+    for saved in (calibration, bench):
+        assert "No regression" in programs.run("compare", saved, saved).stdout
+
+
+def test_a_server_s_database_of_revision_0005(tmp_path):
+    restore("server-0005.sql", tmp_path / "server.db")
+    with open_database(str(tmp_path / "server.db")).begin() as connection:
+        (view,) = overview.in_service(connection, 0)
+        (worker,) = workers.whole(connection, [view])
+        assert (worker.status.requests.finished, worker.status.failure.kind) == (357, "oom")
+        assert view.calibration.rate == 1103.78
+        assert [each.kind for each in history.incidents_of(connection, "sim-box", 9)] == ["oom"]
+        (alert,) = alerts.listed(connection)
+        assert (alert.trouble.kind, alert.told) == ("oom", True)
+        webhook, due = connection.exec_driver_sql("SELECT webhook, due FROM deliveries").one()
+        assert outbox.claim(connection, webhook, due).notice.groups[0].workers == ["sim-box"]
 
 
 def test_a_server_s_database_of_revision_0001(programs, tmp_path):
