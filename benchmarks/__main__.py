@@ -4,7 +4,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import capacity, fleet, footprint, knees, many_engines, peers, recent_means, speed
+from benchmarks import (
+    capacity,
+    fleet,
+    footprint,
+    knees,
+    many_engines,
+    outages,
+    peers,
+    recent_means,
+    speed,
+)
 
 _PARTS = {
     "speed": speed.measure,
@@ -14,6 +24,7 @@ _PARTS = {
     "knees": knees.measure,
     "capacity": capacity.measure,
     "recent-means": recent_means.measure,
+    "outages": outages.measure,
     "fleet": fleet.measure,
 }
 

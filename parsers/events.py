@@ -155,10 +155,6 @@ class Finished(_Event):
     repeat: bool = False
     # In microseconds, how long it waited between the queue and the start of `ttft` and `e2e`.
     delay: int = 0
-    # In microseconds, an estimate of the waits for a step's end that it had or caused.
-    held_up: int = 0
-    # In microseconds, an estimate of how long it waited before the engine listed it as waiting.
-    unlisted: int = 0
 
 
 class Successes(_Event):
@@ -170,18 +166,27 @@ class Successes(_Event):
     output_tokens: int | None = None
     cached_tokens: int | None = None
     delay: int = 0
-    held_up: int = 0
-    unlisted: int = 0
 
 
 class Embedded(_Event):
     """An embedding, rerank or scoring request succeeded."""
+
+    prompt_tokens: int | None = None
+    e2e: float | None = None
+    # Another event has counted the request; these are more of its figures.
+    repeat: bool = False
 
 
 class Rejected(_Event):
     """One request failed and the engine is none the worse. No text: it may be the client's."""
 
     kind: ErrorKind
+    # It was cancelled before it began to run, so it may also have been a probe.
+    never_ran: bool = False
+
+
+class AlsoFailed(_Event):
+    """One more request failed through a fault that `Error` has counted, as in a failed batch."""
 
 
 class Preempted(_Event):
@@ -245,6 +250,7 @@ Event = (
     | Successes
     | Embedded
     | Rejected
+    | AlsoFailed
     | Preempted
     | Slept
     | Refused

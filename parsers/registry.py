@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from parsers.base import Parser
 from parsers.engines.a1111.parser import A1111Parser
+from parsers.engines.generic.openai import OpenAiParser
 from parsers.engines.generic.parser import GenericParser
 from parsers.engines.llamacpp.parser import LlamaCppParser
 from parsers.engines.mlc_llm.parser import MlcLlmParser
@@ -17,7 +18,8 @@ from parsers.engines.tgi.parser import TgiParser
 from parsers.engines.vllm.parser import VllmParser
 from parsers.patterns import regex
 
-GENERIC = "generic"
+GENERIC, OPENAI = "generic", "openai"
+_OF_TOKENS = ("ttft", "tpot")
 
 
 class Backend(NamedTuple):
@@ -37,6 +39,14 @@ class Backend(NamedTuple):
     is_library: bool = False
     # Its logged times begin when a request gets a slot.
     times_omit_queue: bool = False
+    # It sends a stream's header, and logs its 200, before there is any token.
+    opens_streams_early: bool = False
+    # It can compute one request for minutes with no sign of it, while others wait their turn.
+    works_in_silence: bool = False
+    # The latencies that neither its log nor its metrics ever give.
+    never_times: tuple[str, ...] = ()
+    # Its log has no latency, whatever its flags.
+    times_only_in_metrics: bool = False
 
     @property
     def package(self) -> str:
@@ -45,13 +55,26 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "tgi": Backend("TGI", TgiParser, ("text-generation-launcher",)),
-    "vllm": Backend("vLLM", VllmParser, ("vllm",), is_library=True),
-    "sglang": Backend("SGLang", SglangParser, ("sglang",), logs_going_idle=False),
+    "tgi": Backend("TGI", TgiParser, ("text-generation-launcher",), never_times=_OF_TOKENS),
+    "vllm": Backend(
+        "vLLM",
+        VllmParser,
+        ("vllm",),
+        is_library=True,
+        times_only_in_metrics=True,
+        opens_streams_early=True,
+    ),
+    "sglang": Backend(
+        "SGLang", SglangParser, ("sglang",), logs_going_idle=False, opens_streams_early=True
+    ),
     "rtp-llm": Backend("RTP-LLM", RtpLlmParser, ("rtp_llm", "maga_transformer")),
-    "mlc-llm": Backend("MLC LLM", MlcLlmParser, ("mlc_llm",)),
+    "mlc-llm": Backend("MLC LLM", MlcLlmParser, ("mlc_llm",), opens_streams_early=True),
     "llamacpp": Backend(
-        "llama.cpp", LlamaCppParser, ("llama-server", "llama"), times_omit_queue=True
+        "llama.cpp",
+        LlamaCppParser,
+        ("llama-server", "llama"),
+        times_omit_queue=True,
+        works_in_silence=True,
     ),
     "ollama": Backend(
         "Ollama",
@@ -60,11 +83,27 @@ BACKENDS = {
         calibrates_by_default=False,
         logs_its_stop=False,
         embeds=("llamacpp",),
+        works_in_silence=True,
     ),
     "ooba": Backend(
-        "text-generation-webui", OobaParser, calibrates_by_default=False, embeds=("llamacpp",)
+        "text-generation-webui",
+        OobaParser,
+        calibrates_by_default=False,
+        embeds=("llamacpp",),
+        opens_streams_early=True,
+        works_in_silence=True,
     ),
-    "a1111": Backend("Stable Diffusion web UI", A1111Parser, calibrates_by_default=False),
+    "a1111": Backend(
+        "Stable Diffusion web UI", A1111Parser, calibrates_by_default=False, works_in_silence=True
+    ),
+    OPENAI: Backend(
+        "OpenAI-compatible server",
+        OpenAiParser,
+        calibrates_by_default=False,
+        logs_its_stop=False,
+        opens_streams_early=True,
+        never_times=_OF_TOKENS,
+    ),
     GENERIC: Backend(
         "Unknown program", GenericParser, calibrates_by_default=False, logs_its_stop=False
     ),

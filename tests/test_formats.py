@@ -54,6 +54,12 @@ def test_state_of_format_1(programs, tmp_path):
         "output_tokens": 21,
         "calibration": 6,
         "embeddings": None,
+        "arrivals": 7,
+        "failed": 0,
+        "abandoned": None,
+        "cancelled": 0,
+        "invalid": 0,
+        "open": None,
     }
     assert (status["errors"], status["lines"]["gaps"], status["latency"]["e2e"]["count"]) == (
         {"oom": 1},

@@ -11,7 +11,7 @@ from agent.core.engine_state import EngineState
 from agent.core.incidents import IncidentHistory
 from parsers.events import Error, Event, Finished
 from parsers.patterns import regex
-from parsers.registry import BACKENDS, GENERIC, detect
+from parsers.registry import BACKENDS, GENERIC, OPENAI, detect
 
 # For each engine, those that embed it, as Ollama embeds llama.cpp.
 _HOSTS = {name: [host for host, row in BACKENDS.items() if name in row.embeds] for name in BACKENDS}
@@ -19,6 +19,8 @@ _HOSTS = {name: [host for host, row in BACKENDS.items() if name in row.embeds] f
 UNSETTLED = ("unknown", "failed", "stopped")
 _MAY_BE_FAULT = regex(r'Traceback |File "')
 _MAX_BACKLOG, _MAX_BACKLOG_LINE = 200, 16 * 1024
+# Most engines print ordinary access lines, so it takes this many to settle for "openai".
+_ACCESS_LINES_FOR_OPENAI = 500
 
 
 class Detector:
@@ -37,6 +39,7 @@ class Detector:
         # The latest lines, with their numbers, that the candidates have yet to read.
         self._backlog: deque[tuple[str, int | None]] = deque()
         self._is_in_traceback = False
+        self._access_lines = 0
         self.reset()
 
     @property
@@ -46,6 +49,7 @@ class Detector:
     def reset(self) -> None:
         state, self.has_skipped = self._state, False
         self._backlog.clear()
+        self._access_lines = 0
         is_known = state.backend in BACKENDS and not state.is_presumed_generic
         names = [str(state.backend)] if is_known else BACKENDS
         self._candidates = {name: Candidate(name, self._rules_for) for name in names}
@@ -69,14 +73,25 @@ class Detector:
     def detect(self, text: str) -> None:
         """A log that was one engine's may go on as another's."""
         current = self.chosen.backend if self.chosen else None
-        if current is None or current == GENERIC or self._state.phase in UNSETTLED:
+        if current in (None, GENERIC, OPENAI) or self._state.phase in UNSETTLED:
             name = detect(text)
         else:
             # A log without its head can begin with the lines of the engine that its writer runs.
-            hosts = _HOSTS[current]
+            hosts = _HOSTS[str(current)]
             name = next((name for name in hosts if BACKENDS[name].parser.is_signature(text)), None)
-        if name not in (None, current, *(BACKENDS[current].embeds if current else ())):
+        if name == OPENAI:
+            self._access_lines += 1
+            if self._access_lines >= _ACCESS_LINES_FOR_OPENAI:
+                self.settle()
+        elif name not in (None, current, *(BACKENDS[current].embeds if current else ())):
             self.choose(str(name))
+
+    def settle(self) -> None:
+        """Takes a log whose access lines name no engine for an OpenAI-compatible server's."""
+        is_open = self.chosen is None or self.chosen.backend == GENERIC
+        # A program that has crashed serves nothing, and may have been any engine.
+        if self._access_lines and is_open and not self._state.is_presumed_generic:
+            self.choose(OPENAI)
 
     def choose(self, name: str) -> Candidate:
         chosen = self._candidates.get(name) or Candidate(name, self._rules_for)

@@ -31,6 +31,10 @@ class EngineRun(Facts, rename={"engine_version": "version"}):
     logged: set[str] = set()
     scraped: set[str] = set()
     baseline: Scrape | None = None
+    # The counters of its metrics, without the falls that a missing or reset series would cause.
+    counters: dict[str, float] = {}
+    # The queue as the connections show it.
+    witnessed_queue: int | None = None
     # Those on its command line that change its speed. None until that has been read.
     flags: dict[str, Setting] | None = None
     preemptions: int = 0
@@ -49,4 +53,6 @@ class EngineRun(Facts, rename={"engine_version": "version"}):
     def load(self) -> Load:
         """Logs give the load seldom, or not when idle, so a scrape comes first."""
         fresher = {name: v for name, v in asdict(self.scraped_load).items() if v is not None}
+        if self.witnessed_queue is not None:
+            fresher["waiting"] = self.witnessed_queue
         return msgspec.structs.replace(self.logged_load, **fresher)

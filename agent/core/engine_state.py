@@ -7,11 +7,13 @@ import msgspec
 from msgspec.structs import asdict, astuple, replace
 
 from agent.core import inputs
+from agent.core.account.ledger import Ledger
+from agent.core.account.outcomes import EMBEDDED, FINISHED, Outcomes
 from agent.core.engine_run import EngineRun
 from agent.core.engine_setup import describe_changes, setup_of
 from agent.core.fault_counter import FaultCounter
 from agent.core.histogram import Histogram
-from agent.core.scraped import CoarseHistogram, Scrape
+from agent.core.scraped import CoarseHistogram, Scrape, successes_in
 from agent.core.status import Failure, Fault, Latencies, Lines, Requests, Status
 from agent.core.timeline import Timeline
 from parsers import events
@@ -20,6 +22,15 @@ from parsers.registry import GENERIC
 
 Phase = Literal["unknown", "loading", "ready", "failed", "stopped"]
 STABLE_AFTER = 600.0
+_OF_SEVERAL_SOURCES = (
+    "calibration",
+    "arrivals",
+    "failed",
+    "abandoned",
+    "cancelled",
+    "invalid",
+    "open",
+)
 
 
 class EngineState(msgspec.Struct):
@@ -49,6 +60,10 @@ class EngineState(msgspec.Struct):
     logged_counts: dict[str, int] = {}
     # That of the latest earlier start that served.
     previous_setup: dict[str, Setting] = {}
+    # The start before this one had become ready, so becoming ready proves little.
+    previous_served: bool = False
+    ledger: Ledger = msgspec.field(default_factory=Ledger)
+    own_load: inputs.OwnLoad = msgspec.field(default_factory=inputs.OwnLoad)
 
     def apply(self, event: inputs.Input) -> None:
         if type(event) is events.Finished:  # most are, and a match is slow
@@ -66,8 +81,11 @@ class EngineState(msgspec.Struct):
             case events.Accepted():
                 run.accepted += event.count
             case events.Rejected():
-                run.ended += 1
+                run.ended += not event.never_ran
                 self.faults.count(event.kind)
+                self._count_logged(never_ran=event.never_ran)
+            case events.AlsoFailed():
+                self._count_logged(also_failed=1)
             case events.Preempted():
                 self.faults.count("overloaded")
                 self._count_logged(preemption_lines=1, preemptions=event.count)
@@ -76,11 +94,11 @@ class EngineState(msgspec.Struct):
             case events.Slept():
                 run.is_asleep = event.is_asleep
             case events.Embedded():
-                run.ended += 1
-                self.progress += 1
-                self.requests.embeddings = (self.requests.embeddings or 0) + 1
+                self._embedded(event)
             case events.Refused():
-                self.requests.finished = max(0, (self.requests.finished or 0) - event.count)
+                taken_back = min(event.count, self.requests.finished or 0)
+                self.requests.finished = (self.requests.finished or 0) - taken_back
+                self._count_logged(untimed=-taken_back)
                 if event.kind:
                     self.faults.count(event.kind, event.count)
             case events.Error():
@@ -125,9 +143,9 @@ class EngineState(msgspec.Struct):
                 if event.unknown_in_a_row is not None:
                     self.unknown_lines = event.unknown_in_a_row
             case inputs.Scraped():
-                if event.counts_requests and event.scrape and "finished" in event.scrape.counters:
-                    self._count_scraped_requests(round(event.scrape.counters["finished"]))
                 self._scraped(event.scrape)
+                if event.counts_requests and (successes := successes_in(run.counters)) is not None:
+                    self._count_scraped_requests(successes)
             case inputs.Attached():
                 run.capacity, run.process_began = event.capacity, event.process_began
             case inputs.Detected():
@@ -159,6 +177,20 @@ class EngineState(msgspec.Struct):
                 self.faults.stamp(event.time, historical=event.historical)
             case inputs.IncidentsReported():
                 self.faults.mark_reported()
+            case inputs.FaultDated():
+                self.faults.date(event.time)
+            case inputs.Recounted():
+                self.ledger.recount(event.logged, event.true, event.count)
+            case inputs.CountedAsOwn():
+                self.ledger.own.add(event.outcome, event.count)
+            case inputs.Witnessed():
+                self.ledger.witnessed, run.witnessed_queue = event, event.waiting
+            case inputs.OwnLoad():
+                self.own_load = event
+            case inputs.TotalsShown():
+                shown = self.shown_requests
+                self.most_finished = max(self.most_finished, shown.finished or 0)
+                self.ledger.most_arrivals = max(self.ledger.most_arrivals, shown.arrivals or 0)
 
     def _scraped(self, scrape: Scrape | None) -> None:
         """Takes from a scrape what the log has not supplied."""
@@ -168,22 +200,41 @@ class EngineState(msgspec.Struct):
             return
         if scrape.is_asleep not in (None, run.metrics_show_sleep):
             run.is_asleep = run.metrics_show_sleep = bool(scrape.is_asleep)
-        if "preemptions" in scrape.counters:  # logs show only some of them
-            run.scraped.add("preemptions")
-            self._set_preemptions(round(scrape.counters["preemptions"]))
-        if not (totals := scrape.totals()):
-            return
-        before = run.baseline if run.baseline and scrape.follows(run.baseline) else Scrape()
-        run.scraped |= {name for name, total in totals.items() if total} - run.logged
+        before = run.baseline or Scrape()
         gain = scrape.since(before)
+        for name, total in scrape.counters.items():
+            is_known = name in run.counters
+            run.counters[name] = run.counters[name] + gain.counters[name] if is_known else total
+        if "preemptions" in run.counters:  # logs show only some of them
+            run.scraped.add("preemptions")
+            self._set_preemptions(round(run.counters["preemptions"]))
+        run.scraped |= {name for name, total in scrape.totals().items() if total} - run.logged
+        is_own = self.own_load.explains(gain)
         for name in gain.tokens.keys() - run.logged:
-            setattr(self.requests, name, (getattr(self.requests, name) or 0) + gain.tokens[name])
-        for name in run.scraped & gain.histograms.keys():
+            total = getattr(self.requests, name) or 0
+            setattr(self.requests, name, total if is_own else total + gain.tokens[name])
+        for name in () if is_own else run.scraped & gain.histograms.keys():
             self.scraped_histograms.setdefault(name, CoarseHistogram()).add(gain.histograms[name])
-        # A series that one scrape lacks must not count again when it returns.
-        run.baseline = Scrape(
-            tokens=before.tokens | scrape.tokens, histograms=before.histograms | scrape.histograms
-        )
+        run.baseline = scrape.remembering(before)
+
+    @property
+    def logged_outcomes(self) -> Outcomes:
+        """Every request that has ended, as the engine tells it."""
+        outcomes = Outcomes(self.faults.of_requests)
+        outcomes.add(FINISHED, self.requests.finished or 0)
+        outcomes.add(EMBEDDED, self.requests.embeddings or 0)
+        outcomes.add("server_error", self.logged_counts.get("also_failed", 0))
+        # A logged preemption is among the errors, but its request goes on.
+        outcomes.add("overloaded", -self.logged_counts.get("preemption_lines", 0))
+        return outcomes
+
+    @property
+    def clients_outcomes(self) -> Outcomes:
+        return self.ledger.of_clients(self.logged_outcomes)
+
+    @property
+    def shown_requests(self) -> Requests:
+        return self.ledger.complete(self.requests, self.logged_outcomes)
 
     @property
     def failure(self) -> Failure | None:
@@ -211,7 +262,7 @@ class EngineState(msgspec.Struct):
             startup=run.timeline.startup,
             capacity=run.capacity,
             load=run.load,
-            requests=self.requests,
+            requests=self.shown_requests,
             latency=Latencies(**latencies),
             errors=self.faults.totals,
             failure=self.failure,
@@ -224,18 +275,21 @@ class EngineState(msgspec.Struct):
         )
 
     def sources(self, status: Status) -> dict[str, str | None]:
-        """Whether each figure is from the log or from the engine's metrics; None if unknown."""
+        """Where each figure is from: the log, the engine's metrics or its connections."""
         run = self.run
         scraped = {name for name, value in asdict(run.scraped_load).items() if value is not None}
         scraped |= run.scraped & {"finished"}
         if not self.lines.read:
             scraped |= set(Capacity.__struct_fields__)
         scraped |= run.baseline.totals().keys() - run.logged if run.baseline else set()
+        found = dict.fromkeys(scraped, "metrics")
+        if run.witnessed_queue is not None:
+            found["waiting"] = "connections"
         return {
-            f"{group}.{name}": None if value is None else "metrics" if name in scraped else "log"
+            f"{group}.{name}": None if value is None else found.get(name, "log")
             for group in ("capacity", "load", "requests", "latency")
             for name, value in asdict(getattr(status, group)).items()
-            if name != "calibration"
+            if name not in _OF_SEVERAL_SOURCES
         }
 
     def _restart_changes(self) -> list[str]:
@@ -258,7 +312,12 @@ class EngineState(msgspec.Struct):
 
     def _add_successes(self, successes: events.Successes) -> None:
         self._count_finished(successes.count)
-        self.progress += len(successes.latencies.get("e2e", ()))
+        timed = len(successes.latencies.get("e2e", ()))
+        self.progress += timed
+        if timed < successes.count:
+            self._count_logged(untimed=successes.count - timed)
+        if self.own_load.is_behind(successes):
+            return
         self._add_sums(successes)
         for name, values in successes.latencies.items():
             if values:
@@ -268,10 +327,26 @@ class EngineState(msgspec.Struct):
         self._count_finished(0 if event.repeat else 1)
         # Without figures it is an access line, which a stream has at its start.
         self.progress += event.e2e is not None
+        if event.e2e is None and not event.repeat:
+            self._count_logged(untimed=1)
+        if self.own_load.is_behind(event):
+            return
         self._add_sums(event)
         for name in Latencies.__struct_fields__:
             if (seconds := getattr(event, name)) is not None:
                 self._add_latencies(name, (seconds,))
+
+    def _embedded(self, event: events.Embedded) -> None:
+        self.progress += 1
+        if not event.repeat:
+            self.run.ended += 1
+            self.requests.embeddings = (self.requests.embeddings or 0) + 1
+        if self.own_load.is_behind(event):
+            return
+        if event.prompt_tokens is not None:
+            self._add_tokens("prompt_tokens", event.prompt_tokens)
+        if event.e2e is not None:
+            self._add_latencies("e2e", (event.e2e,))
 
     def _add_sums(self, event: events.Finished | events.Successes) -> None:
         if event.prompt_tokens is not None:
@@ -280,13 +355,12 @@ class EngineState(msgspec.Struct):
             self._add_tokens("output_tokens", event.output_tokens)
         if event.cached_tokens is not None:
             self._count_logged(cached_tokens=event.cached_tokens)
-        if event.delay or event.held_up or event.unlisted:
-            self._count_logged(delay=event.delay, held_up=event.held_up, unlisted=event.unlisted)
+        if event.delay:
+            self._count_logged(delay=event.delay)
 
     def _count_finished(self, count: int) -> None:
         self.run.ended += count
         self.requests.finished = (self.requests.finished or 0) + count
-        self.most_finished = max(self.most_finished, self.requests.finished)
         if self.faults.current is not None and self.phase == "ready":
             self.faults.settle()  # the engine has survived it
 
@@ -323,6 +397,7 @@ class EngineState(msgspec.Struct):
             died_loading = self.phase == "loading" and not self.run.served
             ended_badly = self.phase == "failed" or died_loading
             self.bad_starts = self.failures_in_a_row + died_loading if ended_badly else 0
+            self.previous_served = self.run.served
         self.faults.close()
         if self.run.served:
             self.previous_setup = setup_of(self.run)
@@ -356,4 +431,4 @@ class EngineState(msgspec.Struct):
         run = self.run
         self.phase = phase
         run.timeline.end_stage(None)
-        run.logged_load, run.scraped_load = Load(), Load()
+        run.logged_load, run.scraped_load, run.witnessed_queue = Load(), Load(), None

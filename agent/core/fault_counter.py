@@ -1,5 +1,7 @@
 """Counts faults as incidents, however many lines each one takes."""
 
+from collections import Counter
+
 import msgspec
 from msgspec.structs import replace
 
@@ -7,6 +9,7 @@ from agent.core.incidents import describe
 from agent.core.report import Incident
 from parsers.events import Certainty, Error
 
+_KINDS_OF_REQUESTS = ("server_error", "timeout", "overloaded", "invalid_request", "cancelled")
 _UNREPORTED = 50
 _REPEATED_MESSAGES = 16
 _MAX_OUTSIDE_EVIDENCE, _MAX_EVIDENCE = 4, 16
@@ -32,6 +35,10 @@ class FaultCounter(msgspec.Struct):
     reported_through: int = 0
     # The latest faults that the engine survived, by message, for their repeats to join.
     survived: dict[str, Incident] = {}
+    # The settled faults that the engine survived, by kind.
+    nonfatal: dict[str, int] = {}
+    # The log's own dates for incidents that have no time yet, by number.
+    dates: dict[int, float] = {}
 
     @property
     def totals(self) -> dict[str, int]:
@@ -40,6 +47,15 @@ class FaultCounter(msgspec.Struct):
             kind = self.current.incident.kind
             totals[kind] = totals.get(kind, 0) + 1
         return totals
+
+    @property
+    def of_requests(self) -> dict[str, int]:
+        """The errors that were one request's. The other kinds mostly end the engine."""
+        errors = {kind: n for kind, n in self.totals.items() if kind in _KINDS_OF_REQUESTS}
+        survived = Counter(self.nonfatal)
+        if self.current and not (self.current.settled or self.current.incident.fatal):
+            survived[self.current.incident.kind] += 1
+        return dict(survived) | errors
 
     def count(self, kind: str, count: int = 1) -> None:
         self.settled[kind] = self.settled.get(kind, 0) + count
@@ -90,7 +106,14 @@ class FaultCounter(msgspec.Struct):
     def stamp(self, time: float, *, historical: bool) -> None:
         for incident in self.unreported.values():
             if incident.time is None:
-                incident.time, incident.historical = time, historical
+                incident.time = self.dates.pop(incident.number, time)
+                incident.historical = historical
+        self.dates = {}
+
+    def date(self, time: float) -> None:
+        """The latest fault happened then. Of its lines, the first that has a date counts."""
+        if self.current is not None and self.current.incident.time is None:
+            self.dates.setdefault(self.current.incident.number, time)
 
     def mark_reported(self) -> None:
         self.unreported, self.reported_through = {}, self.opened
@@ -98,7 +121,9 @@ class FaultCounter(msgspec.Struct):
     def settle(self) -> None:
         if self.current is not None and not self.current.settled:
             self.current.settled = True
-            self.count(self.current.incident.kind)
+            self.count(kind := self.current.incident.kind)
+            if not self.current.incident.fatal:
+                self.nonfatal[kind] = self.nonfatal.get(kind, 0) + 1
 
     def close(self) -> None:
         self.settle()

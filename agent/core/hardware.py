@@ -24,6 +24,9 @@ class ProcessTree(msgspec.Struct):
     cpu_cores: float | None = None
     # Resident memory, added up: pages that they share count once for each.
     memory: int | None = None
+    # The ids of those that a signal or a debugger has stopped, and of those in disk wait.
+    stopped: list[int] = []
+    in_disk_wait: list[int] = []
 
 
 class Gpu(msgspec.Struct):

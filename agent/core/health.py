@@ -47,6 +47,10 @@ class HealthInputs(msgspec.Struct, kw_only=True):
     canary_problem: str | None = None
     # A limit that is missed, or a hardware fault.
     degradation: str | None = None
+    # What could go wrong without the sidecar seeing it.
+    unseen: str | None = None
+    # What is wrong with the engine's processes.
+    process_problem: str | None = None
 
 
 def evaluate(state: EngineState, inputs: HealthInputs) -> Health:
@@ -66,11 +70,16 @@ def by_health_route(problem: str | None) -> Health:
 
 
 def _of_current_log(state: EngineState, inputs: HealthInputs) -> Health:
-    timers, failure = inputs.timers, state.failure
-    if timers.is_looping:
+    if inputs.timers.is_looping:
         last = state.faults.last_fatal
         cause = f"; the last failure was {last.kind}: {last.message}" if last else ""
         return Health("crash_looping", f"{state.failures_in_a_row} starts in a row failed{cause}")
+    return of_this_start(state, inputs)
+
+
+def of_this_start(state: EngineState, inputs: HealthInputs) -> Health:
+    """The verdict apart from a crash loop."""
+    timers, failure = inputs.timers, state.failure
     if failure:
         return Health("failed", f"{failure.kind}: {failure.message}")
     if state.phase == "stopped":
@@ -79,9 +88,15 @@ def _of_current_log(state: EngineState, inputs: HealthInputs) -> Health:
         return _starting(state, timers)
     if state.run.is_asleep and state.phase == "ready":
         return Health("asleep", "the engine was put to sleep or paused")
+    if timers.stall.has_victims and (inputs.probe_hangs or not inputs.probe_problem):
+        return Health("stalled", timers.stall.reason)
     # On an overloaded host the health route can time out while requests go on finishing.
     is_only_slow = inputs.probe_hangs and timers.has_moved_lately
     if inputs.probe_problem and (state.backend or not inputs.has_log) and not is_only_slow:
+        if inputs.process_problem:
+            return Health(
+                "unreachable", f"{inputs.probe_problem.rstrip('.')}; {inputs.process_problem}"
+            )
         return Health("unreachable", inputs.probe_problem)
     if state.phase == "unknown":
         reason = inputs.source_problem or _why_unknown(state)
@@ -90,20 +105,13 @@ def _of_current_log(state: EngineState, inputs: HealthInputs) -> Health:
         return Health("blind", timers.blindness) if timers.blindness else Health("unknown", reason)
     if inputs.probe_pending:
         return Health("unknown", "the log says ready, and the first health probe is pending")
-    return _serving(state, inputs)
+    return _serving(inputs)
 
 
-def _serving(state: EngineState, inputs: HealthInputs) -> Health:
-    timers, load = inputs.timers, state.run.load
-    if timers.stalled_for is not None:
-        held = (load.running or 0) + (load.waiting or 0)
-        work = (
-            f"{held} open request{'s' * (held != 1)}"
-            if held
-            else "a metrics route that does not answer"
-        )
-        waited = duration(round(timers.stalled_for, 1))
-        return Health("stalled", f"no progress for {waited}, with {work}")
+def _serving(inputs: HealthInputs) -> Health:
+    timers = inputs.timers
+    if timers.stall.is_stalled:
+        return Health("stalled", timers.stall.reason)
     if inputs.canary_problem:
         return Health("stalled", inputs.canary_problem)
     if inputs.calibrating:
@@ -112,7 +120,9 @@ def _serving(state: EngineState, inputs: HealthInputs) -> Health:
         return Health("degraded", inputs.degradation)
     if timers.blindness:
         return Health("blind", timers.blindness)
-    return Health("saturated", timers.saturation) if timers.saturation else Health("ok", "serving")
+    if timers.saturation:
+        return Health("saturated", timers.saturation)
+    return Health("ok", f"no fault is seen, but {inputs.unseen}" if inputs.unseen else "serving")
 
 
 def _starting(state: EngineState, timers: HealthTimers) -> Health:

@@ -23,7 +23,7 @@ class Latency(msgspec.Struct, omit_defaults=True):
     p99: float
     # From a scraped histogram, whose buckets are the engine's and may be wide.
     approximate: bool = False
-    # It includes a wait that the engine does not report, estimated from its queue.
+    # In what version 0.1.0 measured: it includes a wait that was estimated from a queue's length.
     estimated: bool = False
 
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from agent.core.scraped import Scrape
+from agent.core.scraped import Scrape, successes_in
 from agent.core.status import Lines
-from parsers.events import Capacity, Error, Event, Setting
+from parsers.events import Capacity, Embedded, Error, Event, Finished, Setting, Successes
 
 
 class LinesRead(Lines):
@@ -72,6 +72,61 @@ class IncidentsSeen(msgspec.Struct):
     historical: bool
 
 
+class FaultDated(msgspec.Struct):
+    """When the latest fault happened, by a line that is older than the sidecar's start."""
+
+    time: float
+
+
+class Recounted(msgspec.Struct):
+    """Requests had another outcome than the log shows. None is no outcome at all."""
+
+    logged: str | None
+    true: str | None
+    count: int = 1
+
+
+class CountedAsOwn(msgspec.Struct):
+    """Requests with this outcome were the sidecar's own."""
+
+    outcome: str
+    count: int = 1
+
+
+class Witnessed(msgspec.Struct):
+    """What the connections and the metrics show of the requests that have not ended."""
+
+    open: int | None = None
+    # Streams whose 200 the log has counted as a success.
+    open_streams: int = 0
+    # The queue of an engine that does not show it well.
+    waiting: int | None = None
+    sees_departures: bool = False
+
+
+class OwnLoad(msgspec.Struct):
+    """Requests of the sidecar's that the next lines and scrapes may be about."""
+
+    is_calibrating: bool = False
+    # The seconds since a one-token request was sent, if one may still be open.
+    canary_age: float | None = None
+
+    def is_behind(self, success: Finished | Successes | Embedded) -> bool:
+        if self.canary_age is None or isinstance(success, Successes):
+            return self.is_calibrating
+        is_short = isinstance(success, Embedded) or success.output_tokens in (None, 1)
+        return is_short and (success.e2e or 0) <= self.canary_age
+
+    def explains(self, gain: Scrape) -> bool:
+        if self.canary_age is None:
+            return self.is_calibrating
+        return gain.tokens.get("output_tokens", 0) <= 1 and (successes_in(gain.counters) or 0) <= 1
+
+
+class TotalsShown(msgspec.Struct):
+    """The totals are about to be published, so no counter may be lower from now on."""
+
+
 class IncidentsReported(msgspec.Struct):
     pass
 
@@ -89,6 +144,8 @@ class Probed(msgspec.Struct):
     """What the engine's API and its processes show. `Reader.observe` takes it."""
 
     answers: bool = False
+    # It has the OpenAI routes, and is none of the engines that have a parser.
+    is_unknown_server: bool = False
     model: str | None = None
     version: str | None = None
     scrape: Scrape | None = None
@@ -116,4 +173,10 @@ Input = (
     | EvidenceFound
     | IncidentsSeen
     | IncidentsReported
+    | FaultDated
+    | Recounted
+    | CountedAsOwn
+    | Witnessed
+    | OwnLoad
+    | TotalsShown
 )

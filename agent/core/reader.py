@@ -13,16 +13,27 @@ from agent.core.candidates import RulesFor
 from agent.core.detector import UNSETTLED, Detector
 from agent.core.engine_state import EngineState
 from agent.core.health_timers import UNKNOWN_LINES_FOR_BLIND
+from agent.core.history_dates import HistoryDates
 from agent.core.incidents import IncidentHistory
 from agent.core.lookahead import Lookahead
 from agent.core.scraped import Scrape
 from parsers.base import BrokenRecordError
-from parsers.events import Certainty, Described, Error, Event, Finished, Stopped, Withdrawn
+from parsers.events import (
+    Certainty,
+    Described,
+    Embedded,
+    Error,
+    Event,
+    Finished,
+    Stopped,
+    Successes,
+    Withdrawn,
+)
 from parsers.formats.blocks import Block
 from parsers.formats.envelopes import LONG_LINE, Envelopes, OversizedRecordError, after_fragment
 from parsers.patterns import regex
 from parsers.redact import redact
-from parsers.registry import BACKENDS, GENERIC
+from parsers.registry import BACKENDS, GENERIC, OPENAI
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +78,12 @@ class Reader:
         """With a `history` the lines are numbered, which means something only in a finished log."""
         self.state = state or EngineState()
         self.listener: Listener | None = None
+        # If this is a list, each success is added to it, for the owner to take.
+        self.successes: list[Finished | Successes | Embedded] | None = None
+        # Set while the lines are from before the sidecar's start.
+        self.dates: HistoryDates | None = None
+        self._line = ""
+        self._scraped: tuple[int, str, Scrape | None] | None = None
         self._history = history
         self.line_number = 0
         self._named = backend is not None
@@ -117,6 +134,8 @@ class Reader:
             for held in (*self._lookahead.release(), (lines, before)):
                 self._read(*held)
         self.line_number = before + len(lines)
+        if not batch.more:
+            detector.settle()
         counts.unknown_in_a_row = self._count_unknown()
         state.apply(counts)
         if batch.redraw and state.phase == "loading":
@@ -126,6 +145,8 @@ class Reader:
         """Takes a probe that is older than the last line read, so the engine's words come first."""
         if probe.attached:
             self._attach(probe.attached, probe.scrape)
+        elif probe.is_unknown_server and self.state.backend is None:
+            self._detector.choose(OPENAI)
         state, chosen = self.state, self._detector.chosen
         if chosen is not None:
             if probe.process_ended and state.phase == "ready":
@@ -143,13 +164,15 @@ class Reader:
             self._apply(chosen.life.events)
         if probe.flags is not None:
             state.apply(inputs.FlagsRead(probe.flags))
-        if state.phase == "ready":
+        # The same scrape comes at every turn until there is a new one.
+        taken, self._scraped = self._scraped, (state.starts, state.phase, probe.scrape)
+        if state.phase == "ready" and taken != self._scraped:
             counts_requests = probe.attached is not None or not state.run.logs_requests
             state.apply(inputs.Scraped(probe.scrape, counts_requests))
 
     def _attach(self, engine: inputs.Attached, scrape: Scrape | None) -> None:
         state, run = self.state, self.state.run
-        backend = engine.backend if engine.backend in BACKENDS else GENERIC
+        backend = engine.backend
         began = (engine.process_began, run.process_began)
         # A process's start time moves a little when the clock is adjusted.
         is_new_process = None not in began and abs((began[0] or 0) - (began[1] or 0)) > 1
@@ -205,6 +228,8 @@ class Reader:
         chosen, start = self._detector.chosen, block.index
         if chosen is None or self.state.phase != "ready" or self.listener:
             return
+        if self.state.own_load.canary_age is not None:
+            return  # its lines must be told from the others
         if self._envelopes.mid_line or not chosen.parser.may_skim(chosen.life):
             return
         chosen.parser.skim(block, chosen.life)
@@ -216,7 +241,7 @@ class Reader:
             self._quiet += block.lines[start : block.index]
 
     def _feed_line(self, line: str) -> None:
-        counts = self._counts
+        counts, self._line = self._counts, line
         try:
             if line[:1] == markers.MARK and self._marker(line):
                 return
@@ -280,9 +305,8 @@ class Reader:
     def _parse(self, text: str) -> bool:
         """Whether the line gave an event."""
         state, detector = self.state, self._detector
-        if not self._named and (
-            detector.chosen is None or state.phase in UNSETTLED or not state.starts
-        ):
+        is_settled = state.starts and state.phase not in UNSETTLED and state.backend != OPENAI
+        if not (self._named or (detector.chosen and is_settled)):
             detector.detect(text)
         if (chosen := detector.chosen) is None:
             detector.read_along(text, self._number)
@@ -304,6 +328,10 @@ class Reader:
         pending.clear()
         for event in events:
             self.state.apply(event)
+            if self.successes is not None and isinstance(event, Finished | Successes | Embedded):
+                self.successes.append(event)
+            if self.dates is not None:
+                self.dates.note(self.state, event, self._line)
             if type(event) is Finished:
                 if self.listener and text is not None:
                     self.listener.finished(event, text)
@@ -316,6 +344,8 @@ class Reader:
         """Any bar in a start shows progress, such as that of a download from a hub."""
         if bar := _BAR.search(text, 0, 300):
             self.state.apply(inputs.ProgressBar(int(bar[1]) / 100))
+            if self.dates is not None:
+                self.dates.note(self.state, None, text)
 
     def _marker(self, line: str) -> bool:
         words = markers.read_marker(line)

@@ -1,6 +1,7 @@
 """Figures from an engine's own metrics, for what its log lacks."""
 
 import math
+from collections.abc import Mapping
 
 import msgspec
 
@@ -12,6 +13,7 @@ _MAX_PROBE_WAIT = 0.1
 # More than this is likely to be a slow reader, whose wait comes after its first token.
 _MAX_HTTP_DELAY = 0.05
 _POINTS_PER_BUCKET = 10
+_MAX_MISSING_PARTS = 512
 # A lower bound, an upper one (None for no bound) and a count.
 _Bucket = tuple[float, float | None, int]
 
@@ -28,6 +30,12 @@ class Buckets(msgspec.Struct):
             return self
         counts = [max(0, new - old) for new, old in zip(self.counts, before.counts, strict=True)]
         return Buckets(self.bounds, counts, max(0.0, self.sum - before.sum))
+
+    def plus(self, other: "Buckets | None") -> "Buckets":
+        if other is None or other.bounds != self.bounds:
+            return self
+        counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
+        return Buckets(self.bounds, counts, self.sum + other.sum)
 
     def refined(self) -> Histogram:
         """Its values, spread over the part of each bucket that the sum allows."""
@@ -54,7 +62,7 @@ class Buckets(msgspec.Struct):
         return Buckets(self.bounds, counts, total)
 
 
-class Scrape(msgspec.Struct):
+class Scrape(msgspec.Struct, omit_defaults=True):
     """One reading. Totals run from the engine's start."""
 
     load: Load = msgspec.field(default_factory=Load)
@@ -66,25 +74,65 @@ class Scrape(msgspec.Struct):
     served: float | None = None
     # The queue histogram counts health probes too, and the first-token one does not.
     queue_has_probes: bool = False
-    # Further totals: finished, failed, preemptions, cached_tokens, and counts with their sums
-    # (prompts and prompt_lengths, replies and reply_lengths, prefills and prefill_seconds,
-    # http_requests and http_seconds).
+    # Further totals: finished (or ended, which includes failures), failed, preemptions,
+    # cached_tokens, and counts with their sums (prompts and prompt_lengths, replies and
+    # reply_lengths, prefills and prefill_seconds, http_requests and http_seconds).
     counters: dict[str, float] = {}
     is_asleep: bool | None = None
-    # How long the answer took, where it comes by the same way as a request's first token.
-    round_trip: float | None = None
+    # The totals of each replica or model by its labels, since each can be missing or be reset.
+    parts: dict[str, "Scrape"] = {}
 
-    def since(self, before: "Scrape") -> "Scrape":
-        """What the totals have gained."""
-        gains = {k: v.since(before.histograms.get(k)) for k, v in self.histograms.items()}
-        if self.queue_has_probes and gains.keys() >= {"queue", "ttft"}:
-            probes = sum(gains["queue"].counts) - sum(gains["ttft"].counts)
-            gains["queue"] = gains["queue"].without_shortest(probes)
-        return Scrape(
-            tokens={k: max(0, v - before.tokens.get(k, 0)) for k, v in self.tokens.items()},
-            histograms=gains,
-            counters={k: max(0, v - before.counters.get(k, 0)) for k, v in self.counters.items()},
+    def since(self, before: "Scrape", *, with_new_replicas: bool = True) -> "Scrape":
+        """What the totals have gained. A replica that is new brings its whole past with it."""
+        gain = Scrape(
+            tokens=dict.fromkeys(self.tokens, 0), counters=dict.fromkeys(self.counters, 0)
         )
+        for part, earlier in self._pairs(before):
+            if earlier is None and not with_new_replicas and part._is_like_any(before):
+                continue
+            gain._add_gain(part, earlier if earlier and part._has_grown(earlier) else Scrape())
+        histograms = gain.histograms
+        if self.queue_has_probes and histograms.keys() >= {"queue", "ttft"}:
+            probes = sum(histograms["queue"].counts) - sum(histograms["ttft"].counts)
+            histograms["queue"] = histograms["queue"].without_shortest(probes)
+        return gain
+
+    def remembering(self, before: "Scrape") -> "Scrape":
+        """Its totals and those that it lacks, which must not count again when they return."""
+        parts = before.parts.copy()
+        for key, part in self.parts.items():
+            parts[key] = part.remembering(parts.pop(key, part))
+        return Scrape(
+            tokens=before.tokens | self.tokens,
+            histograms=before.histograms | self.histograms,
+            counters=before.counters | self.counters,
+            parts=dict(list(parts.items())[-len(self.parts) - _MAX_MISSING_PARTS :]),
+        )
+
+    def _pairs(self, before: "Scrape") -> list[tuple["Scrape", "Scrape | None"]]:
+        if self.parts and before.parts:
+            return [(part, before.parts.get(key)) for key, part in self.parts.items()]
+        return [(self, before)]
+
+    def _is_like_any(self, before: "Scrape") -> bool:
+        names = self._all_totals().keys()
+        return any(names & part._all_totals().keys() for part in before.parts.values())
+
+    def _add_gain(self, part: "Scrape", earlier: "Scrape") -> None:
+        for name in part.tokens.keys() & self.tokens.keys():
+            self.tokens[name] += part.tokens[name] - earlier.tokens.get(name, 0)
+        for name in part.counters.keys() & self.counters.keys():
+            self.counters[name] += max(0, part.counters[name] - earlier.counters.get(name, 0))
+        for name, buckets in part.histograms.items():
+            gained = buckets.since(earlier.histograms.get(name))
+            self.histograms[name] = gained.plus(self.histograms.get(name))
+
+    def _all_totals(self) -> dict[str, float]:
+        return self.totals() | self.counters
+
+    def _has_grown(self, earlier: "Scrape") -> bool:
+        before = earlier._all_totals()
+        return all(total >= before.get(name, 0) for name, total in self._all_totals().items())
 
     def http_delay(self) -> float | None:
         """Of a gain: how much longer a request took in the web server than in the engine.
@@ -102,9 +150,19 @@ class Scrape(msgspec.Struct):
         return self.tokens | {name: sum(each.counts) for name, each in self.histograms.items()}
 
     def follows(self, earlier: "Scrape") -> bool:
-        """False if the counters have been reset in between."""
-        before = earlier.totals()
-        return all(total >= before.get(name, 0) for name, total in self.totals().items())
+        """False if the whole engine's counters have been reset in between."""
+        pairs = [
+            (part, before)
+            for part, before in self._pairs(earlier)
+            if before and any(before.totals().values())
+        ]
+        return not pairs or any(part._has_grown(before) for part, before in pairs)
+
+
+def successes_in(counters: Mapping[str, float]) -> int | None:
+    if "ended" in counters:
+        return max(0, round(counters["ended"] - counters.get("failed", 0)))
+    return round(counters["finished"]) if "finished" in counters else None
 
 
 class CoarseHistogram(msgspec.Struct):

@@ -29,6 +29,14 @@ class Requests(msgspec.Struct):
     output_tokens: int | None = None
     calibration: int | None = None
     embeddings: int | None = None
+    # These are of clients' requests alone. Each arrival succeeds, or is in one of the other five.
+    arrivals: int | None = None
+    failed: int | None = None
+    # The client left before its first token, or after it.
+    abandoned: int | None = None
+    cancelled: int | None = None
+    invalid: int | None = None
+    open: int | None = None
 
 
 class Latencies(msgspec.Struct):
@@ -100,17 +108,18 @@ class Recent(msgspec.Struct):
     """Clients' traffic in the last `seconds`, without calibration, warm-up and our own probes."""
 
     seconds: float
-    # Successful generation requests.
+    # Successful requests, including embeddings.
     requests_per_second: float | None = None
     prompt_tokens_per_second: float | None = None
     output_tokens_per_second: float | None = None
-    # Requests that the engine failed or refused, over those and the successes.
+    # Failed and abandoned requests, over those and the successes.
     error_ratio: float | None = None
     latency: Latencies = msgspec.field(default_factory=Latencies)
-    # Successes, failures and the growth of the queue.
+    # Requests that ended in any way, and the growth in open ones.
     arrivals_per_second: float | None = None
     finished: int | None = None
     failed: int | None = None
+    abandoned: int | None = None
     preemptions: int | None = None
     # The rest are means over the period.
     mean_prompt_tokens: float | None = None
@@ -146,6 +155,9 @@ class LiveStatus(Status):
     price_per_hour: float | None = None
     advertise_url: str | None = None
     health: Health = Health()
+    # The Unix time at which a state that needs action began, and what to try if the sidecar knows.
+    health_since: float | None = None
+    health_hint: str | None = None
     # The sidecar is still reading what was in the log when it started, so the totals are too low.
     catching_up: bool = False
     calibration: Calibration | None = None

@@ -1,11 +1,13 @@
 """A one-token request, which shows whether an engine that looks idle can still generate."""
 
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from agent.engines.client import EngineClient, EngineError
+from agent.engines.client import EngineClient
 from agent.engines.dialect import Description
 from agent.engines.fields import Json, count_in, list_in, text_in
 from agent.engines.generation import Ask, Sampling, user_says
+from agent.engines.openai import EMBEDDINGS
 from agent.engines.registry import DIALECTS
 
 _NO_SUCH_ROUTE = (404, 405, 501)
@@ -13,33 +15,44 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 _MIN_KEEP_ALIVE = 10.0
 
 
-class CanaryRefusedError(EngineError):
-    """The engine does not take such a request, which says nothing about its health."""
+class Answer(NamedTuple):
+    status: int
+    path: str
+    embeds: bool
+
+    @property
+    def is_refusal(self) -> bool:
+        """The engine does not take such a request, or has no room. That is no sign of a hang."""
+        return 400 <= self.status < 500 or self.status in _NO_SUCH_ROUTE
 
 
-def send_canary(client: EngineClient, engine: Description, timeout: float) -> bool:
-    """False if none was sent, because it could have loaded a model or woken the engine."""
+def send_canary(client: EngineClient, engine: Description, timeout: float) -> Answer | None:
+    """None if none was sent, because it could have loaded a model or woken the engine."""
     ask = Ask(engine.model, [user_says("Hello")], 1, Sampling(stream=False, ignore_eos=False))
     routes, extra = DIALECTS[engine.backend].routes, Json()
+    embeds = engine.role == "embedding"
     if engine.backend == "ollama":
         if (loaded := _ollama_as_loaded(client, engine)) is None:
-            return False
-        routes, extra = routes[:1], loaded
+            return None
+        routes, extra = routes[-1:] if embeds else routes[:1], loaded
     elif engine.backend == "llamacpp":
         props = client.json("/props")
         if not isinstance(props, dict) or props.get("is_sleeping") or props.get("role") == "router":
-            return False
+            return None
+    elif engine.backend in ("openai", "generic") and _may_load_on_demand(client):
+        return None
+    if engine.backend != "ollama":
+        routes = (EMBEDDINGS,) if embeds else (*routes, EMBEDDINGS)
     for route in routes:
         path = route.unstreamed_path or route.path
         status = client.post(path, route.body(ask) | extra, timeout)
         if status not in _NO_SUCH_ROUTE:
             break
-    # An engine that turns it away for lack of room is busy, not hung.
-    if 400 <= status < 500 or status in _NO_SUCH_ROUTE:
-        raise CanaryRefusedError(f"{client.url}{path} returned HTTP {status}.")
-    if status != 200:
-        raise EngineError(f"{client.url}{path} returned HTTP {status}.")
-    return True
+    return Answer(status, path, embeds or route is EMBEDDINGS)
+
+
+def _may_load_on_demand(client: EngineClient) -> bool:
+    return len(list_in(client.json("/v1/models"), "data")) > 1
 
 
 def _ollama_as_loaded(client: EngineClient, engine: Description) -> Json | None:

@@ -75,12 +75,19 @@ class EngineClient:
         raise OtherServerError(f"{self.url} does not look like {expected}. Check --engine-url.")
 
     def scrape(
-        self, backend: str, role: str | None = None, *, has_log: bool = True
+        self,
+        backend: str,
+        role: str | None = None,
+        *,
+        has_log: bool = True,
+        sees_queue: bool = False,
     ) -> Scrape | None:
         """None if the engine publishes nothing."""
         dialect = DIALECTS[backend]
         if role == "router" and dialect.scrape_router:
             return dialect.scrape_router(self)
+        if has_log and sees_queue and dialect.scrape_lightly:
+            return dialect.scrape_lightly(self)
         return (dialect.scrape if has_log else dialect.scrape_all or dialect.scrape)(self)
 
     def text(self, path: str) -> str | None:

@@ -52,6 +52,8 @@ class Dialect(NamedTuple):
     scrape: Callable[[Routes], Scrape | None] = lambda _: None
     # For an engine that is watched without its log, if that takes more from its metrics.
     scrape_all: Callable[[Routes], Scrape | None] | None = None
+    # For when the connections show its queue, if its metrics have a side effect.
+    scrape_lightly: Callable[[Routes], Scrape | None] | None = None
     # For a server that only passes requests on to a process for each model.
     scrape_router: Callable[[Routes], Scrape | None] | None = None
     health_path: str = "/health"

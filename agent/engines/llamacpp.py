@@ -65,25 +65,37 @@ def _scrape_router(router: Routes) -> Scrape | None:
 
 
 def _scrape(engine: Routes, metrics: Metrics = _METRICS, query: str = "") -> Scrape | None:
-    if scrape := metrics.read(engine.text(f"/metrics{query}") or ""):
-        return scrape
-    # /metrics needs --metrics. The slots show progress too, but not the queue.
-    slots = list_in(engine.json(f"/slots{query}"))
-    busy = [slot for slot in slots if isinstance(slot, dict) and slot.get("is_processing")]
-    progress = [count_in(slot, "id_task") or 0 for slot in busy]
+    """/metrics needs --metrics. The slots show progress too, but not the queue."""
+    return metrics.read(engine.text(f"/metrics{query}") or "") or _scrape_slots(engine, query)
+
+
+def _scrape_lightly(engine: Routes) -> Scrape | None:
+    """Each reading of /metrics resets two gauges, which the user's Prometheus would miss."""
+    return _scrape_slots(engine) or _METRICS.scrape(engine)
+
+
+def _scrape_slots(engine: Routes, query: str = "") -> Scrape | None:
+    listed = list_in(engine.json(f"/slots{query}"))
+    slots = [slot for slot in listed if isinstance(slot, dict) and "is_processing" in slot]
+    busy = [slot for slot in slots if slot["is_processing"]]
+    tasks = [count_in(slot, "id_task") or 0 for slot in slots]
+    progress = tasks.copy()
     for slot in busy:
         token = next(iter(list_in(slot, "next_token")), slot.get("next_token"))
         progress.append(count_in(token, "n_decoded") or 0)
-    is_known = any(isinstance(slot, dict) and "is_processing" in slot for slot in slots)
-    return Scrape(Load(running=len(busy)), progress=tuple(progress)) if is_known else None
+        progress.append(count_in(slot, "n_prompt_tokens_processed") or 0)
+    if not slots:
+        return None
+    return Scrape(Load(running=len(busy)), progress=tuple(progress), served=max(tasks))
 
 
 DIALECT = Dialect(
     _describe,
     openai.routes(),
     _scrape,
-    lambda engine: _scrape(engine, _ALL_METRICS),
-    _scrape_router,
+    scrape_all=lambda engine: _scrape(engine, _ALL_METRICS),
+    scrape_lightly=_scrape_lightly,
+    scrape_router=_scrape_router,
     sleep_settings=(_SLEEP_FLAG, "LLAMA_ARG_SLEEP_IDLE_SECONDS"),
     tokenize=Tokenize("/tokenize", "content"),
     keeps_connections=False,

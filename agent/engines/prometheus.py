@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from agent.engines.dialect import Routes
 from parsers.events import Load
 
 Names = tuple[str, ...]
+_Series = dict[str, list[Sample]]
 # Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
 _REPLICA_LABELS = ("engine", "dp_rank")
 # The ranks of one replica each count the same requests.
@@ -76,34 +78,25 @@ class Metrics(NamedTuple):
             waiting += (n for name in self.other_queues for n in _by_replica(series.get(name, ())))
             waiting += (-n for name in self.not_queued for n in _by_replica(series.get(name, ())))
         awake = _by_replica(series.get(first(self.awake), ()))
-        histograms = {figure: first(names, "_bucket") for figure, names in self.histograms.items()}
-        return Scrape(
-            load=Load(
-                running=round(sum(running)) if running else None,
-                waiting=max(0, round(sum(waiting))) if waiting else None,
-                kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
-            ),
-            tokens={
-                figure: round(_total(series[name]))
-                for figure, names in self.tokens.items()
-                if (name := first(names))
-            },
-            histograms={
-                figure: _buckets(series[f"{name}_bucket"], _total(series[f"{name}_sum"]))
-                for figure, name in histograms.items()
-                if f"{name}_sum" in series
-            },
-            progress=tuple(_total(series.get(name, ())) for name in self.progress),
-            served=_total(series[name]) if (name := first(self.served)) else None,
-            counters={
-                figure: _total(series[name])
-                for figure, names in self.counters.items()
-                if (name := first(names))
-            },
-            is_asleep=not any(awake) if awake else None,
+        chosen = _Chosen(
+            {figure: first(names) for figure, names in self.tokens.items()},
+            {figure: first(names, "_bucket") for figure, names in self.histograms.items()},
+            {figure: first(names) for figure, names in self.counters.items()},
         )
+        scrape = chosen.totals(series)
+        scrape.load = Load(
+            running=round(sum(running)) if running else None,
+            waiting=max(0, round(sum(waiting))) if waiting else None,
+            kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
+        )
+        scrape.progress = tuple(_total(series.get(name, ())) for name in self.progress)
+        scrape.served = _total(series[name]) if (name := first(self.served)) else None
+        scrape.is_asleep = not any(awake) if awake else None
+        parts = {labels: chosen.totals(part) for labels, part in _by_labels(series).items()}
+        scrape.parts = {labels: part for labels, part in parts.items() if part != Scrape()}
+        return scrape
 
-    def _series(self, text: str) -> dict[str, list[Sample]]:
+    def _series(self, text: str) -> _Series:
         selectors = [each for each in self.selectors if " " in each]
         # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
         name = rf"(?:{'|'.join(sorted(self.names))})(?:_bucket|_sum)?"
@@ -122,6 +115,50 @@ class Metrics(NamedTuple):
             for name, samples in series.items()
             if samples and all(0 <= sample.value < 1e18 for sample in samples)
         }
+
+
+class _Chosen(NamedTuple):
+    """For each figure, the name under which this page has it."""
+
+    tokens: dict[str, str]
+    histograms: dict[str, str]
+    counters: dict[str, str]
+
+    def totals(self, series: _Series) -> Scrape:
+        return Scrape(
+            tokens={
+                figure: round(_total(series[name]))
+                for figure, name in self.tokens.items()
+                if name in series
+            },
+            histograms={
+                figure: _buckets(series[f"{name}_bucket"], _total(series[f"{name}_sum"]))
+                for figure, name in self.histograms.items()
+                if f"{name}_sum" in series and f"{name}_bucket" in series
+            },
+            counters={
+                figure: _total(series[name])
+                for figure, name in self.counters.items()
+                if name in series
+            },
+        )
+
+
+def _by_labels(series: _Series) -> dict[str, _Series]:
+    """The samples that have the same labels, apart from their bucket and rank."""
+    parts: dict[str, _Series] = {}
+    for name, samples in series.items():
+        for sample in samples:
+            key = _key_of(tuple(sample.labels.items()))
+            parts.setdefault(key, {}).setdefault(name, []).append(sample)
+    return parts
+
+
+@functools.lru_cache(maxsize=512)
+def _key_of(labels: tuple[tuple[str, str], ...]) -> str:
+    """A checksum, since the key is stored and a label's value may be a client's text."""
+    own = sorted(each for each in labels if each[0] != "le" and each[0] not in _RANK_LABELS)
+    return f"{zlib.crc32(repr(own).encode(errors='replace')):x}"
 
 
 @functools.lru_cache(maxsize=512)  # most lines are as they were at the last scrape

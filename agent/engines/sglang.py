@@ -24,7 +24,7 @@ METRICS = Metrics(
         "tpot": ("inter_token_latency_seconds", "time_per_output_token_seconds"),
     },
     counters={
-        **dict.fromkeys(("finished", "prompts", "replies"), ("num_requests_total",)),
+        **dict.fromkeys(("ended", "prompts", "replies"), ("num_requests_total",)),
         "prompt_lengths": ("prompt_tokens_total",),
         "reply_lengths": ("generation_tokens_total",),
         "failed_transfers": ("num_transfer_failed_reqs_total",),
@@ -66,12 +66,10 @@ def _scrape(engine: Routes) -> Scrape | None:
     scrape = METRICS.scrape(engine)
     if scrape is None:
         return None
-    counters = scrape.counters
-    # Its total of requests includes those that it failed.
-    if failed := counters.pop("failed_transfers", 0) + counters.pop("failed_bootstraps", 0):
-        counters["failed"] = failed
-        if "finished" in counters:
-            counters["finished"] = max(0, counters["finished"] - failed)
+    for totals in (scrape, *scrape.parts.values()):
+        counters = totals.counters
+        if failed := counters.pop("failed_transfers", 0) + counters.pop("failed_bootstraps", 0):
+            counters["failed"] = failed
     return replace(scrape, queue_has_probes=True)
 
 

@@ -11,6 +11,7 @@ import os
 import socket
 import ssl
 import time
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -18,6 +19,8 @@ from urllib.parse import urlsplit
 MAX_REPLY = 8 * 1024 * 1024
 # Further CA certificates to trust. `--ca-file` sets the first, so that child processes see it.
 CA_VARIABLES = ("ENGINEWATCH_CA_FILE", "REQUESTS_CA_BUNDLE")
+# The server's port and ours, for each connection that has yet to be seen in the TCP table.
+_own_connections = deque[tuple[int, int]](maxlen=256)
 
 
 class Response(NamedTuple):
@@ -44,6 +47,15 @@ def tls_context(*, verify: bool = True) -> ssl.SSLContext:
     return context
 
 
+def claim_connection(port: int, client_port: int) -> bool:
+    """Whether this process made the connection. True only once, since a port is used again."""
+    try:
+        _own_connections.remove((port, client_port))
+    except ValueError:
+        return False
+    return True
+
+
 def request(
     url: str, body: bytes | None, headers: Mapping[str, str], timeout: float, *, verify: bool
 ) -> Response:
@@ -59,6 +71,8 @@ def request(
     with contextlib.closing(connection):
         method = "GET" if body is None else "POST"
         target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        connection.connect()
+        _own_connections.append((connection.port, connection.sock.getsockname()[1]))
         connection.request(method, target, body, {**headers, "Connection": "close"})
         reader: Any = _DeadlineReader(connection.sock, deadline)
         with http.client.HTTPResponse(reader, method=method) as response:

@@ -71,9 +71,10 @@ def _scrape(engine: Routes) -> Scrape | None:
     if scrape is None:
         return None
     # A reply of one token has no time per token, and is recorded with a time of 0.
-    zeros = round(scrape.counters.pop("one_token_replies", 0))
-    if scrape.counters.pop("timed_replies", 0) and (tpot := scrape.histograms.get("tpot")):
-        tpot.counts[0] = max(0, tpot.counts[0] - zeros)
+    for totals in (scrape, *scrape.parts.values()):
+        zeros = round(totals.counters.pop("one_token_replies", 0))
+        if totals.counters.pop("timed_replies", 0) and (tpot := totals.histograms.get("tpot")):
+            tpot.counts[0] = max(0, tpot.counts[0] - zeros)
     return scrape
 
 

@@ -11,6 +11,8 @@ from agent.core.hardware import Gpu, ProcessTree
 from agent.hardware.gpus import Gpus
 from agent.hardware.visibility import granted_to, visible_to
 
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
 
 class EngineUsage:
     def __init__(self, process: psutil.Process) -> None:
@@ -27,14 +29,25 @@ class EngineUsage:
         except psutil.Error:
             return None
         now, memory, seconds = time.monotonic(), 0, {}
+        states = {}
         for each in tree:
             with contextlib.suppress(psutil.Error), each.oneshot():
                 seconds[each.pid] = sum(each.cpu_times()[:2])
                 memory += each.memory_info().rss
+                states[each.pid] = each.status()
         spent = sum(max(0.0, n - self._cpu_seconds.get(pid, 0)) for pid, n in seconds.items())
         cores = None if self._read_at is None else round(spent / (now - self._read_at), 2)
         self._cpu_seconds, self._read_at = seconds, now
-        return ProcessTree(self.process.pid, len(tree), cores, memory or None)
+        return ProcessTree(
+            self.process.pid,
+            len(tree),
+            cores,
+            memory or None,
+            stopped=[pid for pid, state in states.items() if state in _STOPPED],
+            in_disk_wait=[
+                pid for pid, state in states.items() if state == psutil.STATUS_DISK_SLEEP
+            ],
+        )
 
     def mark_used(self, gpus: list[Gpu], driver: Gpus) -> None:
         """Marks the GPUs visible to the engine, or those it runs on if the driver shows any."""

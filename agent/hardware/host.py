@@ -54,8 +54,7 @@ def server_on(port: int, host: str | None = None) -> Server | None:
 
     None if it is on another machine or hidden from this user, or if it only forwards the port.
     """
-    neighbour = _process_at(host)
-    listener = None if neighbour is None else _listener(port, host, neighbour)
+    listener, _ = listener_at(port, host)
     if listener is None:
         return None
     holders = {}
@@ -68,6 +67,13 @@ def server_on(port: int, host: str | None = None) -> Server | None:
                     holders[pid] = server, process.ppid()
     # Forked workers inherit the socket. The server is the one whose parent does not hold it.
     return next((each for each, parent in holders.values() if parent not in holders), None)
+
+
+def listener_at(port: int, host: str | None) -> tuple[sockets.Listener | None, int | None]:
+    """The socket, and a process in its network namespace unless that is ours."""
+    neighbour = _process_at(host)
+    listener = None if neighbour is None else _listener(port, host, neighbour)
+    return listener, neighbour if isinstance(neighbour, int) else None
 
 
 def _process_at(host: str | None) -> int | str | None:

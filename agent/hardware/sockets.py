@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_address
@@ -10,12 +11,16 @@ from typing import NamedTuple
 
 IpAddress = IPv4Address | IPv6Address
 _LISTEN = "0A"
+# By the length of an address with its port, as the kernel prints it.
+_FAMILIES = {13: socket.AF_INET, 37: socket.AF_INET6}
 
 
 class Listener(NamedTuple):
     address: IpAddress
     port: int
     inode: int
+    # An IPv6 socket can also listen on an IPv4 address.
+    family: socket.AddressFamily = socket.AF_INET
 
 
 class Route(NamedTuple):
@@ -28,7 +33,7 @@ class Route(NamedTuple):
 def listeners(pid: int | str = "self") -> list[Listener]:
     """All listening sockets in this process's network namespace."""
     return [
-        Listener(*_endpoint(row[1]), inode=int(row[9]))
+        Listener(*_endpoint(row[1]), int(row[9]), _FAMILIES[len(row[1])])
         for row in _tcp_rows(pid, f" {_LISTEN} ")
         if row[3] == _LISTEN
     ]

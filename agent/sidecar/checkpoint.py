@@ -13,6 +13,7 @@ from agent.core.capacity.traffic import TrafficFit
 from agent.core.engine_state import EngineState
 from agent.core.errors import CommandError
 from agent.core.report import Report
+from agent.core.status import Health
 from agent.core.traffic.baseline import Baseline
 from agent.tail.source import Place
 
@@ -52,6 +53,18 @@ class Rewind(msgspec.Struct):
     lines: int = 0
 
 
+class Trouble(msgspec.Struct):
+    """A state that needs action. The times are Unix times."""
+
+    health: Health
+    # The start of the engine that it is about.
+    start: int
+    since: float | None
+    seen: float
+    # A limit is missed, or most requests fail.
+    is_of_traffic: bool = False
+
+
 class Checkpoint(msgspec.Struct, kw_only=True):
     worker: str
     epoch: str
@@ -64,6 +77,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     attempts: Attempts = msgspec.field(default_factory=Attempts)
     baseline: Baseline = msgspec.field(default_factory=Baseline)
     traffic_fit: TrafficFit = msgspec.field(default_factory=TrafficFit)
+    trouble: Trouble | None = None
 
 
 _TABLES = {"checkpoint": Checkpoint, "outbox": Report, "calibrations": Calibration}

@@ -1,10 +1,15 @@
 """Joins a source of lines to the reader, and keeps the place of both in the checkpoint."""
 
+import contextlib
+import glob
 import logging
+import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from agent.core.history_dates import HistoryDates
 from agent.core.inputs import IncidentsSeen, LinesRead
 from agent.core.reader import Batch, Reader
 from agent.rulebook import Rulebook
@@ -57,6 +62,8 @@ class LogInput:
                 "The parser's saved state is from another release and was dropped. "
                 "The totals are kept."
             )
+        self._written = _last_written(settings.logs)
+        self._dates = self.reader.dates = HistoryDates(self._written)
         self.source = _open_source(settings, checkpoint.place, wake)
         if settings.stream:
             # A sequence is 0 only at the first start.
@@ -74,11 +81,18 @@ class LogInput:
         self._waker.before_read()
         is_behind = self._read_until(began + seconds)
         if self._is_history and self._marks_history:
-            state.apply(IncidentsSeen(time.time(), historical=True))
+            state.apply(IncidentsSeen(self._written, historical=True))
         self._is_history &= is_behind or self.source.catching_up
+        if not self._is_history:
+            self.reader.dates = None
         lines = state.lines.read - lines_before
         will_wake = not is_behind and self._waker.after_read(self.source.watched, lines)
         return Read(began, is_behind, self._is_history, will_wake)
+
+    @property
+    def last_progress(self) -> float:
+        """The Unix time after which a start that was loading in the history made no progress."""
+        return self._dates.last_progress or self._written
 
     def _read_until(self, deadline: float) -> bool:
         """True if it stopped for lack of time."""
@@ -136,6 +150,14 @@ class _NoLog:
 
     def close(self) -> None:
         """There is nothing to close."""
+
+
+def _last_written(logs: list[str]) -> float:
+    times = []
+    for path in (path for pattern in logs for path in glob.glob(pattern)):  # noqa: PTH207
+        with contextlib.suppress(OSError):
+            times.append(Path(path).stat().st_mtime)
+    return min(time.time(), max(times, default=math.inf))
 
 
 def _open_source(settings: Settings, place: Place, wake: Callable[[], None]) -> Source:

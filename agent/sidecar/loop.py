@@ -9,15 +9,19 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from agent import __version__
-from agent.core.health import SERVING, HealthInputs, evaluate
+from agent.core.health import SERVING, HealthInputs, evaluate, of_this_start
 from agent.core.health_timers import HealthTimers
-from agent.core.inputs import IncidentsSeen
+from agent.core.inputs import IncidentsSeen, TotalsShown
 from agent.core.report import Command, Report
-from agent.core.status import LiveStatus
+from agent.core.stall import describe_processes, hint_for
+from agent.core.status import Health, LiveStatus
+from agent.sidecar import blind_spots
 from agent.sidecar.calibration.calibrator import Calibrator
+from agent.sidecar.client_watch import ClientWatch
 from agent.sidecar.gpu_faults import GpuFaults
 from agent.sidecar.log_input import LogInput, Read
 from agent.sidecar.metrics import Snapshot
+from agent.sidecar.own_load import OwnLoadWatch
 from agent.sidecar.probing.canary import Canary
 from agent.sidecar.probing.engine_watch import EngineWatch
 from agent.sidecar.probing.hardware_sampler import HardwareSampler
@@ -29,22 +33,20 @@ from agent.sidecar.state_store import StateStore
 from agent.sidecar.status_logger import StatusLogger
 from agent.sidecar.systemd import ServiceManager
 from agent.sidecar.traffic_watch import TrafficWatch
+from agent.sidecar.trouble_memory import TroubleMemory
 from parsers.events import Load
 
 _POLL_INTERVAL, _IDLE_POLL_INTERVAL = 0.25, 2.5
 _COMMIT_INTERVAL = 1.0
 # Together well under the 5 s that a stop may take.
 _LAST_READ, _LAST_REPORT = 1.0, 2.5
-_NO_LOG = (
-    "The engine is watched without its log, so start-up stages, errors, the causes of failures, "
-    "advice and any figure that its metrics lack are unknown."
-)
 
 
 class Preview(NamedTuple):
     report: Report
     probe: ProbeResult | None
     source_problems: list[str]
+    blind_spots: list[str]
 
 
 class Sidecar:
@@ -60,20 +62,23 @@ class Sidecar:
         self._store = store = StateStore(settings)
         self._state = store.checkpoint.engine
         self._log = LogInput(settings, store, self._wake)
-        prober = Prober(settings, secrets.engine_api_key, self._wake)
+        prober = self._prober = Prober(settings, secrets.engine_api_key, self._wake)
         self._engine = EngineWatch(settings, prober, self._log.reader)
         self._hardware = HardwareSampler(settings, self._wake)
         self._calibrator = Calibrator(settings, store)
-        self._canary = Canary(settings, self._state, self._wake)
+        self._timers = HealthTimers(settings.stuck_after, settings.stall_after)
+        self._canary = Canary(settings, self._state, self._timers.stall, self._wake)
+        self._own_load = OwnLoadWatch(self._state, self._engine, self._canary)
+        self._clients = ClientWatch(settings, self._log.reader)
+        self._troubles = TroubleMemory(store.checkpoint, settings.window)
         self._traffic = TrafficWatch(settings, self._log.reader, store.checkpoint)
-        self._had_own_load, self._says_goodbye = False, True
+        self._has_read_history, self._says_goodbye = False, True
         # The engine's state is still that of an old part of the log.
         self._is_in_the_past = self._was_behind = False
         self._gpu_faults = GpuFaults(self._state, self._hardware)
         self._sinks = open_sinks(settings, secrets, store, self._calibrator, self._wake)
         self._log.reader.listener = next(filter(None, (s.listener for s in self._sinks)), None)
         self._status_logger = StatusLogger(f"{self.worker}: " * settings.watches_all)
-        self._timers = HealthTimers(settings.stuck_after, settings.stall_after)
         self._inputs = HealthInputs(timers=self._timers, catching_up=True)
         self.heartbeat = self._committed_at = self._reported_at = time.monotonic()
         self._committed: object = None
@@ -102,7 +107,7 @@ class Sidecar:
         status = self._commit(time.monotonic(), report=False)
         self._close()
         report = self._store.next_report(status)
-        return Preview(report, self._engine.probe, self._log.source.problems)
+        return Preview(report, self._engine.probe, self._log.source.problems, self._blind_spots())
 
     def run(self, manager: ServiceManager | None = None) -> bool:
         """True if it ended because the log did."""
@@ -129,7 +134,8 @@ class Sidecar:
         read = self._log.read(_POLL_INTERVAL)
         now = self.heartbeat = time.monotonic()
         probe = self._engine.update(read, is_blind=bool(self._timers.blindness))
-        self._hardware.aim(probe.process if probe else None, is_under_test=self._inputs.calibrating)
+        is_under_test = self._inputs.calibrating or self._timers.stall.wants_processes
+        self._hardware.aim(probe.process if probe else None, is_under_test=is_under_test)
         is_pending = self._engine.pending or self._hardware.pending
         gpus = self._hardware.latest.gpus or []
         if self._calibrator.running or (read.is_current and not is_pending):
@@ -137,12 +143,8 @@ class Sidecar:
         is_calibrating = self._calibrator.running or self._calibrator.awaits_server
         # What is over raises no alarm.
         if not read.is_history:
-            self._canary.step(probe, now, may_send=read.is_current and not is_calibrating)
-            self._traffic.update(
-                probe, gpus, now, is_own_load=self._is_own_load(), is_pending=is_pending
-            )
-            scrape, hangs = (probe.scrape, probe.scrape_hangs) if probe else (None, False)
-            self._timers.observe(self._state, scrape, hangs, now)
+            may_ask = read.is_current and not is_calibrating
+            self._watch_clients(probe, now, may_ask=may_ask, is_pending=is_pending)
             for sink in self._sinks:
                 sink.update(now)
         self._inputs = HealthInputs(
@@ -154,9 +156,11 @@ class Sidecar:
             probe_problem=probe.problem if probe else None,
             calibrating=is_calibrating or (self._inputs.calibrating and self._engine.is_refreshing),
             canary_problem=self._canary.problem,
-            degradation=self._gpu_faults.update() or self._traffic.traffic.limits.reason,
+            degradation=self._gpu_faults.update() or self._traffic.traffic.degradation,
             probe_hangs=bool(probe and probe.hangs),
             has_log=self._settings.has_log,
+            unseen=blind_spots.unseen(self._state, self._clients.obstacle),
+            process_problem=describe_processes(self._hardware.latest.process),
         )
         # One slow turn may have read all of a short log.
         is_far_behind, self._was_behind = read.is_behind and self._was_behind, read.is_behind
@@ -164,13 +168,44 @@ class Sidecar:
         self._commit_if_due(now)
         return read
 
-    def _is_own_load(self) -> bool:
-        """It lasts until a scrape has counted all of our requests."""
-        is_sending = self._calibrator.running or self._canary.is_open
-        if self._had_own_load and not is_sending:
-            self._engine.refresh()
-        self._had_own_load = is_sending
-        return is_sending or self._engine.is_refreshing
+    def _watch_clients(
+        self, probe: ProbeResult | None, now: float, *, may_ask: bool, is_pending: bool
+    ) -> None:
+        clients, timers, hardware = self._clients, self._timers, self._hardware.latest
+        if self._canary.step(probe, now, may_send=may_ask):
+            clients.note_engine_answers()
+        was_calibrating = self._state.own_load.is_calibrating
+        if not was_calibrating:  # else this turn's lines are the last of that calibration's
+            self._own_load.update(now, is_calibrating=self._calibrator.running)
+        clients.update(probe, self._calibrator.sent, now)
+        if was_calibrating:
+            self._own_load.update(now, is_calibrating=self._calibrator.running)
+        self._prober.sees_queue = clients.obstacle is None
+        self._traffic.update(
+            probe,
+            hardware.gpus or [],
+            now,
+            timed=clients.timed,
+            may_cut=self._own_load.may_cut,
+            is_pending=is_pending,
+        )
+        if not self._has_read_history:
+            self._has_read_history = True
+            limits = self._traffic.traffic.limits
+            self._troubles.hand_back(timers, limits, self._log.last_progress, now)
+        scrape, hangs = (probe.scrape, probe.scrape_hangs) if probe else (None, False)
+        timers.observe(
+            self._state, scrape, hangs, now, clients.clients, hardware.process, clients.steps
+        )
+
+    @property
+    def _is_settled(self) -> bool:
+        return not (self._inputs.catching_up or self._inputs.probe_pending)
+
+    @property
+    def _health(self) -> Health:
+        health = evaluate(self._state, self._inputs)
+        return health if self._is_settled else self._troubles.carry(health)
 
     def _finish(self, *, log_ended: bool) -> None:
         self._calibrator.stop()
@@ -189,7 +224,7 @@ class Sidecar:
         self._status_logger.update(replace(status, warnings=self._warnings()), not is_history)
 
     def _close(self) -> None:
-        for part in (self._log, self._engine, self._hardware, self._store):
+        for part in (self._log, self._engine, self._clients, self._hardware, self._store):
             part.close()
 
     def _wake(self) -> None:
@@ -206,6 +241,7 @@ class Sidecar:
         inputs, settings, now = self._inputs, self._settings, time.monotonic()
         is_busy = inputs.catching_up or inputs.probe_pending or inputs.calibrating
         is_busy |= self._engine.suspects_a_death and self._state.phase == "ready"
+        is_busy |= self._clients.is_active or not self._own_load.may_cut
         if not read.will_wake or is_busy or any(sink.is_waiting for sink in self._sinks):
             return _POLL_INTERVAL
         due = [
@@ -221,7 +257,7 @@ class Sidecar:
 
     def _commit_if_due(self, now: float) -> None:
         state, inputs, calibrator = self._state, self._inputs, self._calibrator
-        health, run = evaluate(state, inputs), state.run
+        health, run = self._health, state.run
         settled = not (health.state == "unknown" and (inputs.catching_up or inputs.probe_pending))
         # What is sent at once. History and a verdict that is about to change are no news.
         kind = state.failure and state.failure.kind
@@ -235,7 +271,7 @@ class Sidecar:
         content = (
             (state.lines, run.engine_version, run.model, health, self._warnings()),
             (calibrator.note, calibrator.holds_readiness(now), self._hardware.pending),
-            (run.load, run.baseline, traffic.recent),
+            (run.load, run.baseline, traffic.recent, state.shown_requests),
         )
         self._has_changes = content != self._committed
         if report or (self._has_changes and now - self._committed_at >= _COMMIT_INTERVAL):
@@ -247,6 +283,7 @@ class Sidecar:
     def _commit(self, now: float, *, report: bool) -> LiveStatus:
         """Nothing is shown or sent before it is stored."""
         self._state.apply(IncidentsSeen(time.time(), historical=False))
+        self._state.apply(TotalsShown())
         self._log.save()
         status = self._status(now)
         for sink in self._sinks:
@@ -264,6 +301,10 @@ class Sidecar:
             logged = replace(logged, phase="unknown", failure=None, load=Load())
         estimator.update(calibrator.current, traffic.recent, is_usual=traffic.watch.is_quiet)
         findings = (self._gpu_faults.of_engine, *traffic.watch.findings, self._gpu_faults.of_host)
+        health, process = self._health, self._hardware.latest.process
+        if self._is_settled:
+            is_of_traffic = health.reason == traffic.degradation
+            self._troubles.update(health, self._timers, now, is_of_traffic=is_of_traffic)
         return LiveStatus(
             **asdict(logged),
             **self._hardware.latest._asdict(),
@@ -275,7 +316,9 @@ class Sidecar:
             advertise_url=settings.advertise_url,
             load_is_calibration=calibrator.may_be_the_load(now),
             last_request=self._store.checkpoint.attempts.last_request,
-            health=evaluate(self._state, self._inputs),
+            health=health,
+            health_since=self._troubles.since(health),
+            health_hint=hint_for(process) if health.state in ("stalled", "unreachable") else None,
             catching_up=self._inputs.catching_up,
             calibration=calibrator.shown,
             calibration_note=calibrator.note,
@@ -286,19 +329,22 @@ class Sidecar:
             findings=[finding for finding in findings if finding],
             estimate=estimator.estimate,
             estimate_note=estimator.note,
-            fails_most_requests=traffic.limits.fails_most_requests,
+            fails_most_requests=traffic.fails_most_requests,
         )
 
     def _snapshot(self, status: LiveStatus, now: float) -> Snapshot:
         state, health, probe = self._state, status.health.state, self._engine.probe
         # A launch script's chatter can make us blind before there is any engine.
         is_up = state.phase == "ready" or bool(probe and not probe.problem) or health == "ok"
+        # Between two crashes the engine serves, and traffic must be able to show that it is mended.
+        present = of_this_start(state, self._inputs).state if health == "crash_looping" else health
         return Snapshot(
             status=msgspec.json.encode(status),
             histograms=msgspec.json.encode((state.histograms, state.scraped_histograms)),
             settled_errors=dict(state.faults.settled),
             most_finished=state.most_finished,
-            ready=health in SERVING and is_up and not self._calibrator.holds_readiness(now),
+            most_arrivals=state.ledger.most_arrivals,
+            ready=present in SERVING and is_up and not self._calibrator.holds_readiness(now),
             health=health,
             unsent_reports=len(self._store.unsent_reports),
         )
@@ -309,6 +355,12 @@ class Sidecar:
         own = [self._store.problem, self._calibrator.warning, self._canary.warning]
         own.append(probe.warning if probe else None)
         own += self._log.rulebook.warnings
-        if not settings.has_log:
-            own.append(" ".join(filter(None, (_NO_LOG, settings.why_no_log))))
+        own.append(blind_spots.without_log(settings))
+        own += self._blind_spots()
         return [*self._log.source.problems, *unsent, *filter(None, own)]
+
+    def _blind_spots(self) -> list[str]:
+        if self._state.phase != "ready" or not self._is_settled:
+            return []
+        probe, obstacle = self._engine.probe, self._clients.obstacle
+        return list(blind_spots.while_serving(self._settings, self._log.reader, probe, obstacle))

@@ -27,6 +27,8 @@ from parsers.events import ErrorKind
 _COUNTERS = (
     ("engine_starts", "starts", "Number of times that the engine has started."),
     ("requests", "requests.finished", "Successful generation requests."),
+    ("arrivals", "requests.arrivals", "Clients' requests of every kind that have arrived."),
+    ("abandoned_requests", "requests.abandoned", "Requests whose client left before any token."),
     ("calibration_requests", "requests.calibration", "Successful requests that the sidecar sent."),
     ("embedding_requests", "requests.embeddings", "Successful embedding and rerank requests."),
     ("prompt_tokens", "requests.prompt_tokens", "Prompt tokens processed, including cached ones."),
@@ -53,11 +55,12 @@ _GAUGES = (
     ),
     ("capacity_concurrency", "capacity.concurrency", "Maximum number of concurrent requests."),
     ("requests_running", "load.running", "Requests that the engine is running."),
+    ("requests_open", "requests.open", "Clients' requests that have arrived and not ended."),
     ("requests_waiting", "load.waiting", "Requests waiting in the engine's queue."),
     (
         "recent_error_ratio",
         "recent.error_ratio",
-        "Share of recent requests that the engine failed.",
+        "Share of recent requests that failed or were abandoned.",
     ),
     (
         "estimated_requests_per_second",
@@ -145,6 +148,7 @@ class Snapshot(NamedTuple):
     health: str
     unsent_reports: int
     most_finished: int = 0
+    most_arrivals: int = 0
 
 
 def exposition(snapshot: Snapshot) -> bytes:
@@ -182,6 +186,8 @@ class _SnapshotCollector(Collector):
             status.calibration = None
         if status.requests.finished is not None:
             status.requests.finished = max(status.requests.finished, snapshot.most_finished)
+        if status.requests.arrivals is not None:
+            status.requests.arrivals = max(status.requests.arrivals, snapshot.most_arrivals)
         names = ("id", "backend", "engine_version", "model", "agent_version")
         info = GaugeMetricFamily(
             "enginewatch_info", "Engine, model and sidecar version.", labels=names

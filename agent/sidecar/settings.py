@@ -55,7 +55,9 @@ class Settings(msgspec.Struct, kw_only=True):
     window: float = 300.0
     slo_e2e: float | None = None
     slo_error_ratio: float = 0.25
+    # None sends one only to settle a doubt, and 0 sends none.
     canary: float | None = None
+    holds_readiness: bool = False
     # None leaves it to the backend.
     calibrate: CalibrateWhen | None = None
     calibration: Options = msgspec.field(default_factory=Options)

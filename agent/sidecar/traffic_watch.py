@@ -3,6 +3,7 @@
 import math
 import time
 
+from agent.core.account.outcomes import Outcomes
 from agent.core.engine_setup import setup_of
 from agent.core.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
 from agent.core.reader import Reader
@@ -10,6 +11,8 @@ from agent.core.traffic.findings import Circumstances
 from agent.core.traffic.interval import Interval, Mean, total
 from agent.core.traffic.meter import TrafficMeter
 from agent.core.traffic.recent import RecentTraffic
+from agent.core.traffic.waits import Timed
+from agent.engines.client import TIMEOUT
 from agent.sidecar.checkpoint import Checkpoint
 from agent.sidecar.estimator import Estimator
 from agent.sidecar.probing.cpu_wait import CpuWait
@@ -18,6 +21,7 @@ from agent.sidecar.settings import Settings
 
 # A longer pause means that the sidecar was frozen, and cannot say when things happened.
 _MAX_PAUSE = 30.0
+_SHORTEST_WAIT = 0.05
 
 
 class TrafficWatch:
@@ -28,7 +32,9 @@ class TrafficWatch:
         self._meter, self._cpu = TrafficMeter(reader.state), CpuWait()
         # The start that is being measured, and when it was last looked at.
         self._start: int | None = None
-        self._seen_at = -math.inf
+        self._seen_at = self._resumes_at = -math.inf
+        self._scrape_takes = settings.scrape_interval + TIMEOUT
+        self._outcomes = Outcomes()
         # The pieces of the present interval, which our own requests have cut apart.
         self._parts: list[Interval] = []
         self._is_paused, self._was_own_load = True, False
@@ -36,7 +42,7 @@ class TrafficWatch:
     @property
     def due_in(self) -> float | None:
         """Seconds from the last update to the end of the interval, if one is being measured."""
-        return None if self._is_paused else self._left
+        return None if self._is_paused else max(_SHORTEST_WAIT, self._left)
 
     def update(
         self,
@@ -44,26 +50,39 @@ class TrafficWatch:
         gpus: list[Gpu],
         now: float,
         *,
-        is_own_load: bool,
+        timed: list[Timed] | None,
+        may_cut: bool,
         is_pending: bool,
     ) -> None:
-        """`is_pending` says that the first probe or hardware sample of this start is awaited."""
+        """`is_pending` says that the first probe or hardware sample of this start is awaited.
+
+        Unless `may_cut`, a canary may be in the totals that has yet to be taken out of them.
+        """
         state, meter = self._state, self._meter
+        is_own_load = state.own_load.is_calibrating
         # A running server that loads a model is still taking requests.
         is_up = state.phase == "ready" or (state.phase == "loading" and state.run.served)
         if (start := state.starts if is_up else None) != self._start:
             self.traffic.end_run()
             meter.forget_scrape()
             self._start, self._parts = start, []
+        if now - self._seen_at > _MAX_PAUSE and self._seen_at > -math.inf:
+            # The next scrape has all that the engine did in the meantime.
+            self._resumes_at = now + self._scrape_takes
         # The step in which our own load ends has read the last of it.
-        is_unusable = self._was_own_load or now - self._seen_at > _MAX_PAUSE
+        is_unusable = self._was_own_load or now < self._resumes_at or self._seen_at == -math.inf
+        self._watch_for_outage(
+            now, is_usable=is_up and not (is_unusable or is_own_load), may_cut=may_cut
+        )
         self._is_paused = is_own_load or not is_up
         self._was_own_load, self._seen_at = is_own_load, now
         meter.observe(probe.scrape if probe else None, now)
+        if timed is not None:
+            meter.add_timed(timed)
         if is_unusable or not is_up:
             meter.restart(now)
             self._cpu.skip()
-        elif is_own_load or self._left <= 0:
+        elif is_own_load or (self._left <= 0 and may_cut):
             # Our own load has not reached the log yet, so what came before it is kept.
             self._parts.append(meter.take(began=time.time() - meter.seconds))
             if self._left <= 0:
@@ -76,6 +95,12 @@ class TrafficWatch:
                 is_known = not is_pending and (probe is None or probe.description is not None)
                 possible_gpus = engine_gpus(gpus) if is_known else None
                 self.estimator.observe(interval, possible_gpus, meter.scrape_age)
+
+    def _watch_for_outage(self, now: float, *, is_usable: bool, may_cut: bool) -> None:
+        if may_cut or not is_usable:
+            before, self._outcomes = self._outcomes, self._state.clients_outcomes
+            if is_usable:
+                self.traffic.add_outcomes(self._outcomes - before, now)
 
     @property
     def _left(self) -> float:

@@ -37,11 +37,9 @@ _ACCESS = regex(r"srv +log_server_r: (?:done )?request: ([A-Z]{3,7}) (\S{1,300})
 # Malformed JSON is answered with a 500, and is the client's mistake all the same.
 _CLIENT_EXCEPTION = regex(r'"code": ?4\d\d|json\.exception')
 _CLIENT_ERRORS = ("exceeds the available context", "too large", "grammar", "prompt")
+# input (502 tokens) is too large to process. increase the physical batch size
+_EXCEEDS_BATCH = "increase the physical batch size"
 _REMEMBERED_TASKS = 256
-# In microseconds. Lines that are this close come from one pause between two steps.
-_SAME_PAUSE = 2000
-# The default --batch-size, which the log seldom gives. A longer prompt takes several steps.
-_STEP_TOKENS = 2048
 
 
 class Task(msgspec.Struct, omit_defaults=True, gc=False):
@@ -54,13 +52,6 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
     began: int | None = None
     cache_update: int = 0
     released: int | None = None
-    # How many tasks began in the next pause that began any, and when that was.
-    followers: int = 0
-    followed: int = 0
-    # It took its slot as soon as another task left one.
-    queued: bool = False
-    # It found a free slot while other tasks were running.
-    joined: bool = False
     prompt_tokens: int | None = None
     held_tokens: int | None = None
     # Seconds and tokens by the name of the timing line.
@@ -71,28 +62,6 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
         if self.began is None or self.released is None:
             return self.cache_update
         return max(0, self.released - self.began - round(total * 1e6))
-
-    def held_up(self, prefill: float, total: float, evaluated: int, per_token: float) -> int:
-        """The server takes requests only between steps, and does not log their arrival.
-
-        On average they come halfway through a step, which usually takes the time of one token.
-        Those that began as this prompt's step ended have waited for half of that one.
-        """
-        usual = round(per_token * 1e6 / 2)
-        own = usual if self.joined else 0
-        if not self.followers or self.began is None or self.released is None:
-            return own
-        if self.followed > self.released - (total - prefill) * 1e6 + _SAME_PAUSE:
-            return own
-        each = _half_step(self.followed - self.began, evaluated)
-        return own + self.followers * max(0, each - usual)
-
-    def unlisted(self, prefill: float, evaluated: int) -> int:
-        """The server lists a request as waiting only when the current step ends.
-
-        That step's length is unknown, so this request's own prompt step is used in its place.
-        """
-        return _half_step(prefill * 1e6, evaluated) if self.queued else 0
 
 
 class Slots(msgspec.Struct, omit_defaults=True):
@@ -107,12 +76,8 @@ class Slots(msgspec.Struct, omit_defaults=True):
     # These belong to the task that is launched next.
     selected_at: int | None = None
     cache_update: int = 0
-    # The latest launch, and the slot of the last one in an earlier pause.
-    launched_at: int = 0
-    launched_slot: int = -1
-    leading_slot: int = -1
-    # The latest release, or a later launch in the same pause.
-    freed_at: int | None = None
+    # The latest inputs that did not fit the batch. Those of one request have consecutive ids.
+    oversized: list[int] = []
 
     def read(self, text: str, time: int | None = None) -> list[Event] | None:
         """The events of a request's line, or None if the line is about something else.
@@ -131,7 +96,9 @@ class Slots(msgspec.Struct, omit_defaults=True):
         if server is None:
             return self._access(access) if (access := _ACCESS.match(text)) else None
         if server["cancelled"]:
-            return self._rejected(int(server["cancelled"]), "cancelled")
+            return self._cancelled(int(server["cancelled"]))
+        if server["failed"] and _EXCEEDS_BATCH in text:
+            return self._oversized_input(int(server["failed"]))
         if server["failed"]:
             return self._rejected(int(server["failed"]), _error_kind(text[server.end() :][:300]))
         return [Rejected("invalid_request" if _CLIENT_EXCEPTION.search(text) else "server_error")]
@@ -145,31 +112,12 @@ class Slots(msgspec.Struct, omit_defaults=True):
 
     def launch(self, slot: int, task: Task, time: int | None) -> None:
         task.began, task.cache_update = self.selected_at or time, self.cache_update
-        if time is not None and task.began is not None and not task.child:
-            if self.freed_at is not None and task.began - self.freed_at <= _SAME_PAUSE:
-                task.queued, self.freed_at = True, time
-            if task.began - self.launched_at > _SAME_PAUSE:
-                self.leading_slot = self.launched_slot
-            self.launched_at, self.launched_slot = time, slot
-            leader = None if task.queued else self.slots.get(self.leading_slot)
-            if leader and leader.held_tokens is None:
-                leader.followed = leader.followed or task.began
-                leader.followers += 1
-                task.joined = True
-            elif not task.queued:
-                task.joined = self._was_busy(task.began - _SAME_PAUSE)
         self.slots[slot], self.selected_at, self.cache_update = task, None, 0
 
     def release(self, task: Task, held_tokens: int, time: int | None) -> list[Event]:
         task.held_tokens = held_tokens
-        task.released = self.freed_at = time
+        task.released = time
         return [*self._embedding(task), *self.finished(task)]
-
-    def _was_busy(self, time: int) -> bool:
-        return any(
-            task.held_tokens is None and task.began is not None and task.began < time
-            for task in self.slots.values()
-        )
 
     def _access(self, line: re.Match[str]) -> list[Event]:
         """A failure has a line of its own, and a generation is counted by its timings."""
@@ -186,7 +134,10 @@ class Slots(msgspec.Struct, omit_defaults=True):
             other.id != earlier or other.held_tokens is not None for other in self.slots.values()
         )
         self.embedded = [*self.embedded[-_REMEMBERED_TASKS:], task.id]
-        return [Embedded()] if is_first and self.embeddings.is_new("ok", "task") else []
+        is_new = is_first and self.embeddings.is_new("ok", "task")
+        is_timed = is_first and task.began is not None and task.released is not None
+        e2e = task.delay(0) / 1e6 if is_timed else None
+        return [Embedded(task.held_tokens, e2e, repeat=not is_new)]
 
     def _slot_line(
         self, function: str, slot: int, task_id: int, text: str, time: int | None
@@ -241,10 +192,19 @@ class Slots(msgspec.Struct, omit_defaults=True):
             ttft=prefill,
             tpot=per_token,
             delay=task.delay(total),
-            held_up=task.held_up(prefill, total, evaluated, per_token or 0),
-            unlisted=task.unlisted(prefill, evaluated),
         )
         return [finished]
+
+    def _oversized_input(self, task_id: int) -> list[Event]:
+        """The server answers 500, and a larger batch would have served the request."""
+        is_first = not {task_id - 1, task_id + 1}.intersection(self.oversized)
+        self.oversized = [*self.oversized[-_REMEMBERED_TASKS:], task_id]
+        events = self._rejected(task_id, "server_error")
+        return events if is_first else []
+
+    def _cancelled(self, task_id: int) -> list[Event]:
+        never_ran = all(task.id != task_id for task in self.slots.values())
+        return [Rejected("cancelled", never_ran)] if self._rejected(task_id, "cancelled") else []
 
     def _rejected(self, task_id: int, kind: ErrorKind) -> list[Event]:
         timed = any(task.id == task_id and task.timings for task in self.slots.values())
@@ -259,10 +219,6 @@ class Slots(msgspec.Struct, omit_defaults=True):
 
     def load(self) -> Load:
         return Load(running=sum(task.held_tokens is None for task in self.slots.values()))
-
-
-def _half_step(prefill: float, tokens: int) -> int:
-    return round(prefill / max(1, tokens / _STEP_TOKENS) / 2)
 
 
 def _error_kind(message: str) -> ErrorKind:

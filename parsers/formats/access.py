@@ -7,6 +7,16 @@ from parsers.patterns import any_of, regex
 
 # 192.0.2.10:41006 - "POST /v1/chat/completions HTTP/1.1" 200 OK
 _UVICORN = regex(r'\S{0,100} - "([A-Z]{3,7}) ([^\s?]*+)\S*+ HTTP/[\d.]+" (\d{3})')
+# 192.0.2.10 - - [31/Dec/2026:10:00:00 +0000] "POST /v1/completions HTTP/1.1" 200 512 "-" "curl/8.5.0"
+# The same after any logger's prefix, which also covers uvicorn's line.
+_COMMON = regex(r'[^"]{0,300}+"([A-Z]{3,7}) ([^\s?"]*+)[^\s"]*+ HTTP/[\d.]+" (\d{3})\b')
+# [GIN] 2026/12/25 - 05:45:46 | 200 |  3.167317572s |       127.0.0.1 | POST     "/v1/completions"
+_GIN = regex(
+    r"\[GIN\] [\d/]{10} - [\d:]{8} \| +(\d{3}) +\| +(\S{1,40}) \|[^|]{0,80}\|"
+    r' +([A-Z]{3,7}) +"([^"?]{0,300})'
+)
+_GO_DURATION = regex(r"(\d{1,12}(?:\.\d+)?)(ns|[µμu]s|ms|s|m|h)")
+_SECONDS_PER = {"ns": 1e-9, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _GENERATION_ROUTES = (
     "/completions",
     "/generate",
@@ -78,7 +88,7 @@ class Access(NamedTuple):
         if not (generates or self.embeds):
             return None
         if 200 <= self.status < 300:
-            return Finished(e2e=self.seconds) if generates else Embedded()
+            return Finished(e2e=self.seconds) if generates else Embedded(e2e=self.seconds)
         if 400 <= self.status < 500 or (self.status >= 500 and serving):
             return Rejected(kind_of_status(self.status))
         return None
@@ -88,3 +98,21 @@ def read_access(message: str) -> Access | None:
     """Of uvicorn's line, without its level."""
     found = _UVICORN.match(message)
     return Access(found[1], found[2], int(found[3])) if found else None
+
+
+def read_gin(line: str) -> Access | None:
+    found = _GIN.match(line)
+    return Access(found[3], found[4], int(found[1]), go_seconds(found[2])) if found else None
+
+
+def read_any_access(line: str) -> Access | None:
+    """Of a whole line of uvicorn or gin, or one in the common log format."""
+    found = _COMMON.match(line)
+    return Access(found[1], found[2], int(found[3])) if found else read_gin(line)
+
+
+def go_seconds(text: str) -> float | None:
+    """Of a duration as Go prints it, such as 1m3.2s."""
+    parts = _GO_DURATION.findall(text)
+    seconds = sum(float(value) * _SECONDS_PER.get(unit, 1e-6) for value, unit in parts)
+    return seconds if parts else None

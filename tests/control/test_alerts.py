@@ -197,12 +197,26 @@ def test_a_goodbye_raises_no_alert_and_ends_all_but_a_failure(fleet):
     for name, status in last.items():
         fleet.store.add(fleet.now, worker=name, status=status, goodbye=True)
     fleet.told_in(120, **dict.fromkeys(last))
-    assert [each.status for each in fleet.notices] == ["firing", "resolved"]
-    assert fleet.notices[1].text.splitlines() == [
-        "Resolved: stalled: stalled. It was stopped.",
+    assert [each.text for each in fleet.notices[1:]] == [
         "Resolved: slow: slow. It was stopped.",
+        "Resolved: stalled: stalled. It was stopped.",
     ]
     assert [each.worker for each in fleet.store.do(alerts.listed)] == ["down"]
+
+
+def test_a_sidecar_that_restarts_during_a_stall_resolves_nothing(fleet):
+    stalled = serving(health={"state": "stalled"})
+    fleet.told_in(10, box=stalled)
+    fleet.store.add(fleet.now, worker="box", status=stalled, goodbye=True)
+    fleet.told_in(40, box=None)
+    fleet.told_in(120, box=stalled)
+    assert [each.status for each in fleet.notices] == ["firing"]
+
+
+def test_trouble_is_as_old_as_the_sidecar_says(store):
+    store.add(5000, worker="box", status=serving(health={"state": "stuck"}, health_since=1400))
+    trouble = store.fleet(5000)["box"].troubles["health"]
+    assert (trouble.since, trouble.began_earlier) == (1400, False)
 
 
 def test_retirement_resolves_an_alert_and_a_report_brings_a_gone_worker_back(fleet):

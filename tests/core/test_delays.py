@@ -5,10 +5,8 @@ import pytest
 from agent.core.capacity.samples import service_time
 from agent.core.inputs import Scraped
 from agent.core.reader import Batch
-from agent.core.scraped import Scrape
 from agent.core.traffic.meter import TrafficMeter
 from agent.engines.vllm import METRICS
-from parsers.events import Load
 from tests.support.engines import serving
 from tests.support.logs import new_reader
 
@@ -50,6 +48,7 @@ REQUESTS = {
     "after another that was cancelled": (
         [
             *(f"0.01.000.000 I {line.replace('task 5', 'task 4')}" for line in (SELECT, LAUNCH)),
+            "0.02.000.000 W srv          stop: cancel task, id_task = 4",
             f"0.02.000.000 I {RELEASE.replace('task 5', 'task 4')}",
             f"2.00.200.000 I {LAUNCH}",
             *END,
@@ -83,109 +82,6 @@ def test_llama_server_s_wait_in_a_slot_counts_in_recent_times_only(case, batch):
     assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
     all_time = reader.state.status().latency
     assert (all_time.ttft.mean, all_time.e2e.mean) == (0.1, 0.5)
-
-
-def in_slot(line, slot, time):
-    other = f"id  {slot} | task {5 + slot}"
-    return f"2.00.{time} I {line.replace('id  0 | task 5', other)}"
-
-
-# The first request's prompt is read from 200 to 300 ms, and a token then takes 4 ms.
-# The last 2 ms of another's wait count when that one ends.
-@pytest.mark.parametrize("batch", [1, 100])
-@pytest.mark.parametrize(
-    ("launches", "tokens", "wait"),
-    [
-        pytest.param([], 2, 0, id="alone"),
-        pytest.param(["200.100"], 2, 0, id="with it"),
-        pytest.param(["300.000"], 2, 0.048, id="as its step ends"),
-        pytest.param(["300.000", "300.100"], 2, 0.096, id="two as its step ends"),
-        pytest.param(["300.000", "400.000"], 2, 0.048, id="one then and one later"),
-        pytest.param(["300.000"], 8192, 0.0105, id="as the last of four steps ends"),
-        pytest.param(["320.000"], 2, 0, id="while it generates"),
-    ],
-)
-def test_a_request_that_came_during_a_prompt_s_step_waited_half_of_it(
-    launches, tokens, wait, batch
-):
-    (reader, meter), others = watching("llamacpp"), enumerate(launches, 1)
-    end = (line.replace("/     2 tokens", f"/ {tokens} tokens") for line in END)
-    end = (line.replace("/     5 tokens", "/ 101 tokens") for line in end)
-    lines = [
-        in_slot(LAUNCH, 0, "200.000"),
-        *(in_slot(LAUNCH, slot, time) for slot, time in others),
-        *end,
-    ]
-    feed_in_batches(reader, lines, batch)
-    meter.observe(None, 5)
-    assert means(interval := meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
-    assert interval.estimated == ({"ttft", "e2e"} if wait else set())
-
-
-@pytest.mark.parametrize("batch", [1, 100])
-@pytest.mark.parametrize(
-    ("before", "wait"),
-    [
-        pytest.param([in_slot(LAUNCH, 1, "100.000")], 0.05, id="another runs"),
-        pytest.param([in_slot(LAUNCH, 1, "199.900")], 0, id="another begins with it"),
-        pytest.param(
-            [in_slot(LAUNCH, 1, "100.000"), in_slot(RELEASE, 1, "150.000")], 0, id="it has ended"
-        ),
-        pytest.param(
-            [
-                in_slot(LAUNCH, 1, "050.000"),
-                in_slot(LAUNCH, 2, "100.000"),
-                in_slot(RELEASE, 2, "150.000"),
-            ],
-            0.05,
-            id="an earlier one still runs",
-        ),
-    ],
-)
-def test_a_request_that_came_while_others_generated_waited_half_a_token(before, wait, batch):
-    (reader, meter), lines = watching("llamacpp"), [*before, in_slot(LAUNCH, 0, "200.000"), *END]
-    feed_in_batches(reader, lines, batch)
-    meter.observe(None, 5)
-    assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5))
-
-
-@pytest.mark.parametrize(
-    ("round_trips", "delay"),
-    [
-        pytest.param([0.004, 0.002, 0.003], 0.002, id="the quickest"),
-        pytest.param([0.002, *[0.3] * 20], 0.002, id="later ones waited for steps"),
-        pytest.param([0.03] * 3, 0, id="a distant engine"),
-        pytest.param([0.001, *[0.003] * 9], 0.003, id="a busier machine"),
-    ],
-)
-def test_llama_server_s_web_server_takes_as_long_as_for_a_scrape(round_trips, delay):
-    reader, meter = watching("llamacpp")
-    for now, seconds in enumerate(round_trips):
-        meter.observe(Scrape(round_trip=seconds), now)
-    reader.feed(Batch(END))
-    assert means(meter.take(0)) == pytest.approx((0.1 + delay, 0.5 + delay, 0.5))
-
-
-@pytest.mark.parametrize("batch", [1, 100])
-@pytest.mark.parametrize(
-    ("released", "samples", "wait"),
-    [
-        pytest.param("199.900", (1, 0), 0.25 + 0.05, id="a sample missed it"),
-        pytest.param("199.900", (1, 1), 0.5, id="every sample had it"),
-        pytest.param("199.900", (0, 0), 0, id="one quick client and no queue"),
-        pytest.param("100.000", (1, 0), 0.25, id="its slot had been free"),
-    ],
-)
-def test_a_queued_request_waited_half_a_step_before_it_was_listed(released, samples, wait, batch):
-    reader, meter = watching("llamacpp")
-    for count, waiting in enumerate(samples):
-        reader.state.apply(Scraped(scrape := Scrape(Load(1, waiting))))
-        meter.observe(scrape, count / 4)
-    before = f"2.00.{released} I {RELEASE.replace('task 5', 'task 4')}"
-    lines = [before, in_slot(LAUNCH, 0, "200.000"), *END]
-    feed_in_batches(reader, lines, batch)
-    meter.observe(None, 0.5)
-    assert means(meter.take(0)) == pytest.approx((0.1 + wait, 0.5 + wait, 0.5), abs=1e-5)
 
 
 def vllm_page(ended, answered, http_seconds):

@@ -110,6 +110,26 @@ def test_the_baseline_can_be_stored():
     assert (stored, stored.traffic.finished > 50) == (worker.baseline, True)
 
 
+def test_a_slowdown_has_its_own_figures_and_the_past_tense_once_it_is_over():
+    worker = SimulatedWorker(rate=0.5, slots=64, spread=0.1)
+    worker.run(900)
+    for _ in range(100):
+        if worker.run(5, slowness=6):
+            break
+    (finding,) = worker.findings.values()
+    assert finding.text.startswith("Since ")
+    assert float(re.search(r"takes ([\d.]+) times as long", finding.text)[1]) > 5
+    worker.run(50, slowness=1)
+    assert all(each.text.endswith("This has ended.") for each in worker.findings.values())
+
+
+def test_a_spike_is_not_announced_after_it_has_ended():
+    worker = SimulatedWorker(rate=2, slots=64, spread=0.1)
+    worker.run(900)
+    during = worker.run(100, slowness=6) | worker.run(30, slowness=1)
+    assert worker.run(300) <= during
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_finding_has_a_hint_for_every_engine(backend):
     assert all(Rulebook()(backend).remedies[name].endswith(".") for name in FINDING_IDS)
@@ -123,14 +143,14 @@ def test_a_day_of_steady_traffic_raises_nothing(rate):
     assert SimulatedWorker(rate=rate, failing=0.005, limits=limits).run(86400) == set()
 
 
-def test_the_wait_for_a_slot_is_estimated_and_counts_against_a_limit():
+def test_the_wait_for_a_slot_counts_against_a_limit():
     worker = SimulatedWorker(window=120, rate=2.9, limits=ServiceLimits(ttft=1))
     worker.run(600)
     seen = [seconds for ended, seconds in worker.first_tokens if ended > 480]
     ttft = worker.traffic.recent.latency.ttft
-    assert (ttft.estimated, ttft.mean) == (True, pytest.approx(statistics.mean(seen), rel=0.1))
+    assert ttft.mean == pytest.approx(statistics.mean(seen), rel=0.01)
     assert worker.state.status().latency.ttft.p95 < 0.2 < 1 < ttft.p95
-    assert "first-token p95 was about" in worker.traffic.limits.reason
+    assert "first-token p95 was " in worker.traffic.limits.reason
 
 
 def test_degraded_needs_enough_requests_and_a_hold_time():

@@ -126,6 +126,19 @@ def test_three_failed_starts_are_a_crash_loop():
     assert [box.after(5, ready), box.after(601), box.after(1, CRASH)] == ["ok", "ok", "failed"]
 
 
+def test_a_loop_of_crashes_while_serving_lasts_between_them():
+    box = Box([])
+    for _ in range(3):
+        box.after(5, *tgi_start())
+        box.after(40)
+        box.after(1, CRASH)
+    assert [box.after(5, *tgi_start()), box.after(100), box.after(30)] == [
+        "crash_looping",
+        "crash_looping",
+        "ok",
+    ]
+
+
 def test_a_loop_that_nobody_restarts_is_just_a_failure():
     box = Box([tgi_start()[0], CRASH] * 3)
     assert [box.after(1), box.after(600)] == ["crash_looping", "failed"]

@@ -7,7 +7,7 @@ import pytest
 
 from agent.core.engine_state import EngineState
 from agent.core.inputs import Scraped
-from agent.core.scraped import Buckets, Scrape
+from agent.core.scraped import Buckets, Scrape, successes_in
 from agent.engines.registry import DIALECTS
 from parsers.events import Finished, Load, Starting
 from tests.support.logs import CORPUS
@@ -223,4 +223,4 @@ def test_sglang_s_ranks_each_count_the_same_requests(ranks):
     assert found.histograms["queue"] == Buckets([1], [30, 0], 4)
     assert found.counters["preemptions"] == 10
     assert found.counters["failed"] == 6
-    assert found.counters["finished"] == 24
+    assert successes_in(found.counters) == 24

@@ -14,7 +14,7 @@ from agent.rulebook import engine_file
 from benchmarks import logs
 from parsers.formats.envelopes import Envelopes
 from parsers.registry import BACKENDS, detect
-from tests.support.engines import loading, serving, traceback
+from tests.support.engines import HEALTHY, loading, serving, traceback
 from tests.support.logs import GOLDEN, document, each_golden_log, lines_of, new_reader
 
 STAMP = "2026-01-01T00:00:00.000104729Z"
@@ -186,7 +186,7 @@ def test_a_long_unknown_log_is_read_only_at_its_end(envelope):
     assert (status["backend"], status["failure"], fed) == (None, None, LINES_KEPT)
 
 
-@pytest.mark.parametrize("backend", sorted(BACKENDS.keys() - {"generic"}))
+@pytest.mark.parametrize("backend", HEALTHY)
 def test_an_engine_is_found_in_the_middle_of_an_unknown_log(backend):
     status, _ = after_chatter(loading(backend), "cri", then=2 * LINES_KEPT)
     assert status["backend"] == backend

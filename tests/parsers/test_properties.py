@@ -160,7 +160,9 @@ def test_a_second_start_doubles_the_totals(log):
     if once["starts"] or not once["failure"]:
         assert twice["starts"] == 2 * once["starts"]
         assert twice["errors"] == {kind: 2 * count for kind, count in once["errors"].items()}
-    for total, count in once["requests"].items():
+        assert twice["requests"] == {name: n and 2 * n for name, n in once["requests"].items()}
+    for total in ("finished", "embeddings", "prompt_tokens", "output_tokens"):
+        count = once["requests"][total]
         assert twice["requests"][total] == (count and 2 * count), total
 
 
@@ -209,7 +211,13 @@ def test_a_log_that_has_lost_its_head_is_never_another_engine_s(log):
     backends = {
         status_of(lines[cut:])["backend"] for cut in range(0, len(lines), len(lines) // 8 + 1)
     }
-    assert backends <= {log.parent.name, *BACKENDS[log.parent.name].embeds, "generic", None}
+    assert backends <= {
+        log.parent.name,
+        *BACKENDS[log.parent.name].embeds,
+        "generic",
+        "openai",
+        None,
+    }
 
 
 @each_golden_log

@@ -15,7 +15,7 @@ from parsers.rules import PLACEHOLDER, SHARED_FILES, compiled
 FILES = [
     *(("generic", shared_file(name)) for name in SHARED_FILES),
     ("ooba", shared_file("ggml")),
-    *((backend, engine_file(backend)) for backend in BACKENDS),
+    *((backend, engine_file(backend)) for backend in BACKENDS if backend != "openai"),
 ]
 FAULTS = [(backend, rule) for backend, file in FILES for rule in file.fault]
 ADVICE = [(backend, rule) for backend, file in FILES for rule in file.advice]
@@ -83,4 +83,4 @@ def test_an_ordinary_line_matches_nothing():
 
 def test_every_engine_has_a_parser_and_a_dialect():
     # "openai" is for load tests of a server that we do not know, so it has no log.
-    assert DIALECTS.keys() - {"openai"} == BACKENDS.keys()
+    assert DIALECTS.keys() == BACKENDS.keys()

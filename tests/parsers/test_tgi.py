@@ -66,13 +66,13 @@ def test_a_stop_string_cannot_forge_a_figure_or_a_crash():
 def test_a_torn_line_is_counted_and_the_reading_goes_on():
     status = status_of([*tgi_start(), tgi_success()[:60], tgi_success(tokens=7)])
     assert status["lines"]["unreadable"] == 1
-    assert status["requests"] == {
-        "finished": 1,
-        "prompt_tokens": None,
-        "output_tokens": 7,
-        "calibration": None,
-        "embeddings": None,
-    }
+    assert (status["requests"]["finished"], status["requests"]["output_tokens"]) == (1, 7)
+
+
+def test_each_request_of_a_failed_batch_is_a_failed_request():
+    failed = tgi_record("Request failed during generation: Server error: no", "ERROR", second=5)
+    status = status_of([*tgi_start(), failed, failed, failed, tgi_success(second=9)])
+    assert (status["requests"]["failed"], status["errors"]) == (3, {"server_error": 1})
 
 
 def test_a_rejected_request_does_not_fail_the_engine():

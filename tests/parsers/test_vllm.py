@@ -1,3 +1,5 @@
+import pytest
+
 from agent.core.inputs import Probed
 from agent.core.reader import Batch
 from agent.core.scraped import Scrape
@@ -124,3 +126,11 @@ def test_the_rust_frontend_is_ready_and_its_metrics_count_its_requests():
     assert reader.state.run.load == Load(2, 1, 0.5, 3.2)
     reader.observe(Probed(scrape=Scrape(counters={"finished": 7})))
     assert reader.state.requests.finished == 7
+
+
+@pytest.mark.parametrize("flag", ["", ", 'enable_auto_tool_choice': True"])
+def test_rejected_chats_get_the_reason_that_a_flag_can_fix(flag):
+    start = f"INFO 03-04 10:00:00 [api.py:1] non-default args: {{'model': 'acme/chat'{flag}}}"
+    rejected = 'INFO:     127.0.0.1:1 - "POST /v1/chat/completions HTTP/1.1" 400 Bad Request'
+    status = status_of([start, "INFO:     Application startup complete.", *[rejected] * 3])
+    assert any("--enable-auto-tool-choice" in each for each in status["advice"]) == (not flag)

@@ -42,7 +42,7 @@ def no_real_load(monkeypatch):
 
 class Worker:
     def __init__(self, when):
-        settings = Settings(state_dir="/nonexistent", calibrate=when)
+        settings = Settings(state_dir="/nonexistent", calibrate=when, holds_readiness=True)
         self.store, self.now, self.gpus, self.commands = StateStore(settings), 1000.0, [], []
         self.state = self.store.checkpoint.engine
         self.calibrator = Calibrator(settings, self.store)

@@ -15,6 +15,7 @@ from agent.core.traffic.interval import Mean
 from agent.core.traffic.limits import ServiceLimits
 from agent.core.traffic.meter import TrafficMeter
 from agent.core.traffic.recent import RecentTraffic
+from agent.core.traffic.waits import Timed
 from agent.rulebook import Rulebook
 from parsers import events
 
@@ -93,8 +94,9 @@ class SimulatedWorker:
             if self.now == until:
                 return
             if self.now == ending:
-                _, first_token, event = heapq.heappop(self._running)
-                self.first_tokens.append((self.now, first_token))
+                _, waited, event = heapq.heappop(self._running)
+                self.first_tokens.append((self.now, waited + event.ttft))
+                self._meter.add_timed([Timed(event.e2e, event.ttft, waited)])
                 self.state.apply(event)
             elif self._random.random() < self.given.failing:
                 self.state.apply(events.Rejected(self.given.failure))
@@ -113,6 +115,6 @@ class SimulatedWorker:
         per_token = pace * 0.01 * (1 + 0.1 * len(self._running))
         e2e = prefill + (reply - 1) * per_token
         event = events.Finished(prompt, reply, e2e, None, prefill, per_token, cached_tokens=cached)
-        heapq.heappush(self._running, (self.now + e2e, waited + prefill, event))
+        heapq.heappush(self._running, (self.now + e2e, waited, event))
         if self._random.random() < given.preempted:
             self.state.apply(events.Preempted())

@@ -35,7 +35,7 @@ _MAX_READ = 30.0
 
 class Check(msgspec.Struct):
     name: str
-    result: Literal["ok", "failed", "skipped"]
+    result: Literal["ok", "warning", "failed", "skipped"]
     detail: str
 
 
@@ -75,6 +75,7 @@ def examine(settings: Settings, command: list[str]) -> Checkup:
         else:
             preview = _preview(settings, known, collected)
             checks = [_logs(preview, settings), _engine(preview), _api(preview, settings)]
+            checks.append(_coverage(preview))
     except CommandError as error:
         checks = [Check("logs", "failed", str(error))]
     checks += [_server(settings, known), _gpus(preview.report.status if preview else None)]
@@ -142,6 +143,18 @@ def _api(preview: Preview, settings: Settings) -> Check:
         return Check("api", "failed", problem)
     metrics = "with" if probe.scrape else "without"
     return Check("api", "ok", f"{probe.url} answers, {metrics} metrics.")
+
+
+def _coverage(preview: Preview) -> Check:
+    """Whether the sidecar would see failing requests, and could check each limit."""
+    phase = preview.report.status.phase
+    if phase != "ready":
+        return Check("coverage", "skipped", f"The engine's phase is {phase}.")
+    if preview.blind_spots:
+        return Check("coverage", "warning", " ".join(preview.blind_spots))
+    if preview.probe is None or preview.probe.problem:
+        return Check("coverage", "skipped", "Waiting clients show only at the engine's address.")
+    return Check("coverage", "ok", "Clients that wait or give up can be seen.")
 
 
 def _server(settings: Settings, known: Secrets) -> Check:

@@ -31,7 +31,7 @@ def doctor(setup: Setup, json: options.Json = False) -> None:
     if json:
         output.print_json(checkup)
     else:
-        colours = {"ok": "green", "failed": "bold red", "skipped": "dim"}
+        colours = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
         for check in checkup.checks:
             verdict = (f"{check.result:8}", colours[check.result])
             console().print(Text.assemble(verdict, f"{check.name:8}", check.detail), soft_wrap=True)

@@ -143,7 +143,7 @@ def read_setup(
         typer.Option(
             metavar="SECONDS",
             callback=options.positive,
-            help="The engine is stalled if it has open requests and no progress for this long.",
+            help="The engine is stalled if requests wait and nothing moves for this long.",
         ),
     ] = 60.0,
     stuck_after: Annotated[
@@ -183,9 +183,10 @@ def read_setup(
         float | None,
         typer.Option(
             metavar="SECONDS",
-            callback=options.positive,
+            callback=options.not_negative,
             help="After this long without a successful request, send a one-token request to "
-            "check that the engine still generates. Default: off.",
+            "check that the engine still generates. By default one is sent only when clients "
+            "wait and nothing moves. 0 sends none.",
         ),
     ] = None,
     label: Annotated[
@@ -224,6 +225,15 @@ def read_setup(
             "Default: startup, but never for Ollama and the web UIs.",
         ),
     ] = None,
+    hold_readiness: Annotated[
+        bool,
+        typer.Option(
+            "--hold-readiness",
+            rich_help_panel=options.CALIBRATION_PANEL,
+            help="Keep /readyz at 503 during the calibration at the engine's start, so that no "
+            "client interrupts it.",
+        ),
+    ] = False,
 ) -> Setup:
     from agent.cli.options import vast
     from agent.rulebook import read_user_rules
@@ -276,6 +286,7 @@ def read_setup(
         slo_e2e=slo_e2e,
         slo_error_ratio=slo_error_ratio,
         canary=canary,
+        holds_readiness=hold_readiness,
         # The operator of a whole host has not chosen each of its engines for a load test.
         calibrate=calibrate or ("never" if all else None),
         watches_all=all,

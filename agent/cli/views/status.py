@@ -47,6 +47,8 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
     if live:
         rows["Worker"] = live.id
         rows["Health"] = _state(live.health.state, f": {live.health.reason}")
+        if live.health_hint:
+            rows["Try"] = Text(live.health_hint, "bold")
         rows["Findings"] = Text("\n").join(
             Text.assemble((each.text, "bold"), f"\nTry: {each.hint}") for each in live.findings
         )
@@ -119,6 +121,8 @@ def _recent(recent: Recent) -> RenderableType:
     )
     if recent.error_ratio:
         figures += f", {recent.error_ratio:.1%} failed"
+    if recent.abandoned:
+        figures += f" (clients gave up on {recent.abandoned:,})"
     return Group(*filter(None, (figures or _NOT_LOGGED, _latency(recent.latency))))
 
 
@@ -138,10 +142,12 @@ def _requests(status: Status) -> str:
         "prompt_tokens": "prompt tokens",
         "output_tokens": "output tokens",
         "embeddings": "embedding or rerank requests",
+        "abandoned": "given up by their clients",
         "preemptions": "preempted",
     }
     own, counts = status.requests.calibration, asdict(status.requests)
-    rare = {"embeddings": counts["embeddings"] or None, "preemptions": status.preemptions or None}
+    rare = {name: counts[name] or None for name in ("embeddings", "abandoned")}
+    rare["preemptions"] = status.preemptions or None
     figures = _figures(counts | rare, titles)
     return f"{figures} ({own:,} requests were the sidecar's own)" if own else figures
 

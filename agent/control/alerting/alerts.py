@@ -22,6 +22,8 @@ from agent.control.storage.schema import alerts
 
 # Load varies by the second, so a model's shortage must last this many times `wait`.
 _SHORTAGE_WAITS = 12
+# A sidecar that is shut down may be back within this time, with the same trouble.
+_RESTART_SECONDS = 60.0
 _DELETE = delete(alerts).where(alerts.c.worker == bindparam("w"), alerts.c.topic == bindparam("t"))
 _Key = tuple[str, str]
 
@@ -52,7 +54,7 @@ def review(connection: Connection, rules: Rules, now: float) -> None:
     lock(connection, "alerts")
     # Read under the lock, or an older view of the fleet could undo another replica's newer one.
     views = overview.in_service(connection, now)
-    fleet = _Fleet(retirement.retire_gone(connection, views, rules.retire_after, now))
+    fleet = _Fleet(retirement.retire_gone(connection, views, rules.retire_after, now), now)
     stored = {(each.worker, each.topic): each for each in _stored(connection)}
     current = {key: msgspec.structs.replace(each) for key, each in stored.items()}
     _update(current, fleet, now)
@@ -100,7 +102,8 @@ def record_loss(connection: Connection, webhook: str, notice: Notice, *, is_reje
 
 
 class _Fleet:
-    def __init__(self, views: Sequence[WorkerView]) -> None:
+    def __init__(self, views: Sequence[WorkerView], now: float) -> None:
+        self._now = now
         self.workers = {worker.id: worker for worker in views}
         self._by_model = models.by_model(views)
 
@@ -129,9 +132,13 @@ class _Fleet:
             return not all(worker.is_stopped for worker in concerned)
         return any(
             worker.awaited
+            or (alert.topic == "health" and self._may_be_restarting(worker))
             or (alert.topic == "speed" and not worker.standing and not worker.is_stopped)
             for worker in concerned
         )
+
+    def _may_be_restarting(self, worker: WorkerView) -> bool:
+        return worker.digest.goodbye and self._now - worker.last_seen < _RESTART_SECONDS
 
     def ending(self, alert: StoredAlert) -> Ending:
         if not (concerned := self.concerned(alert)):

@@ -76,6 +76,8 @@ class Series(msgspec.Struct):
 def of_traffic(recent: Recent) -> Figures:
     seconds = recent.seconds if recent.seconds > 1e-3 else None
     failed, preemptions = sane(recent.failed), sane(recent.preemptions)
+    if abandoned := sane(recent.abandoned):
+        failed = (failed or 0) + abandoned
     return Figures(
         requests_per_second=sane(recent.requests_per_second),
         failures_per_second=failed and seconds and round(failed / seconds, 4),

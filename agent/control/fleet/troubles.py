@@ -1,5 +1,6 @@
 """Says what is wrong with a worker, with the evidence and something to try."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -63,6 +64,9 @@ def update(digest: Digest, last: Digest, report: Report, sent: float) -> None:
         trouble.since, trouble.began_earlier = earlier.since or last.since, earlier.began_earlier
     else:
         trouble.since, trouble.began_earlier = sent, digest.began_earlier
+        age = report.time - (report.status.health_since or math.inf)
+        if 0 <= age < sent:  # the sidecar knows, by its own clock
+            trouble.since, trouble.began_earlier = sent - age, False
     if state in ("failed", "crash_looping"):
         first, latest = last.failures or (sent, sent)
         first = first if earlier or sent - latest < _LOOP_SECONDS else sent
@@ -105,7 +109,8 @@ def _describe(digest: Digest, report: Report, earlier: Trouble | None) -> Troubl
             hint=short(fault.hint),
             evidence=_bounded(fault.evidence or [fault.message]),
         )
-    cause, hint, evidence = state, _HINTS.get(state), _observations(status, state)
+    cause, evidence = state, _observations(status, state)
+    hint = short(status.health_hint) or _HINTS.get(state)
     findings = [finding for finding in digest.findings if finding.id != "host_gpu_fault"]
     if state == "stuck" and status.startup.stage:
         cause = f"stuck {short(status.startup.stage)}"
@@ -145,6 +150,8 @@ def _observations(status: LiveStatus, state: str) -> Iterator[str]:
             f"In the last {duration(sane(recent.seconds))}, {number(recent.finished)} requests "
             f"succeeded and {number(recent.failed)} failed."
         )
+    if recent and recent.abandoned:
+        yield f"Clients gave up on {number(recent.abandoned)} requests before their first token."
     if (process := status.process) and process.cpu_cores is not None:
         yield (
             f"The engine (pid {process.pid}) uses "

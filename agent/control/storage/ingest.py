@@ -28,6 +28,7 @@ from agent.control.storage.schema import (
     workers,
 )
 from agent.core.report import Command, Report
+from parsers.events import Load
 
 _LATE_INCIDENT = 60.0
 _LATE_REPORTS = 32
@@ -260,7 +261,7 @@ class _Intake:
             phase=status.phase,
             health=digest.health.state,
             requests=status.requests,
-            load=digest.load,
+            load=Load() if digest.load_is_calibration else digest.load,
             errors=status.errors,
             demand=digest.demand,
             load_is_calibration=digest.load_is_calibration,

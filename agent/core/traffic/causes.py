@@ -48,8 +48,10 @@ def failures(now: Interval, usual: Interval) -> str | None:
     error = math.sqrt(expected * (1 - expected) / max(1, now.requests))
     if now.failures < 5 or ratio < max(0.05, 2 * expected, expected + 5 * error):
         return None
-    kind = max(now.failed, key=now.failed.__getitem__)
     before = f", up from {usual.error_ratio:.0%}" if usual.error_ratio is not None else ""
+    if 2 * (now.abandoned or 0) > now.failures:
+        return f"{ratio:.0%} of the requests have failed{before}, mostly because clients gave up"
+    kind = max(now.failed, key=now.failed.__getitem__)
     why = _KINDS.get(kind, f"with errors of the kind {kind}")
     return f"the engine has failed {ratio:.0%} of its requests{before}, mostly {why}"
 

@@ -12,7 +12,7 @@ from agent.core.status import Finding
 from agent.core.traffic import causes
 from agent.core.traffic.baseline import Baseline
 from agent.core.traffic.interval import Interval, latest, total
-from agent.core.traffic.slowdown import find_slowdowns, still_slower
+from agent.core.traffic.slowdown import Slowdown, find_slowdowns, still_slower
 from parsers.events import Setting
 
 _MIN_REQUESTS, _PARTS = 12, 3
@@ -39,6 +39,8 @@ class _Seen(NamedTuple):
     began: float
     # If not, it may be a random burst, and must last longer before it is shown.
     is_sure: bool = True
+    # When the latest requests stopped showing it.
+    ended: float | None = None
 
 
 @dataclass
@@ -159,11 +161,35 @@ class FindingWatch:
             for name, why in reasons.items():
                 if lasting or (name in self._tracked and (ongoing or is_sure)):
                     figure = next((x for x in shown if x.name == _SHOWS_IN.get(name)), shown[0])
-                    words = f"{figure.describe(now, usual)}: {why}"
                     found.setdefault(
-                        name, _Seen(words, _first(figure.shows_in, intervals), is_sure)
+                        name,
+                        self._seen(name, figure, why, comparison, intervals, given)._replace(
+                            is_sure=is_sure
+                        ),
                     )
         return found, min((_first(x.shows_in, intervals) for x in ongoing), default=math.inf)
+
+    def _seen(
+        self,
+        name: str,
+        figure: Slowdown,
+        why: str,
+        comparison: causes.Comparison,
+        intervals: list[Interval],
+        given: Circumstances,
+    ) -> _Seen:
+        """The figures are of the slow part of the period, which the rest would water down."""
+        slow = figure.slowest_stretch(intervals)
+        if total(slow).requests < _MIN_REQUESTS / 2:
+            slow = intervals
+        during, usual = total(slow), comparison.usual
+        ratio = given.compare_with_model(during, usual)
+        reasons, _ = causes.explain(comparison._replace(now=during, model_ratio=ratio))
+        after = total(each for each in intervals if each.began > slow[-1].began)
+        is_over = after.requests >= _MIN_REQUESTS / 2 and after.seconds >= _HOLD * self._window / 2
+        is_over = is_over and not figure.shows_in(after, leniency=0.3)
+        words = f"{figure.describe(during, usual, is_over=is_over)}: {reasons.get(name, why)}"
+        return _Seen(words, slow[0].began, ended=after.began if is_over else None)
 
     def _track(
         self,
@@ -174,13 +200,17 @@ class FindingWatch:
         seconds, last = intervals[-1].seconds, total(latest(intervals, _CLEAR * self._window))
         # An engine that has become very slow ends no request for long, and has not recovered.
         is_undecided = not last.requests and bool(last.running.value) and not found
-        for name, (words, began, is_sure) in found.items():
+        for name, (words, began, is_sure, ended) in found.items():
             tracked = self._tracked.setdefault(name, _Tracked(Finding(name, since=began // 1)))
             since = datetime.fromtimestamp(tracked.finding.since or 0, UTC)
             day = since.strftime("%b %-d, ") * (tracked.age > 12 * 3600)
             text = f"Since {day}{since:%H:%M} UTC {words}."
+            if ended is not None:
+                until = datetime.fromtimestamp(ended, UTC)
+                text = f"From {day}{since:%H:%M} to {until:%H:%M} UTC {words}. This has ended."
             tracked.finding = Finding(name, text, remedies[name], tracked.finding.since)
-            tracked.is_shown |= tracked.age >= (_HOLD if is_sure else _LONG_HOLD) * self._window
+            has_lasted = tracked.age >= (_HOLD if is_sure else _LONG_HOLD) * self._window
+            tracked.is_shown |= has_lasted and ended is None
             tracked.unseen_for = 0.0
         for name, tracked in list(self._tracked.items()):
             tracked.age += seconds

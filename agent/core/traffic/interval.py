@@ -51,6 +51,10 @@ class Interval(msgspec.Struct, kw_only=True, omit_defaults=True):
     embeddings: int = 0
     # Requests that the engine failed or refused, by error kind.
     failed: dict[str, int] = {}
+    # None if clients that leave cannot be seen.
+    abandoned: int | None = None
+    # Cancelled and invalid requests, which are the clients' own doing.
+    withdrawn: int = 0
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
@@ -60,9 +64,8 @@ class Interval(msgspec.Struct, kw_only=True, omit_defaults=True):
     open_growth: int = 0
     # As clients see them, with the wait in the queue.
     latency: dict[str, Histogram] = {}
-    # The latencies that come from an engine's wide buckets, and those with an estimated wait.
+    # The latencies that come from an engine's wide buckets.
     approximate: frozenset[str] = frozenset()
-    estimated: frozenset[str] = frozenset()
     # Over requests. The prefill time leaves out the wait in the queue.
     prompt_length: Mean = msgspec.field(default_factory=Mean)
     output_length: Mean = msgspec.field(default_factory=Mean)
@@ -82,16 +85,21 @@ class Interval(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def failures(self) -> int:
-        return sum(self.failed.values())
+        return max(0, sum(self.failed.values())) + (self.abandoned or 0)
+
+    @property
+    def successes(self) -> int:
+        """A success may be taken back in a later interval than the one that counted it."""
+        return max(0, (self.finished or 0) + self.embeddings)
 
     @property
     def requests(self) -> int:
         """Those that ended, apart from clients' own mistakes."""
-        return (self.finished or 0) + self.embeddings + self.failures
+        return self.successes + self.failures
 
     @property
     def arrivals(self) -> int:
-        return max(0, self.requests + self.open_growth)
+        return max(0, self.requests + self.withdrawn + self.open_growth)
 
     @property
     def error_ratio(self) -> float | None:
@@ -111,10 +119,18 @@ class Interval(msgspec.Struct, kw_only=True, omit_defaults=True):
         return histogram.sum / count if histogram and (count := histogram.count) else None
 
 
-_COUNTS = ("finished", "prompt_tokens", "cached_tokens", "output_tokens", "preemptions")
+_COUNTS = (
+    "finished",
+    "abandoned",
+    "prompt_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "preemptions",
+)
 _SUMS = (
     "seconds",
     "embeddings",
+    "withdrawn",
     "reloads",
     "open_growth",
     *(each.name for each in msgspec.structs.fields(Interval) if each.type is Mean),
@@ -126,7 +142,6 @@ def total(intervals: Iterable[Interval]) -> Interval:
     for each in intervals:
         whole.began = whole.began or each.began
         whole.approximate |= each.approximate
-        whole.estimated |= each.estimated
         for name in _SUMS:
             setattr(whole, name, getattr(whole, name) + getattr(each, name))
         for name in _COUNTS:

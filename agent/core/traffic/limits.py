@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from agent.core.formatting import duration
+from agent.core.histogram import Histogram
 from agent.core.traffic.interval import Interval, latest, total
+from agent.core.traffic.outage import describe_failures
 
 LATENCY_NAMES = {"ttft": "first-token", "e2e": "end-to-end", "tpot": "per-token"}
 MIN_REQUESTS = 10
@@ -15,6 +17,7 @@ _HOLD = 1 / 5
 # A missed limit clears at once only with this much to spare, so that it does not flap.
 _MARGIN = 0.9
 _NEARLY_ALL = 0.9
+_BEYOND_P95 = 0.05
 
 
 class ServiceLimits(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +54,10 @@ class LimitWatch:
     def fails_most_requests(self) -> bool:
         return self._failing.is_on
 
+    def resume(self, reason: str) -> None:
+        """The sidecar has restarted while a limit was missed."""
+        self._missed.is_on, self.reason = True, reason
+
     def update(self, intervals: Sequence[Interval], recent: Interval) -> None:
         """`intervals` are those of the window, and `recent` is their total."""
         seconds, hold = intervals[-1].seconds, _HOLD * self._window
@@ -65,20 +72,26 @@ class LimitWatch:
 
     def _misses(self, recent: Interval, scale: float) -> Iterator[str]:
         limits, period = self._limits, f"in the last {duration(round(recent.seconds))}"
+        abandoned = recent.abandoned or 0
         has_enough = recent.requests >= MIN_REQUESTS and recent.failures >= _MIN_MISSES
         if has_enough and (recent.error_ratio or 0) > scale * limits.error_ratio:
-            yield (
-                f"the engine failed {recent.failures:,} of {recent.requests:,} requests {period}, "
-                f"above the limit of {limits.error_ratio:.0%}"
-            )
-        for name, title in LATENCY_NAMES.items():
-            limit, histogram = getattr(limits, name), recent.latency.get(name)
-            if limit is None or histogram is None or histogram.count < MIN_REQUESTS:
-                continue
-            p95 = histogram.percentile(95)
-            if p95 > scale * limit and histogram.count_above(scale * limit) >= _MIN_MISSES:
-                about = "about " * (name in recent.estimated | recent.approximate)
-                yield (
-                    f"{title} p95 was {about}{duration(p95)} {period}, "
-                    f"above the limit of {duration(limit)}"
-                )
+            failures = describe_failures(recent.failures, abandoned, recent.requests)
+            yield f"{failures} {period}, above the limit of {limits.error_ratio:.0%}"
+        for name in LATENCY_NAMES:
+            if (limit := getattr(limits, name)) and (miss := _miss(recent, name, limit, scale)):
+                yield f"{miss} {period}, above the limit of {duration(limit)}"
+
+
+def _miss(recent: Interval, name: str, limit: float, scale: float) -> str | None:
+    """An abandoned request never got its token, so it misses every limit."""
+    served, abandoned = recent.latency.get(name, Histogram()), recent.abandoned or 0
+    requests, misses = served.count + abandoned, served.count_above(scale * limit) + abandoned
+    if requests < MIN_REQUESTS or misses < _MIN_MISSES:
+        return None
+    if served.count and (p95 := served.percentile(95)) > scale * limit:
+        about = "about " * (name in recent.approximate)
+        return f"{LATENCY_NAMES[name]} p95 was {about}{duration(p95)}"
+    if abandoned and misses > _BEYOND_P95 * requests:
+        given_up = f"clients gave up on {abandoned:,} of {requests:,} requests"
+        return f"{given_up}, which puts the {LATENCY_NAMES[name]} p95"
+    return None

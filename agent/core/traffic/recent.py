@@ -4,12 +4,14 @@ from collections import deque
 
 from msgspec.structs import replace
 
+from agent.core.account.outcomes import Outcomes
 from agent.core.histogram import Latency
 from agent.core.status import Latencies, Recent
 from agent.core.traffic.baseline import Baseline
 from agent.core.traffic.findings import Circumstances, FindingWatch
 from agent.core.traffic.interval import Interval, latest, total
 from agent.core.traffic.limits import LimitWatch, ServiceLimits
+from agent.core.traffic.outage import MOST, NEARLY_ALL, OutageWatch
 
 _INTERVALS = 60
 _MINUTE = 60.0
@@ -26,9 +28,24 @@ class RecentTraffic:
         """The figures are of one start, so that a restart's effect shows at once."""
         self.watch.end_run()
         self.limits = LimitWatch(self._limits, self._window)
+        self._outage = OutageWatch(NEARLY_ALL, self._limits.error_ratio)
+        self._overload = OutageWatch(MOST, self._limits.error_ratio)
         self._intervals, self.total = deque[Interval](), Interval()
         self.recent: Recent | None = None
         self.last_minute: Recent | None = None
+
+    @property
+    def degradation(self) -> str | None:
+        return self.limits.reason or self._outage.reason or self._overload.reason
+
+    @property
+    def fails_most_requests(self) -> bool:
+        return self.limits.fails_most_requests or self._outage.reason is not None
+
+    def add_outcomes(self, gain: Outcomes, now: float) -> None:
+        """Takes them at every turn, well before their interval ends."""
+        self._outage.add(gain, now)
+        self._overload.add(gain, now)
 
     def add(self, interval: Interval, circumstances: Circumstances) -> None:
         self._intervals = deque(latest((*self._intervals, interval), self._window))
@@ -45,20 +62,22 @@ def summarise(traffic: Interval) -> Recent:
 
     def latency(name: str) -> Latency | None:
         summary = traffic.latency[name].summary()
-        flags = {"approximate": name in traffic.approximate, "estimated": name in traffic.estimated}
-        return summary and replace(summary, **flags)
+        return summary and replace(summary, approximate=name in traffic.approximate)
 
     is_counted = traffic.finished is not None
+    successes = traffic.successes if is_counted or traffic.embeddings else None
+    failed = traffic.failures - (traffic.abandoned or 0)
     return Recent(
         seconds=round(traffic.seconds, 1),
-        requests_per_second=rate(traffic.finished),
+        requests_per_second=rate(successes),
         prompt_tokens_per_second=rate(traffic.prompt_tokens),
         output_tokens_per_second=rate(traffic.output_tokens),
         error_ratio=_rounded(traffic.error_ratio),
         latency=Latencies(**{name: latency(name) for name in traffic.latency}),
         arrivals_per_second=rate(traffic.arrivals) if is_counted else None,
-        finished=traffic.finished,
-        failed=traffic.failures if is_counted or traffic.failures else None,
+        finished=successes,
+        failed=failed if is_counted or failed else None,
+        abandoned=traffic.abandoned,
         preemptions=traffic.preemptions,
         mean_prompt_tokens=_rounded(traffic.prompt_length.value),
         mean_output_tokens=_rounded(traffic.output_length.value),

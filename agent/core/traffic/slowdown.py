@@ -31,12 +31,26 @@ class Slowdown(NamedTuple):
             return False
         return histogram.count_above(self.threshold) >= leniency * self.share * histogram.count
 
-    def describe(self, now: Interval, usual: Interval) -> str:
+    def slowest_stretch(self, intervals: list[Interval]) -> list[Interval]:
+        """The run of intervals in which slow requests most outnumber their expected share."""
+        best, best_excess = intervals, 0.0
+        start, excess = 0, 0.0
+        for index, interval in enumerate(intervals):
+            if excess <= 0:
+                start, excess = index, 0.0
+            if histogram := interval.latency.get(self.name):
+                excess += histogram.count_above(self.threshold) - self.share * histogram.count
+            if excess > best_excess:
+                best, best_excess = intervals[start : index + 1], excess
+        return best
+
+    def describe(self, now: Interval, usual: Interval, *, is_over: bool) -> str:
         new, old = now.latency[self.name], usual.latency[self.name]
         rank = 95 if new.percentile(95) >= 1.25 * old.percentile(95) else 50
-        about = "about " * (self.name in now.estimated | now.approximate)
+        about = "about " * (self.name in now.approximate)
+        verb = "was" if is_over else "is"
         return (
-            f"{_NAMES[self.name]} p{rank} is {about}{duration(new.percentile(rank))}, "
+            f"{_NAMES[self.name]} p{rank} {verb} {about}{duration(new.percentile(rank))}, "
             f"up from {duration(old.percentile(rank))}"
         )
 

@@ -72,6 +72,7 @@ class Calibrator:
         self._is_paused, self._ran_at = False, -math.inf
         self._offered_start: int | None = None
         self._knows_commands = True
+        self._sent_earlier = 0
         # It would have begun, but the fleet's calibration may be paused.
         self.awaits_server = False
 
@@ -80,12 +81,22 @@ class Calibrator:
         return self._attempt is not None
 
     @property
+    def sent(self) -> int:
+        """The requests of all attempts since the sidecar's start."""
+        if self._attempt is None:
+            return self._sent_earlier
+        self._attempt.child.read()
+        return self._sent_earlier + self._attempt.child.sent
+
+    @property
     def has_given_up(self) -> bool:
         is_off = self._settings.when_to_calibrate(self._state.backend) == "never"
         return self._attempts.gave_up is not None or (is_off and self.note is not None)
 
     def holds_readiness(self, now: float) -> bool:
         attempt, budget = self._attempt, self._settings.calibration.budget
+        if not self._settings.holds_readiness:
+            return False
         if self.awaits_server:
             return True
         return attempt is not None and attempt.holds_readiness and now - attempt.began < budget
@@ -271,6 +282,7 @@ class Calibrator:
         self._attempt = None
         attempt.child.end()
         self._attempts.sent += attempt.child.sent
+        self._sent_earlier += attempt.child.sent
         self._count(attempt)
 
     def _count(self, attempt: _Attempt) -> None:

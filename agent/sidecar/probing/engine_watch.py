@@ -14,7 +14,7 @@ from agent.sidecar.probing.prober import Prober
 from agent.sidecar.probing.schedule import ProbeResult, ProbeTarget
 from agent.sidecar.settings import Settings
 from parsers.events import Capacity
-from parsers.registry import BACKENDS
+from parsers.registry import BACKENDS, OPENAI
 
 _BEFORE_ANY_START = -1
 
@@ -99,6 +99,7 @@ class EngineWatch:
         return Probed(
             attached=attached,
             answers=probe.problem is None and engine is not None,
+            is_unknown_server=engine is not None and engine.backend == OPENAI,
             model=engine.model if engine else None,
             version=engine.version if engine else None,
             scrape=probe.scrape,

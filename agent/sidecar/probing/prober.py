@@ -20,6 +20,7 @@ class Prober:
         self._taken: ProbeResult | None = None
         self._log_shows_work = self._is_closed = False
         self.refreshes = 0
+        self.sees_queue = False
         self._settings, self._api_key, self._wake = settings, api_key, wake
         self._target: ProbeTarget | None = None
         self._woken = threading.Event()
@@ -55,6 +56,7 @@ class Prober:
             else:
                 if schedule is None or schedule.target != target:
                     schedule = ProbeSchedule(target, self._settings, self._api_key)
+                schedule.sees_queue = self.sees_queue
                 probe = schedule.run_due(self._log_shows_work, self.refreshes)
                 if probe is not None and probe != latest:
                     self._results.append((time.monotonic(), latest := probe))

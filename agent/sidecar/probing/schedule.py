@@ -25,7 +25,6 @@ from agent.engines.dialect import Description
 from agent.engines.registry import DIALECTS
 from agent.hardware import host
 from agent.sidecar.probing.identity import is_another_engine
-from agent.sidecar.probing.queue_sampler import QueueSampler
 from agent.sidecar.probing.trust import may_have_key
 from agent.sidecar.settings import Settings
 from parsers.events import Setting
@@ -82,13 +81,16 @@ class ProbeResult(NamedTuple):
     sleeps_when_idle: bool = False
     # How many calls of `Prober.refresh` came before its scrape.
     refreshes: int = 0
+    is_disowned: bool = False
 
     def disowned(self, reason: str) -> "ProbeResult":
         """Nothing that another server says may pass as the engine's."""
         problem = (
             f"The server at {self.url} is not the engine in the log: {reason}. Set --engine-url."
         )
-        return ProbeResult(self.target, self.url, problem=problem, refreshes=self.refreshes)
+        return ProbeResult(
+            self.target, self.url, problem=problem, refreshes=self.refreshes, is_disowned=True
+        )
 
 
 class ProbeSchedule:
@@ -107,7 +109,8 @@ class ProbeSchedule:
         self._failures = self._empty_scrapes = 0
         self._health_due = self._describe_due = self._scrape_due = self._now = 0.0
         self._key_retry = _DESCRIBE_RETRY
-        self._queue = QueueSampler(self._backend, has_log=settings.has_log)
+        # The connections show the queue.
+        self.sees_queue = False
 
     def run_due(self, log_shows_work: bool, refreshes: int) -> ProbeResult | None:
         """None until there is something to say."""
@@ -123,7 +126,6 @@ class ProbeSchedule:
             if (engine is None or engine.role == "router") and self._now >= self._describe_due:
                 self._describe()
             is_due = self._now >= self._scrape_due or is_asked
-            is_due |= self._queue.is_due(self._result.scrape, log_shows_work=log_shows_work)
             if self.target.is_ready and is_due and not self._result.problem:
                 self._scrape(log_shows_work)
         self._update(refreshes=refreshes)
@@ -168,6 +170,8 @@ class ProbeSchedule:
             self._health_due = time.monotonic() + _FAILING_INTERVAL
             if ended or self._failures >= _FAILURES_THAT_COUNT:
                 hangs = isinstance(error, EngineHangsError)
+                if hangs and self._failures == _FAILURES_THAT_COUNT and not self._has_answered:
+                    self._find_process()  # its state may tell why it hangs
                 self._update(problem=str(error), hangs=hangs, process_ended=ended, scrape=None)
             return
         if is_new_server:
@@ -209,7 +213,7 @@ class ProbeSchedule:
     def _describe(self) -> None:
         target, has_log = self.target, self._settings.has_log
         self._describe_due = time.monotonic() + _DESCRIBE_RETRY
-        backend = self._backend if has_log else self._settings.backend
+        backend = target.backend if has_log else self._settings.backend
         try:
             found = self._client.describe(backend, through_proxy=not target.is_derived)
             if self._offer:
@@ -222,7 +226,9 @@ class ProbeSchedule:
                 self._describe()
         except OtherServerError as error:
             is_telling = target.is_derived and self._backend not in _MAY_BE_UNDESCRIBED
-            if is_telling or not (has_log and self._has_health_route):
+            # A server that its access lines have shown need not list its models.
+            is_known = self._has_health_route or target.backend == "openai"
+            if is_telling or not (has_log and is_known):
                 self._describe_due = time.monotonic() + _INTERVAL_WITHOUT_PROCESS
                 self._update(problem=str(error))
             self._update(why_undescribed=str(error))
@@ -236,7 +242,12 @@ class ProbeSchedule:
         if log_shows_work or is_blind or not self._may_sleep:
             try:
                 engine = self._result.description
-                scrape = self._queue.scrape(self._client, engine.role if engine else None)
+                scrape = self._client.scrape(
+                    self._backend,
+                    engine.role if engine else None,
+                    has_log=self._settings.has_log,
+                    sees_queue=self.sees_queue,
+                )
                 self._empty_scrapes = 0 if scrape else self._empty_scrapes + 1
                 self._update(
                     warning=None if scrape and self._result.description else self._result.warning

@@ -85,6 +85,15 @@ _INSTANCE = regex(
     r"|instance name=(?P<exited>.{1,200}) exited with status (?P<status>-?\d{1,10})"
     r"|(?:stopping model instance|force-killing [a-z ]+) name=(?P<stopped>\S{1,200}))"
 )
+# Reasons for a rejection that a flag can fix. The rest of such a line may be a client's text.
+_FIXABLE = regex(
+    # input (502 tokens) is too large to process. increase the physical batch size
+    r"input (?:\(\d{1,9} tokens\) )?is too large to process\. increase the physical batch size"
+    # request (730 tokens) exceeds the available context size (512 tokens), try increasing it
+    r"|exceeds the available context size"
+    # got exception: {"error":{"code":500,"message":"tools param requires --jinja flag", ...
+    r"|param requires --jinja flag"
+)
 _COUNTS = ("finished", "prompt_tokens", "output_tokens", "embeddings")
 _LEVELS: dict[str | None, Level] = {"I": "INFO", "W": "WARNING", "E": "ERROR"}
 _MAX_CHILDREN = 16
@@ -172,8 +181,11 @@ class LlamaCppParser(Parser):
                 if isinstance(event, Finished | Embedded):
                     self._served(child, life)
                 # A shutdown cancels what is open, our own scrapes too.
-                if not (life.phase == "stopping" and event == Rejected("cancelled")):
+                is_cancelled = isinstance(event, Rejected) and event.kind == "cancelled"
+                if not (life.phase == "stopping" and is_cancelled):
                     life.emit(event)
+            if text.startswith("srv ") and (reason := _FIXABLE.search(text, 0, 300)):
+                life.read(reason[0], time, "INFO")
         elif not self.in_grammar:
             self._other(text, time, _LEVELS.get(level), child, life)
 

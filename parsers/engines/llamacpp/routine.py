@@ -57,7 +57,7 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
     launched, has_worked, has_released = 0, False, False
     ended: list[int] = []
     totals, prefills, per_tokens = [], [], []
-    prompt_tokens = output_tokens = cached_tokens = delay = held_up = unlisted = 0
+    prompt_tokens = output_tokens = cached_tokens = delay = 0
     for (
         time, is_print, slot, task_id, launch,
         prefill, read, decode, made, total, both,
@@ -79,7 +79,7 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
         task = slots.task(int(slot), int(task_id))
         if held and task.held_tokens is None and not (task.child or task.timings):
             task.held_tokens, slots.timed_slot = int(held), None
-            task.released = slots.freed_at = _microseconds(released)
+            task.released = _microseconds(released)
             generated, evaluated = int(made), int(read)
             length = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)
             prompt_tokens += length
@@ -89,13 +89,8 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
             totals.append(seconds := float(total) / 1000)
             delay += task.delay(seconds)
             prefills.append(float(prefill) / 1000)
-            per_token = 0.0
             if generated > 1:
-                per_tokens.append(per_token := float(decode) / 1000 / (generated - 1))
-            if task.followers or task.joined:
-                held_up += task.held_up(prefills[-1], seconds, evaluated, per_token)
-            if task.queued:
-                unlisted += task.unlisted(prefills[-1], evaluated)
+                per_tokens.append(float(decode) / 1000 / (generated - 1))
         elif prompt:
             task.prompt_tokens = int(prompt)
         else:
@@ -117,7 +112,7 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
     slots.remember(*ended)
     if totals:
         latencies = {"e2e": totals, "ttft": prefills, "tpot": per_tokens}
-        sums = (prompt_tokens, output_tokens, cached_tokens, delay, held_up, unlisted)
+        sums = (prompt_tokens, output_tokens, cached_tokens, delay)
         events.append(Successes(len(totals), latencies, *sums))
     events += [Accepted(launched)] * bool(launched) + [Working()] * has_worked
     return events + [slots.load()] * bool(launched or totals or has_released)

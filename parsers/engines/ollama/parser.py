@@ -9,8 +9,17 @@ from msgspec.structs import replace
 from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.common.slots import Slots
-from parsers.events import Capacity, Certainty, Described, Finished, Rejected, Stage, Successes
-from parsers.formats.access import GENERATION_ROUTE, Access
+from parsers.events import (
+    Capacity,
+    Certainty,
+    Described,
+    Embedded,
+    Finished,
+    Rejected,
+    Stage,
+    Successes,
+)
+from parsers.formats.access import GENERATION_ROUTE, Access, go_seconds, read_gin
 from parsers.formats.blocks import Block, routine
 from parsers.formats.clock import seconds_of
 from parsers.lifecycle import Lifecycle
@@ -26,17 +35,11 @@ _ATTRIBUTE = regex(rf' (?:"[^"]*+"|(\S+?))=(?:{_QUOTED}|(\S*+))')
 _ATTRIBUTES_WITHIN = 8000
 # 2025/05/06 10:00:00 routes.go:1233: INFO server config env="map[...]"
 _OLD_CONFIG = regex(r"\d{4}/\d\d/\d\d [\d:]{8} routes\.go:\d+: INFO server config")
-# [GIN] 2026/12/25 - 05:45:46 | 200 |  3.167317572s |       127.0.0.1 | POST     "/v1/completions"
-_GIN = regex(
-    r'\[GIN\] [\d/]{10} - [\d:]{8} \| +(\d{3}) +\| +(\S{1,40}) \|[^|]{0,80}\| +([A-Z]{3,7}) +"([^"?]{0,300})'
-)
 _GIN_SUCCESS = r"\[GIN\] [\d/]{10} - [\d:]{8} \| +200 +\| +"
 _ROUTINE = routine(
     rf'{_GIN_SUCCESS}([\d.nµumsh]{{1,40}}) \|[\w .:]{{0,80}}\| +POST +"(?:/api)?{GENERATION_ROUTE}"',
     ignored=rf'{_GIN_SUCCESS}[\d.nµumsh]{{1,40}} \|[\w .:]{{0,80}}\| +(?:GET|HEAD) +"[\w/]*"',
 )
-_GO_DURATION = regex(r"(\d{1,12}(?:\.\d+)?)(ns|[µμu]s|ms|s|m|h)")
-_SECONDS_PER = {"ns": 1e-9, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _LISTENING = regex(r"Listening on \S{1,300}:(\d{1,5}) \(version ([\w.+-]{1,60})\)")
 # request="{Operation:commit LoraPath:[] Parallel:2 BatchSize:512 FlashAttention:Auto KvSize:2048 ...}"
 # Before 0.11.5:   cmd="/usr/bin/ollama runner --model ... --ctx-size 8192 --batch-size 512 --parallel 4"
@@ -95,13 +98,6 @@ _RUNNER_LINE = regex(
 )
 
 
-def _go_seconds(text: str) -> float | None:
-    parts = _GO_DURATION.findall(text)
-    return (
-        sum(float(value) * _SECONDS_PER.get(unit, 1e-6) for value, unit in parts) if parts else None
-    )
-
-
 class OllamaParser(Parser):
     now: float | None = None
     loading_model: bool = False
@@ -116,6 +112,8 @@ class OllamaParser(Parser):
     awaits_first_load: bool = False
     # Requests that their clients gave up, whose access lines will say 500.
     abandoned: int = 0
+    # The same for clients that left before their request ran.
+    left_queue: int = 0
     slots: Slots = msgspec.field(default_factory=Slots)
 
     opening: ClassVar[str] = (
@@ -124,19 +122,19 @@ class OllamaParser(Parser):
 
     @staticmethod
     def is_signature(line: str) -> bool:
-        if gin := _GIN.match(line):
-            return gin[4].startswith(("/api/", "/v1/"))
+        if access := read_gin(line):
+            return access.route.startswith("/api/")
         if record := _RECORD.match(line):
             return _SIGNATURE.match(record[3] or "") is not None
         return bool(_OLD_CONFIG.match(line) or _OWN_ERROR.match(line))
 
     @staticmethod
     def matches_format(line: str) -> bool:
-        return any(shape.match(line) for shape in (_RECORD, _GIN, _RUNNER_LINE))
+        return bool(_RECORD.match(line) or _RUNNER_LINE.match(line) or read_gin(line))
 
     def feed(self, line: str, life: Lifecycle) -> None:
-        if gin := _GIN.match(line):
-            self._access(Access(gin[3], gin[4], int(gin[1]), _go_seconds(gin[2])), life)
+        if access := read_gin(line):
+            self._access(access, life)
         elif record := _RECORD.match(line):
             self.now = seconds_of(record[1])
             message, rest = record[3] or record[4] or "", line[record.end() : _ATTRIBUTES_WITHIN]
@@ -153,12 +151,15 @@ class OllamaParser(Parser):
         if not self.loading_model and (rows := block.take(_ROUTINE)):
             self.load_failed_by = None
             self._note_runner(life)
-            seconds = [each for row in rows if (each := _go_seconds(row[1])) is not None]
+            seconds = [each for row in rows if (each := go_seconds(row[1])) is not None]
             life.emit(Successes(len(rows), {"e2e": seconds}))
 
     def _access(self, access: Access, life: Lifecycle) -> None:
         outcome = access.outcome(serving=not life.failed or access.status == 503)
-        if outcome == Rejected("server_error") and self.abandoned:
+        if outcome in (Rejected("server_error"), Rejected("cancelled")) and self.left_queue:
+            self.left_queue -= 1
+            outcome = Rejected("cancelled", never_ran=True)
+        elif outcome == Rejected("server_error") and self.abandoned:
             outcome = Rejected("cancelled")
         if outcome == Rejected("cancelled"):
             self.abandoned = max(0, self.abandoned - 1)
@@ -218,6 +219,8 @@ class OllamaParser(Parser):
             self._load_failed(message, _attribute(rest, "error"), life)
         elif message in _REQUEST_FAILED and _ABANDONED in rest:
             self.abandoned += 1
+        elif message.startswith("aborting") and message.endswith("client closing the connection"):
+            self.left_queue += 1
         elif _RUNNER_DIED.match(message) or message in _REQUEST_FAILED:
             self._runner_died(
                 message, _attribute(rest, "string") or _attribute(rest, "error"), life
@@ -237,8 +240,11 @@ class OllamaParser(Parser):
         elif (events := self.slots.read(line)) is not None:
             self._note_runner(life)
             # The access line counts the request, and has its whole time.
-            timed = (event for event in events if isinstance(event, Finished))
-            life.events += (replace(event, e2e=None, delay=0, repeat=True) for event in timed)
+            for event in events:
+                if isinstance(event, Finished):
+                    life.emit(replace(event, e2e=None, delay=0, repeat=True))
+                elif isinstance(event, Embedded):
+                    life.emit(replace(event, e2e=None, repeat=True))
         elif context := _OLD_CONTEXT.match(line):
             if self.loading_model and not self.limits.count("KvSize"):
                 self.limits.update({"KvSize": int(context[1]), "Parallel": 1})

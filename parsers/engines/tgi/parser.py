@@ -16,7 +16,7 @@ from parsers.engines.tgi.records import (
     seconds,
     split_rank,
 )
-from parsers.events import Capacity, Described, Finished, Rejected, Stage, Successes
+from parsers.events import AlsoFailed, Capacity, Described, Finished, Rejected, Stage, Successes
 from parsers.formats.blocks import Block
 from parsers.formats.debug_text import read_fields
 from parsers.lifecycle import Lifecycle
@@ -211,7 +211,11 @@ class TgiParser(Parser):
             self._read([first, *rest], life)
         elif batch := _BATCH_FAULT.match(first):
             life.state.crashes.end_messages()
-            is_new = self.batches.begins(batch["words"].split()[0], first, self.now)
+            writer = batch["words"].split()[0]
+            has_failed_request = "Request" in self.batches.writers
+            is_new = self.batches.begins(writer, first, self.now)
+            if writer == "Request" and has_failed_request and not is_new:
+                life.emit(AlsoFailed())
             life.request_failed(batch["words"], self.now, new=is_new)
             self._read([f"RuntimeError: {first[batch.end() :]}"] * (len(first) > batch.end()), life)
             self._read(rest, life)

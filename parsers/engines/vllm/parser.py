@@ -11,7 +11,17 @@ from parsers.common.parallel import total_load
 from parsers.effects import Level
 from parsers.engines.vllm.records import Record, read_record
 from parsers.engines.vllm.startup import Startup
-from parsers.events import Accepted, Described, Load, Preempted, Rejected, Stage, Successes, Working
+from parsers.events import (
+    Accepted,
+    Described,
+    Load,
+    Preempted,
+    Refused,
+    Rejected,
+    Stage,
+    Successes,
+    Working,
+)
 from parsers.formats.access import ROUTINE_PROBE, ROUTINE_SUCCESS, Access, read_access
 from parsers.formats.blocks import Block, routine
 from parsers.formats.clock import Clock
@@ -54,6 +64,7 @@ _PRIVATE = regex(
     r"|An error occurred in "
 )
 _REMEMBERED_SOURCES = 32
+_REJECTIONS_FOR_ADVICE = 3
 _SERVER_TAG = r"(?:\((?:APIServer|ApiServer_\d{1,4}) pid=\d{1,10}+\) |)"
 _ROUTINE = routine(
     rf"{_SERVER_TAG}(?:{ROUTINE_SUCCESS}"
@@ -88,6 +99,9 @@ class VllmParser(Parser):
     server_pid: int | None = None
     # Another service's uvicorn writes to this log.
     shares_log: bool = False
+    # The log has shown this start's arguments, so a flag that is not among them is off.
+    has_arguments: bool = False
+    rejected_chats: int = 0
 
     opening: ClassVar[str] = (
         r'\([^()\n]+ pid=|\{|[A-Z]{4,8}: +(?!\S* - ")\S|usage: |vllm|api_server|.*:\d+\]'
@@ -167,6 +181,15 @@ class VllmParser(Parser):
             if not isinstance(outcome, Rejected) and not life.is_starting:
                 life.served()
             life.emit(outcome)
+        if access.status == 400 and access.route.endswith("/chat/completions"):
+            self._chat_rejected(life)
+
+    def _chat_rejected(self, life: Lifecycle) -> None:
+        """vLLM tells only the client why, so the flags must show what the reason can be."""
+        self.rejected_chats += 1
+        takes_tools = self.startup.flags.values.get("enable_auto_tool_choice") is True
+        if self.has_arguments and not takes_tools and self.rejected_chats == _REJECTIONS_FOR_ADVICE:
+            life.read_settings({"rejects_chats_without_tool_choice": True})
 
     def _mark_private(self, source: str | None, life: Lifecycle) -> None:
         life.listening()
@@ -182,7 +205,7 @@ class VllmParser(Parser):
         elif role == "aborted" and life.is_serving:
             life.emit(Rejected("cancelled"))
         elif role == "stream" and life.is_serving:
-            life.emit(Rejected("server_error"))
+            life.emit(Refused(1, "server_error"))
 
     def _logged(self, record: Record, life: Lifecycle) -> None:
         message, now = record.message, self.clock.now
@@ -250,6 +273,7 @@ class VllmParser(Parser):
             self.startup.flags.update({"version": version})
             life.state.version = version
             life.emit(Described(engine_version=version))
+        self.has_arguments |= bool(banner["args"])
         if banner["args"] or is_engine:
             life.events += self.startup.read_config(record.message, banner.end())
             life.read_settings(self.startup.flags.values)

@@ -42,6 +42,7 @@ _ALLOWED = _SETTINGS | {
     "data_parallel_size_local",
     "data_parallel_rank",
     "disable_uvicorn_access_log",
+    "enable_auto_tool_choice",
 }
 # In order. Ranks print out of step, so the stage only moves forward.
 _STAGE_LINES = {

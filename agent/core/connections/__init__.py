@@ -1,0 +1,1 @@
+"""What the kernel's counters for an engine's TCP connections show about its clients."""

@@ -1,0 +1,68 @@
+"""Any OpenAI-compatible server, from its access lines and its tracebacks."""
+
+from typing import ClassVar
+
+from parsers.engines.generic.parser import GenericParser
+from parsers.events import Described, Rejected
+from parsers.formats.access import Access, read_any_access
+from parsers.lifecycle import Lifecycle
+from parsers.patterns import regex
+
+# INFO:     Started server process [71]
+_STARTED = regex(r"INFO: +Started (server|parent) process \[")
+_LISTENING = regex(
+    # INFO:     Uvicorn running on http://0.0.0.0:8000 (Press CTRL+C to quit)
+    r"(?:INFO: +Uvicorn running on"
+    # [GIN-debug] Listening and serving HTTP on :8080
+    r"|\[GIN-debug\] Listening and serving HTTPS? on) \S{0,300}:(\d{1,5})"
+)
+# INFO:     Shutting down
+_STOPPING = regex(r"INFO: +Shutting down$")
+_COUNTS = ("finished", "embeddings")
+
+
+class OpenAiParser(GenericParser):
+    has_access_lines: bool = False
+    # Each of uvicorn's workers announces itself as a server.
+    has_workers: bool = False
+
+    opening: ClassVar[str] = r'[^"\n]{0,300}+"(?:[A-Z]{3,4} )?/v1/'
+
+    @staticmethod
+    def is_signature(line: str) -> bool:
+        """Other engines print these lines too, so any of their signatures counts for more."""
+        access = read_any_access(line)
+        if access is None or not access.route.startswith("/v1/"):
+            return False
+        return access.generates or access.embeds
+
+    def feed(self, line: str, life: Lifecycle) -> None:
+        if access := read_any_access(line):
+            self._access(access, life)
+        elif started := _STARTED.match(line):
+            self.has_workers |= started[1] == "parent"
+            if not self.has_workers:
+                life.start(None)
+        elif listening := _LISTENING.match(line):
+            if life.phase != "loading":
+                life.start(None)
+            life.emit(Described(port=int(listening[1])))
+            life.ready(None)
+        elif _STOPPING.match(line):
+            life.stop()
+        else:
+            super().feed(line, life)
+
+    def _access(self, access: Access, life: Lifecycle) -> None:
+        if not self.has_access_lines:
+            self.has_access_lines = True
+            life.emit(Described(counts=_COUNTS))
+        life.answered()
+        outcome = access.outcome(serving=life.phase != "stopping")
+        if outcome is None:
+            return
+        if isinstance(outcome, Rejected):
+            life.survived()
+        else:
+            life.served()
+        life.emit(outcome)
