@@ -4,7 +4,9 @@ import contextlib
 import json
 import math
 import random
+import resource
 import signal
+import socket
 import tempfile
 import threading
 import time
@@ -19,6 +21,7 @@ from benchmarks.speed import LINES
 
 _IDLE_SECONDS = 30
 _FAILURES = 100
+_CONNECTIONS = 1000
 _METRICS = Path(__file__).parent.parent / "tests/corpus/vllm/healthy.metrics.txt"
 _START = [
     "(APIServer pid=1) INFO 03-04 10:00:00 [api.py:1] non-default args: {'model': 'acme/chat'}",
@@ -87,7 +90,7 @@ class _IdleVllm(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-        if self.worker is not None:
+        if self.worker is not None and self.worker.log.exists():
             self.worker.append(f'INFO:     127.0.0.1:1 - "GET {self.path} HTTP/1.1" 200 OK')
 
     def log_message(self, format: str, *args: object) -> None:
@@ -104,6 +107,17 @@ def _idle(*options: object) -> str:
         time.sleep(_IDLE_SECONDS)
         share = (worker.sidecar.cpu_seconds - before) / _IDLE_SECONDS
         return f"{share:.2%} of a core, {worker.sidecar.peak_mebibytes:.1f} MiB at peak"
+
+
+@contextlib.contextmanager
+def _connections(port: int, *, are_waiting: bool) -> Iterator[None]:
+    """Each has sent a request. A waiting client has sent only the first part of one."""
+    request = f"GET /v1/models HTTP/1.1\r\nX-Padding: {'x' * 300}\r\n" + "\r\n" * (not are_waiting)
+    with contextlib.ExitStack() as stack:
+        for _ in range(_CONNECTIONS):
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            client.sendall(request.encode())
+        yield
 
 
 def _has_read(lines: int) -> Callable[[Any], bool]:
@@ -161,10 +175,17 @@ def _time_to_stop() -> str:
 
 def measure(folder: Path) -> Iterator[tuple[str, str]]:
     yield "idle, logs only", _idle()
+    ThreadingHTTPServer.request_queue_size = _CONNECTIONS
     with ThreadingHTTPServer(("127.0.0.1", 0), _IdleVllm) as engine:
         threading.Thread(target=engine.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{engine.server_port}"
         yield "idle, with probes and scrapes (simulated engine)", _idle("--engine-url", url)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        for kind in ("idle", "waiting"):
+            with _connections(engine.server_port, are_waiting=kind == "waiting"):
+                name = f"{_CONNECTIONS:,} {kind} connections (simulated engine)"
+                yield name, _idle("--engine-url", url, "--stall-after", 600)
         engine.shutdown()
     for name, lines_of in _LONG_LINES.items():
         yield f"lines of 8 and 50 MB, {name}", _long_lines(lines_of)

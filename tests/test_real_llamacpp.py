@@ -74,12 +74,14 @@ def test_ready_calibrated_counted_and_failed(programs, llama_command, tmp_path, 
     status = server.until(
         "box", lambda status: status["requests"]["finished"] >= before["finished"] + 30
     )
-    assert {name: total - before[name] for name, total in status["requests"].items()} == {
+    assert (before["arrivals"], before["output_tokens"], before.pop("open")) == (0, 0, 0)
+    assert {name: status["requests"][name] - total for name, total in before.items()} == {
         "embeddings": 0,
         "finished": 30,
         "prompt_tokens": sum(usage["prompt_tokens"] for usage in usages),
         "output_tokens": sum(usage["completion_tokens"] for usage in usages),
-        "calibration": 0,
+        "arrivals": 30,
+        **dict.fromkeys(("calibration", "failed", "abandoned", "cancelled", "invalid"), 0),
     }
     assert (status["health"]["state"], status["errors"]) == ("ok", {})
 
@@ -156,7 +158,7 @@ def test_frozen_in_mid_request_it_is_unhealthy_and_thawed_it_recovers(programs, 
         sidecar.until_health("unreachable")
         sidecar.child("gguf").send_signal(signal.SIGCONT)
         status = sidecar.until_health("ok")
-    assert (status["failure"], status["sources"]["load.waiting"]) == (None, "metrics")
+    assert (status["failure"], status["sources"]["load.waiting"]) == (None, "connections")
 
 
 def test_watching_does_not_keep_it_from_sleeping(programs, llama_command):
@@ -167,6 +169,19 @@ def test_watching_does_not_keep_it_from_sleeping(programs, llama_command):
         client_request(f"http://127.0.0.1:{port}", 2)
         status = sidecar.until(lambda status, n=served: status["requests"]["finished"] == n)
     assert (status["starts"], status["health"]["state"]) == (1, "ok")
+
+
+def test_watching_does_not_reset_its_gauges(programs, llama_command):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    env = {"ENGINEWATCH_ENGINE_URL": ""}
+    sidecar = programs.sidecar(
+        "--calibrate", "never", "--window", 15, "--", *llama_command(port), env=env
+    )
+    sidecar.until(lambda status: status["recent"])
+    client_request(url, 8)
+    seconds = sidecar.status()["recent"]["seconds"]
+    sidecar.until(lambda status: status["recent"]["seconds"] > seconds + 1)
+    assert "predicted_tokens_seconds 0\n" not in http.get(f"{url}/metrics").text
 
 
 @pytest.mark.parametrize("options", [(), ("--api", "chat", "--turns", 2), ("--no-stream",)])

@@ -50,7 +50,7 @@ class HealthTimers:
         self.is_looping = self.has_moved_lately = False
         self._progress, self._queue = _Age(), _Age()
         self._phase, self._unknown, self._logged_load = _Age(), _Age(), _Age()
-        self._scraped_progress: tuple[float, ...] | None = None
+        self._scrape: Scrape | None = None
         self._refusals: tuple[int, bool] | None = None
         self._refused_at = float("-inf")
         self._served: tuple[int, float | None] = (0, None)
@@ -107,8 +107,8 @@ class HealthTimers:
         has_moved = self._steps is not None and steps > self._steps
         self._steps = max(steps, self._steps or 0)
         if scrape:
-            has_moved |= self._scraped_progress not in (None, scrape.progress)
-            self._scraped_progress = scrape.progress
+            has_moved |= scrape.has_moved_since(self._scrape or scrape)
+            self._scrape = scrape
         return has_moved
 
     def _watch_for_stall(

@@ -70,6 +70,8 @@ class Scrape(msgspec.Struct, omit_defaults=True):
     histograms: dict[str, Buckets] = {}
     # Values that change whenever the engine takes a step.
     progress: tuple[float, ...] = ()
+    # In any unit. In a long prefill nothing else moves.
+    cache_used: float = 0.0
     # A total that rises only with requests that the log should show.
     served: float | None = None
     # The queue histogram counts health probes too, and the first-token one does not.
@@ -96,6 +98,13 @@ class Scrape(msgspec.Struct, omit_defaults=True):
             probes = sum(histograms["queue"].counts) - sum(histograms["ttft"].counts)
             histograms["queue"] = histograms["queue"].without_shortest(probes)
         return gain
+
+    def has_moved_since(self, before: "Scrape") -> bool:
+        """A request that is admitted takes room in the cache too, and that is no step."""
+        is_filling = (
+            self.cache_used > before.cache_used and self.load.running == before.load.running
+        )
+        return is_filling or self.progress != before.progress
 
     def remembering(self, before: "Scrape") -> "Scrape":
         """Its totals and those that it lacks, which must not count again when they return."""

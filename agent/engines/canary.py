@@ -3,10 +3,12 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+import orjson
+
 from agent.engines.client import EngineClient
 from agent.engines.dialect import Description
 from agent.engines.fields import Json, count_in, list_in, text_in
-from agent.engines.generation import Ask, Sampling, user_says
+from agent.engines.generation import Ask, Chunk, Route, Sampling, user_says
 from agent.engines.openai import EMBEDDINGS
 from agent.engines.registry import DIALECTS
 
@@ -19,6 +21,16 @@ class Answer(NamedTuple):
     status: int
     path: str
     embeds: bool
+    # What the body holds.
+    chunk: Chunk
+
+    @property
+    def is_served(self) -> bool:
+        return self.status == 200 and not self.chunk.error
+
+    @property
+    def has_result(self) -> bool:
+        return self.is_served and (self.chunk.has_output or self.chunk.is_last)
 
     @property
     def is_refusal(self) -> bool:
@@ -45,10 +57,17 @@ def send_canary(client: EngineClient, engine: Description, timeout: float) -> An
         routes = (EMBEDDINGS,) if embeds else (*routes, EMBEDDINGS)
     for route in routes:
         path = route.unstreamed_path or route.path
-        status = client.post(path, route.body(ask) | extra, timeout)
+        status, reply = client.post(path, route.body(ask) | extra, timeout)
         if status not in _NO_SUCH_ROUTE:
             break
-    return Answer(status, path, embeds or route is EMBEDDINGS)
+    return Answer(status, path, embeds or route is EMBEDDINGS, _read(route, reply))
+
+
+def _read(route: Route, body: bytes) -> Chunk:
+    try:
+        return route.read_event(orjson.loads(body))
+    except (ValueError, AttributeError, LookupError, TypeError):
+        return Chunk()
 
 
 def _may_load_on_demand(client: EngineClient) -> bool:

@@ -127,8 +127,8 @@ class EngineClient:
         if reply.status != 200:
             raise EngineError(f"{self.url}{path} returned HTTP {reply.status}.")
 
-    def post(self, path: str, body: Json, timeout: float) -> int:
-        return self._request(path, timeout, body).status
+    def post(self, path: str, body: Json, timeout: float) -> transport.Response:
+        return self._request(path, timeout, body)
 
     def _require_key(self, reply: transport.Response) -> None:
         if reply.status in (401, 403):

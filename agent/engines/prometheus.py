@@ -38,6 +38,7 @@ class Metrics(NamedTuple):
     histograms: Mapping[str, Names] = {}
     # All of these count.
     progress: Names = ()
+    cache_used: Names = ()
     served: Names = ()
     counters: Mapping[str, Names] = {}
     # Gauges to add to `waiting`, and those that it includes although they are no queue.
@@ -50,7 +51,7 @@ class Metrics(NamedTuple):
     @property
     def selectors(self) -> set[str]:
         selectors = {*self.running, *self.waiting, *self.kv_usage, *self.progress, *self.served}
-        selectors.update(self.other_queues, self.not_queued, self.awake)
+        selectors.update(self.other_queues, self.not_queued, self.awake, self.cache_used)
         selectors.update(*self.tokens.values(), *self.histograms.values(), *self.counters.values())
         return selectors
 
@@ -90,6 +91,7 @@ class Metrics(NamedTuple):
             kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
         )
         scrape.progress = tuple(_total(series.get(name, ())) for name in self.progress)
+        scrape.cache_used = _total(series.get(first(self.cache_used), ()))
         scrape.served = _total(series[name]) if (name := first(self.served)) else None
         scrape.is_asleep = not any(awake) if awake else None
         parts = {labels: chosen.totals(part) for labels, part in _by_labels(series).items()}

@@ -39,12 +39,12 @@ METRICS = Metrics(
         "num_decode_prealloc_queue_reqs",
         "num_decode_transfer_queue_reqs",
     ),
+    cache_used=("num_used_tokens",),
     # The token totals move only when a request ends.
     progress=(
         "generation_tokens_total",
         "prompt_tokens_total",
         "realtime_tokens_total",
-        "num_used_tokens",
         "inter_token_latency_seconds_count",
     ),
 )

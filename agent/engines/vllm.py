@@ -32,8 +32,8 @@ METRICS = Metrics(
             "time_per_output_token_seconds",
         ),
     },
-    # In a long prefill only the cache moves.
-    progress=("generation_tokens_total", "prompt_tokens_total", *_KV_USAGE),
+    progress=("generation_tokens_total", "prompt_tokens_total"),
+    cache_used=_KV_USAGE,
     counters={
         "finished": ("request_success_total finished_reason=stop|length|repetition",),
         "failed": ("request_success_total finished_reason=error",),

@@ -172,7 +172,7 @@ class Sidecar:
         self, probe: ProbeResult | None, now: float, *, may_ask: bool, is_pending: bool
     ) -> None:
         clients, timers, hardware = self._clients, self._timers, self._hardware.latest
-        if self._canary.step(probe, now, may_send=may_ask):
+        if self._canary.step(probe, now, may_send=may_ask and self._own_load.may_cut):
             clients.note_engine_answers()
         was_calibrating = self._state.own_load.is_calibrating
         if not was_calibrating:  # else this turn's lines are the last of that calibration's

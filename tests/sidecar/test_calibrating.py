@@ -26,7 +26,7 @@ def calibrated(status):
 @pytest.mark.parametrize("backend", ["tgi", "vllm", "llamacpp"])
 def test_it_calibrates_when_the_engine_becomes_ready(programs, servers, backend):
     engine = servers.simulated(backend, ready=False)
-    sidecar = watch(programs, engine, *QUICK)
+    sidecar = watch(programs, engine, *QUICK, "--hold-readiness")
     sidecar.until_health("loading")
     servers.do(engine.serve())
     wait_for(lambda: sidecar.get("/readyz").ok)
@@ -34,6 +34,11 @@ def test_it_calibrates_when_the_engine_becomes_ready(programs, servers, backend)
     assert status["calibration"]["sustained"]["output_tokens_per_second"] > 0
     assert status["requests"]["calibration"] == status["requests"]["finished"] > 0
     assert (status["errors"], status["engine_version"]) == ({}, "simulated")
+    sidecar.until_health("ok")
+    for _ in range(2):
+        ask(engine, tokens=5)
+    status = sidecar.until(lambda status: status["requests"]["output_tokens"] == 10)
+    assert (status["requests"]["arrivals"], status["latency"]["e2e"]["count"]) == (2, 2)
 
 
 def test_a_result_is_kept_until_its_fingerprint_changes(programs, servers):
@@ -69,7 +74,7 @@ def test_a_customer_s_request_cancels_it(programs, servers, backend):
     sidecar = watch(programs, engine, *ENDLESS)
     sidecar.until_health("calibrating")
     wait_for(lambda: engine.open_requests)
-    assert sidecar.get("/readyz").status_code == 503
+    assert sidecar.get("/readyz").ok
     for _ in range(2):  # TGI logs only finished requests, so the first can hide behind ours
         ask(engine, tokens=1)
     status = sidecar.until_health("ok")

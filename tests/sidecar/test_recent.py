@@ -38,7 +38,7 @@ def test_status_watch_does_not_leave_an_old_verdict_standing(programs, tmp_path)
     sidecar = programs.sidecar("--log", log)
     sidecar.until_health("ok")
     watching = programs.start(ENGINEWATCH, "status", "--watch", "--agent-url", sidecar.url)
-    wait_for(lambda: "ok: serving" in watching.stdout)
+    wait_for(lambda: "ok: no fault is seen" in watching.stdout)
     sidecar.stop()
     wait_for(lambda: "No sidecar answers" in watching.stdout)
     assert watching.process.poll() is None

@@ -20,7 +20,7 @@ from agent.control.fleet.digest import (
 )
 from agent.control.fleet.figures import of_latency
 from agent.core.formatting import percentile
-from agent.core.hardware import Host, engine_gpus, fault_xids, own_gpus
+from agent.core.hardware import Gpu, Host, engine_gpus, fault_xids, own_gpus
 from agent.core.health import SERVING
 from agent.core.report import Report
 from agent.core.status import Finding, Health, LiveStatus, Recent
@@ -230,8 +230,17 @@ def _least(figures: list[float | None]) -> float | None:
     return sane(min(known)) if known else None
 
 
+def _if_alike(gpus: list[Gpu]) -> list[Gpu]:
+    """What holds for every GPU that the engine may use holds for those that it does use."""
+    traits = [
+        (gpu.power_limit, gpu.throttle_reasons, gpu.pcie_width, gpu.xids, gpu.ecc_uncorrected)
+        for gpu in gpus
+    ]
+    return gpus if all(each == traits[0] for each in traits) else []
+
+
 def _hardware(status: LiveStatus) -> HardwareSummary:
-    gpus, host = own_gpus(status.gpus), status.host or Host()
+    gpus, host = own_gpus(status.gpus) or _if_alike(engine_gpus(status.gpus)), status.host or Host()
     hardware = HardwareSummary(cpus=sane(host.cpus), cpu_usage=sane(host.cpu_usage))
     if status.calibration:
         hardware.throttle_reasons = status.calibration.throttle_reasons[:8]

@@ -108,24 +108,28 @@ class Canary:
             self._errored(str(outcome), has_moved)
         elif outcome is None:
             self.problem = None
-        elif outcome.status == 200:
+        elif outcome.is_served:
             self.problem, self._failures = None, 0
-            self._stall.clear(now)
+            self._is_useless = not outcome.has_result
+            if outcome.has_result:
+                self._stall.clear(now)
             self._state.apply(CalibrationServed(1))
             self._state.apply(CountedAsOwn(EMBEDDED if outcome.embeds else FINISHED))
-            return True
+            return outcome.has_result
         else:
             self._rejected(outcome, has_moved)
         return False
 
     def _rejected(self, answer: Answer, has_moved: bool) -> None:
-        if self._settings.has_log and answer.status != 404:
-            self._state.apply(CountedAsOwn(kind_of_status(answer.status)))
         words = f"{answer.path} returned HTTP {answer.status}."
-        if answer.is_refusal:
-            self.warning = f"The engine does not accept --canary requests. {words}"
-        else:
+        if answer.status == 200:
+            words = f"{answer.path} returned an error."
+        elif self._settings.has_log and answer.status != 404:
+            self._state.apply(CountedAsOwn(kind_of_status(answer.status)))
+        if not answer.is_refusal:
             self._errored(words, has_moved)
+        elif self._settings.canary:
+            self.warning = f"The engine does not accept --canary requests. {words}"
 
     def _errored(self, words: str, has_moved: bool) -> None:
         self._failures += 1

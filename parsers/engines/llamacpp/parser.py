@@ -85,12 +85,13 @@ _INSTANCE = regex(
     r"|instance name=(?P<exited>.{1,200}) exited with status (?P<status>-?\d{1,10})"
     r"|(?:stopping model instance|force-killing [a-z ]+) name=(?P<stopped>\S{1,200}))"
 )
+_LONG_PROMPT, _LONG_PROMPTS_FOR_ADVICE = "exceeds the available context size", 5
 # Reasons for a rejection that a flag can fix. The rest of such a line may be a client's text.
 _FIXABLE = regex(
     # input (502 tokens) is too large to process. increase the physical batch size
     r"input (?:\(\d{1,9} tokens\) )?is too large to process\. increase the physical batch size"
     # request (730 tokens) exceeds the available context size (512 tokens), try increasing it
-    r"|exceeds the available context size"
+    rf"|{_LONG_PROMPT}"
     # got exception: {"error":{"code":500,"message":"tools param requires --jinja flag", ...
     r"|param requires --jinja flag"
 )
@@ -123,6 +124,7 @@ class LlamaCppParser(Parser):
     requests: Slots = msgspec.field(default_factory=Slots)
     # The server prints a grammar that it cannot parse just as the client sent it.
     in_grammar: bool = False
+    long_prompts: int = 0
     # A draft model's loader prints the same lines as the served model's.
     loading_draft: bool = False
     # In router mode: each model's process by its port, the one that is loading or was loaded last,
@@ -185,9 +187,15 @@ class LlamaCppParser(Parser):
                 if not (life.phase == "stopping" and is_cancelled):
                     life.emit(event)
             if text.startswith("srv ") and (reason := _FIXABLE.search(text, 0, 300)):
-                life.read(reason[0], time, "INFO")
+                self._rejected_for(reason[0], time, life)
         elif not self.in_grammar:
             self._other(text, time, _LEVELS.get(level), child, life)
+
+    def _rejected_for(self, reason: str, time: float | None, life: Lifecycle) -> None:
+        """One prompt that is too long is the client's mistake. Several are the operator's."""
+        self.long_prompts += reason == _LONG_PROMPT
+        if reason != _LONG_PROMPT or self.long_prompts >= _LONG_PROMPTS_FOR_ADVICE:
+            life.read(reason, time, "INFO")
 
     def skim(self, block: Block, life: Lifecycle) -> None:
         if not self.in_grammar and life.ignores_chatter:
