@@ -1,7 +1,5 @@
 """Counts faults as incidents, however many lines each one takes."""
 
-from collections import Counter
-
 import msgspec
 from msgspec.structs import replace
 
@@ -52,13 +50,20 @@ class FaultCounter(msgspec.Struct):
     def of_requests(self) -> dict[str, int]:
         """The errors that were one request's. The other kinds mostly end the engine."""
         errors = {kind: n for kind, n in self.totals.items() if kind in _KINDS_OF_REQUESTS}
-        survived = Counter(self.nonfatal)
+        survived = self.nonfatal.copy()
         if self.current and not (self.current.settled or self.current.incident.fatal):
-            survived[self.current.incident.kind] += 1
-        return dict(survived) | errors
+            kind = self.current.incident.kind
+            survived[kind] = survived.get(kind, 0) + 1
+        return survived | errors
 
     def count(self, kind: str, count: int = 1) -> None:
         self.settled[kind] = self.settled.get(kind, 0) + count
+
+    def take_back(self, kind: str, count: int) -> None:
+        """Only for what has not been published, since a counter must not fall."""
+        self.count(kind, -count)
+        if not self.settled[kind]:
+            del self.settled[kind]
 
     def add(self, error: Error) -> None:
         current, fault = self.current, error.diagnosis

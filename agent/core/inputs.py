@@ -93,6 +93,12 @@ class CountedAsOwn(msgspec.Struct):
     count: int = 1
 
 
+class ProbesCancelled(msgspec.Struct):
+    """So many of the log's latest cancellations were of probes, and of no request."""
+
+    count: int
+
+
 class Witnessed(msgspec.Struct):
     """What the connections and the metrics show of the requests that have not ended."""
 
@@ -176,6 +182,7 @@ Input = (
     | FaultDated
     | Recounted
     | CountedAsOwn
+    | ProbesCancelled
     | Witnessed
     | OwnLoad
     | TotalsShown

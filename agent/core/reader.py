@@ -1,6 +1,7 @@
 """Lines in, status out: the one path that `inspect`, the sidecar and the golden tests share."""
 
 import contextlib
+import functools
 import logging
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,6 +35,7 @@ from parsers.formats.envelopes import LONG_LINE, Envelopes, OversizedRecordError
 from parsers.patterns import regex
 from parsers.redact import redact
 from parsers.registry import BACKENDS, GENERIC, OPENAI
+from parsers.rules import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +88,8 @@ class Reader:
         self._scraped: tuple[int, str, Scrape | None] | None = None
         self._history = history
         self.line_number = 0
+        # Rises when lines have given events, which those of probes do not.
+        self.telling_lines = 0
         self._named = backend is not None
         self._supervised = supervised
         self._envelopes = Envelopes()
@@ -111,7 +115,7 @@ class Reader:
     def remedies(self) -> Mapping[str, str]:
         """What to try, in this engine's own flags."""
         life = self._detector.likeliest.life
-        return {name: life.worded(text) for name, text in life.rules.remedies.items()}
+        return _remedies(life.rules, life.state.version)
 
     @property
     def mid_line(self) -> bool:
@@ -273,6 +277,7 @@ class Reader:
             )
 
     def _understood(self) -> None:
+        self.telling_lines += 1
         self._quiet.clear()
         self._counts.unknown_in_a_row = 0
 
@@ -366,6 +371,11 @@ class Reader:
             case [markers.GAP]:
                 self._counts.gaps += 1
         return True
+
+
+@functools.lru_cache(maxsize=16)
+def _remedies(rules: Rules, version: str | None) -> dict[str, str]:
+    return {name: rules.worded_for(version, text) for name, text in rules.remedies.items()}
 
 
 def _known(names: Iterable[str]) -> str | None:

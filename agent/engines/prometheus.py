@@ -22,6 +22,8 @@ _Series = dict[str, list[Sample]]
 _REPLICA_LABELS = ("engine", "dp_rank")
 # The ranks of one replica each count the same requests.
 _RANK_LABELS = frozenset(("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "attn_tp_rank"))
+# By the id of a table of names.
+_last_readings: dict[int, tuple[list[tuple[str, str]], Scrape | None]] = {}
 
 
 class Metrics(NamedTuple):
@@ -64,7 +66,15 @@ class Metrics(NamedTuple):
 
     def read(self, text: str) -> Scrape | None:
         """None if the text has none of the names."""
-        series = self._series(text)
+        lines = self._lines(text)
+        # An idle engine's figures are as they were at the last scrape.
+        earlier, scrape = _last_readings.get(id(self), (None, None))
+        if lines != earlier:
+            scrape = self._figures(self._series(lines))
+            _last_readings[id(self)] = (lines, scrape)
+        return scrape
+
+    def _figures(self, series: _Series) -> Scrape | None:
         if not series:
             return None
 
@@ -98,14 +108,18 @@ class Metrics(NamedTuple):
         scrape.parts = {labels: part for labels, part in parts.items() if part != Scrape()}
         return scrape
 
-    def _series(self, text: str) -> _Series:
-        selectors = [each for each in self.selectors if " " in each]
+    def _lines(self, text: str) -> list[tuple[str, str]]:
+        """Those that are wanted, each with its name."""
         # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
         name = rf"(?:{'|'.join(sorted(self.names))})(?:_bucket|_sum)?"
         bare = "".join(f"|(?={each})" for each in self.unprefixed)
         wanted = rf"\n((?:(?:ray_)?{self.prefix}[:_]{bare})({name})[{{ ][^\r\n]*)"
+        return re.findall(wanted, f"\n{text}")
+
+    def _series(self, lines: list[tuple[str, str]]) -> _Series:
+        selectors = [each for each in self.selectors if " " in each]
         series = defaultdict(list)
-        for line, name in re.findall(wanted, f"\n{text}"):
+        for line, name in lines:
             series[name].extend(_samples(line))
         for selector in selectors:
             name, label, values = re.split("[ =]", selector)

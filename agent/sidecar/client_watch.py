@@ -31,7 +31,7 @@ class ClientWatch:
         self._watched: tuple[object, ...] = ()
         self._waits = WaitMatcher()
         self._own_sent = self._successes = self._most_successes = self._unseen_successes = 0
-        self._read_at = self._active_at = self._now = 0.0
+        self._read_at = self._active_at = self._left_at = self._now = 0.0
         self.clients = Clients()
         # The state's progress, without the successes that no client got.
         self.steps: int | None = None
@@ -69,8 +69,11 @@ class ClientWatch:
         self._own_sent = own_sent
         news = self._read_connections(now)
         is_witnessed = self.obstacle is None
+        if news and any(not each.is_own for each in news.abandoned):
+            self._left_at = now
         # llama.cpp answers a scrape between two steps, and logs one that we give up as cancelled.
         cancels_probes = probe is not None and self._measures_waits
+        cancels_probes &= now - self._left_at > _ACTIVE_FOR
         books.read_engine(now, cancels_probes=cancels_probes, is_witnessed=is_witnessed)
         tracker = self._connections.tracker if self._connections else None
         if tracker and books.has_short_replies:

@@ -37,7 +37,7 @@ from agent.sidecar.trouble_memory import TroubleMemory
 from parsers.events import Load
 
 _POLL_INTERVAL, _IDLE_POLL_INTERVAL = 0.25, 2.5
-_COMMIT_INTERVAL = 1.0
+_COMMIT_INTERVAL, _LONGEST_IDLE_DELAY = 1.0, 5.0
 # Together well under the 5 s that a stop may take.
 _LAST_READ, _LAST_REPORT = 1.0, 2.5
 
@@ -268,10 +268,16 @@ class Sidecar:
             headline = (health.state,)
         is_news = settled and headline != self._reported
         report = is_news or now - self._reported_at >= self._settings.interval
+        is_idle = state.phase == "ready" and not (
+            traffic.recent and traffic.recent.arrivals_per_second
+        )
+        # While an engine is idle, the lines of our probes and the passing time wait for a report.
+        can_wait = is_idle and self._settings.interval <= _LONGEST_IDLE_DELAY
+        routine = None if can_wait else (state.lines, traffic.recent)
         content = (
-            (state.lines, run.engine_version, run.model, health, self._warnings()),
+            (routine, self._log.reader.telling_lines, run.engine_version, run.model),
+            (health, self._warnings(), state.shown_requests, run.load, run.baseline),
             (calibrator.note, calibrator.holds_readiness(now), self._hardware.pending),
-            (run.load, run.baseline, traffic.recent, state.shown_requests),
         )
         self._has_changes = content != self._committed
         if report or (self._has_changes and now - self._committed_at >= _COMMIT_INTERVAL):

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from agent.core.engine_state import Phase
+from agent.core.engine_totals import Phase
 from agent.core.hardware import Gpu, engine_gpus, gpu_fault
 from agent.core.health import STATES
 from agent.core.histogram import Histogram

@@ -13,7 +13,12 @@ from agent.core.traffic.limits import LimitWatch, ServiceLimits
 from agent.core.traffic.meter import TrafficMeter
 from agent.core.traffic.outage import NEARLY_ALL, OutageWatch
 from agent.engines.vllm import METRICS
+from agent.sidecar.checkpoint import Checkpoint
+from agent.sidecar.probing.schedule import ProbeResult
+from agent.sidecar.settings import Settings
+from agent.sidecar.traffic_watch import TrafficWatch
 from parsers.events import Described, Finished, Ready, Rejected
+from tests.support.logs import new_reader
 
 
 class Books:
@@ -72,6 +77,23 @@ def test_the_200_of_an_abandoned_stream_is_taken_back():
 
 def test_without_connections_a_request_cancelled_in_the_queue_is_abandoned():
     assert Books().after(1, Rejected("cancelled", True), is_witnessed=False) == {"abandoned": 1}
+
+
+def test_a_probe_that_the_engine_logs_as_cancelled_is_no_error():
+    books = Books()
+    books.state.apply(Rejected("cancelled", True))
+    books.keeper.read_engine(1, cancels_probes=True, is_witnessed=True)
+    status = books.state.status()
+    assert (status.errors, status.requests.arrivals, books.state.run.requests) == ({}, 0, 0)
+
+
+def test_the_old_scrape_of_a_suspended_sidecar_cancels_no_stream():
+    books = Books()
+    books.after(1, page(0))
+    books.after(2, Finished(), Finished(), page(1))
+    books.now += 35
+    books.after(2)
+    assert books.after(20, page(2)) == {"finished": 2}
 
 
 def test_a_stream_succeeds_only_when_the_engine_s_counter_says_so():
@@ -150,3 +172,15 @@ def test_abandoned_requests_miss_a_latency_limit():
         "clients gave up on 12 of 12 requests, which puts the first-token p95 in the last 60 s, "
         "above the limit of 2 s"
     )
+
+
+def test_what_the_engine_did_while_the_sidecar_was_suspended_is_in_no_rate():
+    reader = new_reader("vllm")
+    reader.state.apply(Ready())
+    watch = TrafficWatch(Settings(state_dir=""), reader, Checkpoint(worker="w", epoch="e"))
+    probe = None
+    for second in (*range(20), *range(55, 100)):
+        if second % 4 == 0:
+            probe = ProbeResult(None, scrape=replicas(a=10 * second))
+        watch.update(probe, [], second, timed=None, may_cut=True, is_pending=False)
+    assert watch.traffic.recent.output_tokens_per_second == pytest.approx(10, rel=0.1)

@@ -8,7 +8,7 @@ from agent.core.account.streams import StreamCheck
 from agent.core.connections.exchange import Exchange
 from agent.core.connections.tracker import News
 from agent.core.engine_state import EngineState
-from agent.core.inputs import CountedAsOwn, Recounted
+from agent.core.inputs import CountedAsOwn, ProbesCancelled, Recounted
 from agent.core.scraped import successes_in
 from parsers.events import Load
 
@@ -63,17 +63,22 @@ class Bookkeeper:
         return max(unconfirmed, self.departures.count_open_streams(waiting))
 
     def read_engine(self, now: float, *, cancels_probes: bool, is_witnessed: bool) -> None:
-        """Takes in what the log and the metrics have gained."""
+        """Takes in what the log and the metrics have gained.
+
+        `cancels_probes` says that a request which never ran was a probe rather than a client's.
+        """
         state, before = self._state, self._totals
+        if cancels_probes and (
+            probes := state.logged_counts.get("never_ran", 0) - before.never_ran
+        ):
+            state.apply(ProbesCancelled(probes))
         totals = self._totals = _Totals.of(state)
         logged = totals.outcomes - before.outcomes
         untimed, never_ran = totals.untimed - before.untimed, totals.never_ran - before.never_ran
         self.has_short_replies = logged.total > logged[FINISHED] + logged[CANCELLED]
         logged.add(CANCELLED, -never_ran)
         if never_ran:
-            # Without probes of ours or a better witness, these are clients that left the queue.
-            is_a_client = not (is_witnessed or cancels_probes or state.own_load.is_calibrating)
-            state.apply(Recounted(CANCELLED, ABANDONED if is_a_client else None, never_ran))
+            state.apply(Recounted(CANCELLED, None if is_witnessed else ABANDONED, never_ran))
         if self._take_own(logged, now):
             self._streams, untimed = None, 0
         else:

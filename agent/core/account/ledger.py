@@ -23,7 +23,9 @@ class Ledger(msgspec.Struct):
             self.corrections.add(true, count)
 
     def of_everyone(self, logged: Outcomes) -> Outcomes:
-        return logged + self.corrections - Outcomes({FINISHED: self.witnessed.open_streams})
+        outcomes = logged + self.corrections
+        outcomes.add(FINISHED, -self.witnessed.open_streams)
+        return outcomes
 
     def of_clients(self, logged: Outcomes) -> Outcomes:
         return self.of_everyone(logged) - self.own

@@ -19,15 +19,20 @@ class Outcomes(msgspec.Struct):
         return self.counts.get(outcome, 0)
 
     def __add__(self, other: "Outcomes") -> "Outcomes":
-        names = self.counts | other.counts
-        return Outcomes({name: self[name] + other[name] for name in names})
+        return self._plus(other, 1)
 
     def __sub__(self, other: "Outcomes") -> "Outcomes":
-        names = self.counts | other.counts
-        return Outcomes({name: self[name] - other[name] for name in names})
+        return self._plus(other, -1)
+
+    def _plus(self, other: "Outcomes", sign: int) -> "Outcomes":
+        result = Outcomes(self.counts.copy())
+        for outcome, count in other.counts.items():
+            result.add(outcome, sign * count)
+        return result
 
     def add(self, outcome: str, count: int) -> None:
-        self.counts[outcome] = self[outcome] + count
+        if count:
+            self.counts[outcome] = self[outcome] + count
 
     @property
     def total(self) -> int:

@@ -7,6 +7,8 @@ counter says so. If it is no longer open and the counter never did, its client c
 from collections import deque
 from typing import NamedTuple
 
+_LONGEST_TURN = 4.0
+
 
 class _Totals(NamedTuple):
     time: float
@@ -43,6 +45,8 @@ class StreamCheck:
 
     def take_cancelled(self, still_open: int, now: float) -> int:
         past = self._past
+        if past and now - past[-1].time > _LONGEST_TURN:
+            past.clear()  # the sidecar was suspended, so its latest scrape is old
         if not past or now - past[-1].time >= 1:
             past.append(_Totals(now, self._logged, self._confirmed))
         while len(past) > 1 and now - past[1].time >= self._lag:

@@ -9,7 +9,7 @@ from agent.sidecar.probing.schedule import ProbeResult, ProbeSchedule, ProbeTarg
 from agent.sidecar.settings import Settings
 
 # Most engines log a line for each probe, so they are asked less often than their process is.
-_PROCESS_INTERVAL = 0.5
+_PROCESS_INTERVAL, _INTERVAL_IN_DOUBT = 1.0, 0.5
 _MAX_UNTAKEN = 8
 
 
@@ -48,7 +48,6 @@ class Prober:
 
     def _run(self) -> None:
         schedule, latest = None, None
-        interval = min(_PROCESS_INTERVAL, self._settings.scrape_interval)
         while not self._is_closed:
             self._woken.clear()
             if (target := self._target) is None:
@@ -61,5 +60,7 @@ class Prober:
                 if probe is not None and probe != latest:
                     self._results.append((time.monotonic(), latest := probe))
                     self._wake()
+            is_well = latest and latest.target == target and latest.scrape and not latest.problem
+            interval = _PROCESS_INTERVAL if is_well else _INTERVAL_IN_DOUBT
             if not self._is_closed:
-                self._woken.wait(interval if target else None)
+                self._woken.wait(min(interval, self._settings.scrape_interval) if target else None)
