@@ -33,6 +33,8 @@ class ClientWatch:
         self._own_sent = self._successes = self._most_successes = self._unseen_successes = 0
         self._read_at = self._active_at = self._left_at = self._now = 0.0
         self.clients = Clients()
+        # Its streams have just ended, or have all paused.
+        self.has_gone_quiet = False
         # The state's progress, without the successes that no client got.
         self.steps: int | None = None
         # Requests that have ended since the last update, if their waits are being measured.
@@ -59,7 +61,9 @@ class ClientWatch:
 
     def update(self, probe: ProbeResult | None, own_sent: int, now: float) -> None:
         """`own_sent` is the number of requests that calibrations have sent so far."""
-        state, self._now = self._state, now
+        state, was_active, self._now = self._state, self.is_active, now
+        quiet = self._connections if was_active and not self.is_active else None
+        self.has_gone_quiet = quiet is not None and quiet.tracker.has_streams
         self._aim(probe)
         if self._bookkeeper is None:  # what the log held before is not for it to correct
             self._bookkeeper = Bookkeeper(state, 2 * self._settings.scrape_interval + _GAUGE_LAG)
@@ -165,7 +169,7 @@ class ClientWatch:
         sure = successes - sum(now - each.arrived < _HEADER_LAG for each in waiting)
         has_served = sure > self._most_successes and not books.departures.is_waiting
         self._most_successes = sure if has_served else self._most_successes
-        gave_up = sum(not each.is_own for each in news.abandoned)
+        gave_up = news.stranded + sum(not each.is_own for each in news.abandoned)
         self.clients = self.clients._replace(
             gave_up=gave_up, has_moved=news.has_moved or has_served
         )

@@ -135,6 +135,7 @@ class Sidecar:
         now = self.heartbeat = time.monotonic()
         probe = self._engine.update(read, is_blind=bool(self._timers.blindness))
         is_under_test = self._inputs.calibrating or self._timers.stall.wants_processes
+        is_under_test |= self._clients.has_gone_quiet
         self._hardware.aim(probe.process if probe else None, is_under_test=is_under_test)
         is_pending = self._engine.pending or self._hardware.pending
         gpus = self._hardware.latest.gpus or []

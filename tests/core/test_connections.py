@@ -2,12 +2,15 @@
 
 import socket
 import struct
+import subprocess
+import sys
 import time
 
 import pytest
 
+from agent.core.connections.counters import Counters
 from agent.core.connections.tracker import ConnectionTracker, News
-from agent.hardware import host
+from agent.hardware import host, sockets
 from agent.hardware.tcp_table import TcpTable
 from tests.support.programs import wait_for
 
@@ -144,6 +147,14 @@ def test_a_client_that_leaves_in_mid_stream_has_cut_it_off(port):
     assert port.news.abandoned == []
 
 
+def test_a_client_that_leaves_a_stream_which_hangs_is_stranded_once():
+    tracker = ConnectionTracker(lambda _: False, opens_streams_early=True)
+    stream = Counters(1, "open", 5000, 400, 2, 900, 900, 9, 1000, 0, 0)
+    tracker.update([stream], [], 10)
+    left = stream._replace(state="left", bytes_in=401, in_age=21000, out_age=20000, packet_age=5000)
+    assert [tracker.update([left], [], 30).stranded for _ in range(2)] == [1, 0]
+
+
 def test_a_client_that_has_its_reply_and_leaves_has_not_given_up(port):
     client, server = port.connect()
     send(server, client, WHOLE_REPLY)
@@ -158,3 +169,25 @@ def test_another_port_s_clients_do_not_count(port):
     other.connect()
     assert (port.look(), other.look()) == (0, 1)
     other.close()
+
+
+IN_A_NAMESPACE = """
+import fcntl, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # brings loopback up
+listener = socket.create_server(("127.0.0.1", 8000))
+client = socket.create_connection(("127.0.0.1", 8000))
+client.sendall(b"r" * 400)
+print("sent", file=sys.stderr, flush=True)
+input()
+"""
+
+
+def test_root_sees_the_connections_in_another_network_namespace(programs):
+    if subprocess.run(["unshare", "--net", "true"], check=False).returncode:
+        pytest.skip("needs the right to make a network namespace")
+    command = ("unshare", "--net", sys.executable, "-c", IN_A_NAMESPACE)
+    (engine := programs.start(*command, stdin=subprocess.PIPE)).says("sent")
+    (listener,) = sockets.listeners(engine.process.pid)
+    table = TcpTable(listener, engine.process.pid)
+    assert [each.bytes_in for each in table.open_connections()] == [400]
+    table.close()

@@ -69,7 +69,13 @@ def test_a_marker_in_an_engine_s_own_log_is_just_a_line():
 
 
 def test_nothing_else_assigns_to_the_state():
-    own = {"engine_state.py", "fault_counter.py", "timeline.py", "engine_run.py"}
+    own = {
+        "engine_state.py",
+        "engine_totals.py",
+        "fault_counter.py",
+        "timeline.py",
+        "engine_run.py",
+    }
     fields = {*EngineState.__struct_fields__, *EngineRun.__struct_fields__}
     found = [
         f"{path.name}:{node.lineno}"

@@ -11,6 +11,7 @@ from agent.core.calibration import Calibration, Sustained
 from agent.core.capacity.model import Estimate
 from agent.core.engine_state import EngineState
 from agent.core.hardware import Gpu, ProcessTree
+from agent.core.inputs import Witnessed
 from agent.core.status import LiveStatus, Recent
 from agent.sidecar.metrics import Snapshot, exposition
 from parsers import events
@@ -64,6 +65,7 @@ def every_metric(programs):
     held = Sustained(
         concurrency=1, output_tokens_per_second=1, images_per_second=1, embeddings_per_second=1
     )
+    state.apply(Witnessed(open=0, sees_departures=True))
     status = LiveStatus(
         **msgspec.structs.asdict(state.status()),
         gpus=[gpu],

@@ -35,6 +35,8 @@ class News:
     dropped: list[Exchange] = field(default_factory=list)
     # Replies that the engine was still writing when their clients closed the connection.
     cut_off: int = 0
+    # Clients that left a silent stream, which the engine has not even closed.
+    stranded: int = 0
     # Requests that got a reply, and are over.
     ended: list[Exchange] = field(default_factory=list)
     arrivals: int = 0
@@ -96,6 +98,10 @@ class ConnectionTracker:
         """Some connections have closed unannounced, so a missing one says nothing."""
         self._connections = {k: v for k, v in self._connections.items() if not v.missing_since}
         self._sees_closes = False
+
+    @property
+    def has_streams(self) -> bool:
+        return any(each.reply_segments > 2 for each in self._exchanges())
 
     def count_streams(self, now: float, running: int | None) -> int:
         """The streams that are getting tokens, or that have all paused while the engine works."""
@@ -217,9 +223,15 @@ class ConnectionTracker:
         return is_unanswered and until - exchange.arrived >= _LEAST_WAIT
 
     def _client_left(self, exchange: Exchange, now: Counters) -> None:
-        if not exchange.is_request or exchange.has_ended or not self._is_waiting(exchange):
+        if not exchange.is_request or exchange.has_ended:
             return
         left = self._ago(now.packet_age)
+        if not self._is_waiting(exchange):
+            was_silent = left - (exchange.last_output or left) >= _REACTION
+            if now.state == "left" and was_silent and self._now - left >= _REACTION:
+                self._news.stranded += exchange.is_open
+                exchange.has_ended = True
+            return
         # It may have closed only its sending side, or have had all of a short reply.
         if now.state == "left" and self._now - left < _LEAST_WAIT and not self._is_first_look:
             return
