@@ -26,7 +26,7 @@ _DESCRIPTIVE_NAME = regex(
     r"|model|path|dir|file|home|host|addr|region|platform|op|optype|version|library|strategy|policy"
     r"|parser|runner|task)$"
 )
-_END_OF_VALUE = r"""(?=[\s)\]}`'"]|\\|$|[.,;:](?:[\s)\]}]|$)|[,;][\w-]+=)"""
+_END_OF_VALUE = r"""(?=[\s)\]}`'"]|</|\\|$|[.,;:](?:[\s)\]}]|$)|[,;][\w-]+=)"""
 
 
 def _whole_value(pattern: str) -> re.Pattern[str]:

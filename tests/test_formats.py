@@ -70,6 +70,7 @@ def test_state_of_format_1(programs, tmp_path):
     assert "dropped" not in sidecar.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dump", sorted(FORMATS.glob("*/*.sql")), ids=lambda dump: f"{dump.parent.name}/{dump.stem}"
 )

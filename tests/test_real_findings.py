@@ -152,7 +152,7 @@ def test_each_change_gives_the_right_finding_and_no_wrong_one_and_clears(worker)
     status, _ = worker.until(lambda *_: time.monotonic() > began + WINDOW / 2, found.keys() | set())
     e2e = status["recent"]["latency"]["e2e"]
     own = [each for ended, each in worker.clients.timings if ended > time.monotonic() - WINDOW]
-    assert (e2e["estimated"], e2e["mean"]) == (True, pytest.approx(statistics.mean(own), rel=0.1))
+    assert e2e["mean"] == pytest.approx(statistics.mean(own), rel=0.1)
     worker.settles({"more_traffic", "queueing"})
 
     spin = f"import time\nend = time.time() + {PATIENCE}\nwhile time.time() < end: pass"

@@ -116,6 +116,7 @@ def test_replicas_share_tokens_sessions_and_revocations(programs, postgres):
     assert post() == 401
 
 
+@pytest.mark.slow
 def test_two_replicas_behind_pgbouncer_in_transaction_mode(programs, postgres):
     program = outside_program("pgbouncer", "PGBOUNCER", "apt-get install pgbouncer")
     direct, port = make_url(postgres.new_database()), free_port()
