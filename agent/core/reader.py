@@ -138,6 +138,7 @@ class Reader:
             for held in (*self._lookahead.release(), (lines, before)):
                 self._read(*held)
         self.line_number = before + len(lines)
+        self._line = ""  # it may be megabytes long
         if not batch.more:
             detector.settle()
         counts.unknown_in_a_row = self._count_unknown()
@@ -245,7 +246,8 @@ class Reader:
             self._quiet += block.lines[start : block.index]
 
     def _feed_line(self, line: str) -> None:
-        counts, self._line = self._counts, line
+        counts = self._counts
+        self._line = line
         try:
             if line[:1] == markers.MARK and self._marker(line):
                 return

@@ -204,6 +204,11 @@ class Sidecar:
         return not (self._inputs.catching_up or self._inputs.probe_pending)
 
     @property
+    def _is_idle(self) -> bool:
+        recent = self._traffic.traffic.recent
+        return self._state.phase == "ready" and not (recent and recent.arrivals_per_second)
+
+    @property
     def _health(self) -> Health:
         health = evaluate(self._state, self._inputs)
         return health if self._is_settled else self._troubles.carry(health)
@@ -250,7 +255,8 @@ class Sidecar:
             settings.stall_after / 4,
             settings.stuck_after / 4,
         ]
-        if (interval_ends_in := self._traffic.due_in) is not None:
+        # An interval without traffic can end at the next turn, whenever that is.
+        if not self._is_idle and (interval_ends_in := self._traffic.due_in) is not None:
             due.append(interval_ends_in)
         if self._has_changes:
             due.append(self._committed_at + _COMMIT_INTERVAL - now)
@@ -269,11 +275,8 @@ class Sidecar:
             headline = (health.state,)
         is_news = settled and headline != self._reported
         report = is_news or now - self._reported_at >= self._settings.interval
-        is_idle = state.phase == "ready" and not (
-            traffic.recent and traffic.recent.arrivals_per_second
-        )
         # While an engine is idle, the lines of our probes and the passing time wait for a report.
-        can_wait = is_idle and self._settings.interval <= _LONGEST_IDLE_DELAY
+        can_wait = self._is_idle and self._settings.interval <= _LONGEST_IDLE_DELAY
         routine = None if can_wait else (state.lines, traffic.recent)
         content = (
             (routine, self._log.reader.telling_lines, run.engine_version, run.model),

@@ -117,6 +117,19 @@ def test_a_client_that_leaves_a_frozen_engine_has_given_up_once(port):
     assert port.news.dropped[0].was_answered_late
 
 
+@pytest.mark.parametrize("delay", [0.1, 30])
+def test_the_first_close_that_is_announced_late_is_not_a_second_client(delay):
+    tracker = ConnectionTracker(lambda _: False, opens_streams_early=True)
+    tracker.update([], [], 0)
+    left = Counters(1, "left", 5000, 401, 1, 0, 0, 0, 1000, 1000, 1000)
+    (client,) = tracker.update([left], [], 10).abandoned
+    tracker.update([], [], 11)
+    tracker.update([], [], 11 + delay)
+    news = tracker.update([], [left._replace(state="closed", bytes_out=700)], 12 + delay)
+    assert news.abandoned == []
+    assert news.dropped == [client]
+
+
 def test_a_client_that_comes_and_goes_between_two_readings_is_counted(port):
     for each in port.connect():
         each.close()

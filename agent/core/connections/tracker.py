@@ -21,6 +21,8 @@ _REACTION = 1.5
 # A connection that was reset is in no table until the engine closes it too.
 _RESET_AFTER = 2.0
 _MAX_MISSING = 10_000
+# A client that is counted as gone is remembered for this long, even if no close is ever announced.
+_REMEMBERED_FOR = 60.0
 # Streams that are still going have all had their latest token within this time of each other.
 _SAME_STEP = 1.0
 
@@ -268,10 +270,14 @@ class ConnectionTracker:
             connection = self._connections[key]
             connection.missing_since = since = connection.missing_since or self._now
             exchange = connection.exchange
-            if not self._sees_closes or len(missing) > _MAX_MISSING:
+            if len(missing) > _MAX_MISSING:
                 del self._connections[key]
             elif self._now - since < _RESET_AFTER:
-                continue
+                continue  # the kernel announces a close a moment after the socket has left its table
+            elif not self._sees_closes:
+                is_counted = exchange is not None and exchange.abandoned is not None
+                if not is_counted or self._now - since > _REMEMBERED_FOR:
+                    del self._connections[key]
             elif exchange and exchange.is_open and self._is_waiting(exchange):
                 self._abandon(exchange, since)
 
