@@ -33,7 +33,7 @@ format: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff format .
 
 docs: $(VENV)/.installed
-	$(BIN)/python docs/troubleshooting.py
+	$(BIN)/python -m docs.generate
 
 # This needs uv. The lock keeps its versions unless you add ARGS=--upgrade.
 lock:

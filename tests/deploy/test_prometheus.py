@@ -94,7 +94,7 @@ def test_promtool_accepts_the_metrics_and_the_rules(every_metric):
 def test_the_manual_the_rules_and_the_dashboard_name_what_is_emitted(every_metric):
     sampled = set(re.findall(r"^enginewatch_(\w+)", every_metric, re.MULTILINE))
     families = {re.sub(r"_(bucket|count|sum)$", "", name) for name in sampled}
-    manual = "".join(page.read_text() for page in DEPLOY.parent.glob("docs/*api.md"))
+    manual = (DEPLOY.parent / "docs/reference/metrics.md").read_text()
     rows = re.findall(
         r"^\| (?:State|Counters|Gauges|GPUs|Histograms|Fleet) \|(.*)", manual, re.MULTILINE
     )
