@@ -1,9 +1,11 @@
 """A released database is upgraded with nothing lost, also if the upgrade is killed."""
 
+import re
 import signal
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from alembic import command
@@ -13,6 +15,7 @@ from sqlalchemy import MetaData, create_engine, make_url
 from agent.control import overview
 from agent.control.storage import rollups, series, workers
 from agent.control.storage.database import open_database
+from agent.control.storage.migrations import versions
 from tests.test_formats import FORMATS
 
 # It dies at the last statement of the last revision, with all the others already executed.
@@ -69,7 +72,8 @@ def test_an_upgrade_that_is_killed_changes_nothing_and_the_next_loses_nothing(
 ):
     before = contents(released)
     killed = subprocess.run([sys.executable, "-c", KILLED_UPGRADE, database_name])
-    assert (killed.returncode, contents(released)) == (-signal.SIGKILL, before)
+    assert killed.returncode == -signal.SIGKILL
+    assert contents(released) == before
     upgraded = open_database(database_name)
     after = contents(upgraded)
     for name in before.keys() - {"alembic_version"}:
@@ -83,3 +87,10 @@ def test_an_upgrade_that_is_killed_changes_nothing_and_the_next_loses_nothing(
         assert any(not rollups.advance(connection, now) for _ in range(9))
         assert len(series.read(connection, "worker", "sim-box", 2 * 86400, now, 7).samples) == 1
     upgraded.dispose()
+
+
+def test_no_revision_imports_code_that_may_change():
+    revisions = list(Path(versions.__file__).parent.glob("r*.py"))
+    assert revisions
+    for revision in revisions:
+        assert not re.search(r"(from|import) (agent|parsers)\b", revision.read_text()), revision

@@ -1,11 +1,10 @@
 """Automatic retirement, incidents that can be grouped in SQL, and richer alerts and events."""
 
+import re
 from typing import Any
 
 from alembic import op
 from sqlalchemy import Column, Double, String, Text, text
-
-from agent.control.fleet.troubles import cause_of
 
 revision = "0005"
 down_revision = "0004"
@@ -48,7 +47,15 @@ def _fill_incidents() -> None:
     )
     for worker in connection.scalars(text("SELECT DISTINCT worker FROM incidents")).all():
         rows = [
-            {"worker": worker, "epoch": epoch, "number": number, "cause": cause_of(*fault)}
+            {"worker": worker, "epoch": epoch, "number": number, "cause": _cause_of(*fault)}
             for epoch, number, *fault in connection.execute(read, {"worker": worker}).all()
         ]
         connection.execute(write, rows)
+
+
+def _cause_of(kind: str, message: str, rule: str | None) -> str:
+    """An incident's cause as this revision defined it. It must not follow the live code."""
+    if rule:
+        return f"{kind[:32]} by {rule[:100]}"
+    general = re.sub(r"(?:0x[0-9a-f]+|[0-9][0-9.,]*)(?: ?[KMG]i?B)?", "#", message[:400])
+    return f"{kind[:32]}: {general[:80]}"
