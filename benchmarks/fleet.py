@@ -24,7 +24,7 @@ from agent.core.capacity.model import Costs, Estimate, Mix, PerformanceModel
 from agent.core.engine_state import EngineState
 from agent.core.hardware import Gpu, Host, ProcessTree
 from agent.core.report import REPORT_VERSION, Report
-from agent.core.status import Health, Latencies, LiveStatus, Recent
+from agent.core.status import Failure, Health, Latencies, LiveStatus, Recent
 from benchmarks.programs import TOKENS, Program, wait_for
 from parsers.events import Capacity, Described, Event, Finished, Load, Ready, Stage, Starting
 
@@ -97,7 +97,7 @@ def _template() -> bytes:
     report = Report(
         REPORT_VERSION, "@worker", "epoch", 987654321, 123456789.0, status, state.histograms
     )
-    return msgspec.json.encode({"reports": [report]})
+    return msgspec.json.encode(Reports([report], report.time))
 
 
 async def _post(url: str, template: bytes, rounds: range, per_second: float | None = None) -> None:
@@ -110,7 +110,7 @@ async def _post(url: str, template: bytes, rounds: range, per_second: float | No
                 await asyncio.sleep(began + number / per_second - time.monotonic())
             body = template.replace(b"987654321", b"%d" % sequence, 1)
             body = body.replace(
-                b"123456789.0", b"%f" % (_FIRST_TIME + 5 * sequence + worker % 60), 1
+                b"123456789.0", b"%f" % (_FIRST_TIME + 5 * sequence + worker % 60), 2
             )
             body = body.replace(b"@worker", b"worker-%d" % worker, 1)
             body = body.replace(b"@model", b"model-%d" % (worker % 10), 1)
@@ -159,7 +159,8 @@ def _fill(path: Path, template: bytes, gone: int) -> None:
                 for number in range(count)
             ]
             for first in range(0, count, 1000):
-                ingest.add(connection, [ingest.Batch(reports[first : first + 1000])], at)
+                batch = ingest.Batch(reports[first : first + 1000], report.time)
+                ingest.add(connection, [batch], at)
         alerts.review(connection, rules, now)
         while rollups.advance(connection, now):
             pass
@@ -167,15 +168,14 @@ def _fill(path: Path, template: bytes, gone: int) -> None:
 
 
 def _alert_delay(server: Program, name: str) -> float:
-    status = {"health": {"state": "failed"}, "failure": {"kind": "oom"}}
-    report = {
-        "version": 1,
-        "worker": name,
-        "epoch": "e",
-        "sequence": 1,
-        "time": 0,
-        "status": status,
-    }
+    status = LiveStatus(
+        phase="failed",
+        health=Health("failed"),
+        failure=Failure("oom"),
+        estimate_note="The engine is not serving.",
+    )
+    report = Report(REPORT_VERSION, name, "epoch", 1, time.time(), status)
+    body = msgspec.json.encode(Reports([report], report.time))
     headers = {"Authorization": f"Bearer {TOKENS['ENGINEWATCH_TOKEN']}"}
 
     def is_sent() -> bool:
@@ -185,7 +185,7 @@ def _alert_delay(server: Program, name: str) -> float:
 
     with requests.Session() as session:
         session.trust_env, began = False, time.monotonic()
-        session.post(f"{server.url}/api/v1/reports", json={"reports": [report]}, headers=headers)
+        session.post(f"{server.url}/api/v1/reports", data=body, headers=headers)
     wait_for(is_sent, every=0.1)
     return time.monotonic() - began
 

@@ -6,13 +6,9 @@ golden log.
 """
 
 import json
-import os
 import re
 import shutil
-import socket
 import sqlite3
-import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
@@ -20,12 +16,10 @@ import pytest
 
 from agent.control import overview
 from agent.control.alerting import alerts, outbox
-from agent.control.api.openapi import document
 from agent.control.storage import commands, history, silences, tokens, workers
 from agent.control.storage.database import open_database
 from agent.sidecar.checkpoint import StateFile
 from tests.support.logs import CORPUS, append, lines_of, status_of, tgi_start, tgi_success
-from tests.support.programs import Sidecar
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -61,11 +55,9 @@ def test_state_of_format_1(programs, tmp_path):
         "invalid": 0,
         "open": None,
     }
-    assert (status["errors"], status["lines"]["gaps"], status["latency"]["e2e"]["count"]) == (
-        {"oom": 1},
-        0,
-        7,
-    )
+    assert status["errors"] == {"oom": 1}
+    assert status["lines"]["gaps"] == 0
+    assert status["latency"]["e2e"]["count"] == 7
     assert status["calibration"]["sustained"]["output_tokens_per_second"] == 136.893
     assert "dropped" not in sidecar.stderr
 
@@ -98,7 +90,8 @@ def test_each_engine_s_state_goes_on_as_if_the_log_were_read_whole(programs, tmp
     assert {key: status[key] for key in same} == {key: whole[key] for key in same}
     for total in ("finished", "prompt_tokens", "output_tokens"):
         assert status["requests"][total] == whole["requests"][total]
-    assert (status["id"], "dropped" in sidecar.stderr) == ("sample", False)
+    assert status["id"] == "sample"
+    assert "dropped" not in sidecar.stderr
 
 
 def test_a_state_with_a_baseline_and_a_traffic_model(tmp_path):
@@ -106,7 +99,9 @@ def test_a_state_with_a_baseline_and_a_traffic_model(tmp_path):
     stored = StateFile(tmp_path).load()
     checkpoint = stored.checkpoint
     requests = checkpoint.engine.requests
-    assert (requests.finished, requests.output_tokens, requests.calibration) == (357, 10113, 74)
+    assert requests.finished == 357
+    assert requests.output_tokens == 10113
+    assert requests.calibration == 74
     (body,) = (
         sqlite3.connect(tmp_path / "state.db").execute("SELECT body FROM checkpoint").fetchone()
     )
@@ -123,7 +118,8 @@ def test_a_state_with_traffic_goes_on(programs, tmp_path):
     restore("state-1-with-traffic.sql", tmp_path / "state/state.db", log)
     sidecar = programs.sidecar("--log", log)
     status = sidecar.until_health("failed")
-    assert (status["requests"]["finished"], status["failure"]["kind"]) == (357, "oom")
+    assert status["requests"]["finished"] == 357
+    assert status["failure"]["kind"] == "oom"
     assert status["calibration"]["sustained"]["output_tokens_per_second"] == 1103.78
     assert "dropped" not in sidecar.stderr
 
@@ -145,11 +141,13 @@ def test_a_server_s_database_of_revision_0005(tmp_path):
     with open_database(str(tmp_path / "server.db")).begin() as connection:
         (view,) = overview.in_service(connection, 0)
         (worker,) = workers.whole(connection, [view])
-        assert (worker.status.requests.finished, worker.status.failure.kind) == (357, "oom")
+        assert worker.status.requests.finished == 357
+        assert worker.status.failure.kind == "oom"
         assert view.calibration.rate == 1103.78
         assert [each.kind for each in history.incidents_of(connection, "sim-box", 9)] == ["oom"]
         (alert,) = alerts.listed(connection)
-        assert (alert.trouble.kind, alert.told) == ("oom", True)
+        assert alert.trouble.kind == "oom"
+        assert alert.told is True
         webhook, due = connection.exec_driver_sql("SELECT webhook, due FROM deliveries").one()
         assert outbox.claim(connection, webhook, due).notice.groups[0].workers == ["sim-box"]
 
@@ -159,7 +157,8 @@ def test_a_server_s_database_of_revision_0001(programs, tmp_path):
     server = programs.server("--history-days", 100_000)
     (worker,) = server.get("/api/v1/workers").json()["workers"]
     status = worker["status"]
-    assert (worker["id"], status["requests"]["finished"]) == ("sim-box", 6)
+    assert worker["id"] == "sim-box"
+    assert status["requests"]["finished"] == 6
     assert status["failure"]["kind"] == "oom"
     assert status["calibration"]["sustained"]["output_tokens_per_second"] == 136.893
     assert server.get("/api/v1/workers/sim-box/history").json()["history"][-1]["phase"] == "failed"
@@ -184,7 +183,8 @@ def test_a_server_s_database_of_revision_0002(tmp_path):
         (model,) = overview.describe_models(connection, [view], ["e2e"])
         assert model.latency["e2e"].count == worker.status.requests.finished > 0
         assert view.calibration.rate == worker.status.calibration.sustained.output_tokens_per_second
-        assert (len(worker.status.calibration.runs), worker.recalibration_pending) == (1, True)
+        assert len(worker.status.calibration.runs) == 1
+        assert worker.recalibration_pending is True
         assert "calibration" in [
             event.kind for event in history.timeline(connection, "sim-box", 99)
         ]
@@ -197,46 +197,3 @@ def test_a_server_s_database_of_revision_0002(tmp_path):
         assert [each.worker for each in tokens.listed(connection)] == ["sim-box"]
         assert [each.match for each in silences.active(connection, 0)] == ["other-*"]
         assert commands.is_calibration_paused(connection)
-
-
-def test_the_released_api_keeps_its_operations_schemas_and_fields():
-    def names(api):
-        operations = {
-            (path, method, each["operationId"], parameter["name"])
-            for path, methods in api["paths"].items()
-            for method, each in methods.items()
-            for parameter in (*each["parameters"], {"name": ""})
-        }
-        schemas = api["components"]["schemas"].items()
-        return operations | {(name, key) for name, each in schemas for key in each["properties"]}
-
-    assert names(json.loads((FORMATS / "openapi-1.json").read_text())) - names(document()) == set()
-
-
-def test_a_released_parent_can_restart_this_sidecar(programs, tmp_path):
-    (tmp_path / "engine-000001.log").write_text("\x1eenginewatch launch auto\n")
-    append(tmp_path / "engine-000001.log", tgi_start())
-    listener, (lifeline, held) = socket.create_server(("127.0.0.1", 0)), os.pipe()
-    handoff = json.loads((FORMATS / "handoff-1.json").read_text().replace("FOLDER", str(tmp_path)))
-    env = {
-        "ENGINEWATCH_HANDOFF": json.dumps(handoff | {"listener": listener.fileno()}),
-        "ENGINEWATCH_LIFELINE": str(lifeline),
-    }
-    command = (sys.executable, "-P", "-m", "agent.cli.sidecar_process", "enginewatch", "sidecar")
-    sidecar = programs.start(
-        *command, env=env, kind=Sidecar, pass_fds=[listener.fileno(), lifeline]
-    )
-    assert sidecar.until_health("ok")["starts"] == 1
-    os.close(held)
-    assert sidecar.process.wait() == 0
-
-
-def test_a_released_sidecar_can_start_this_calibration(programs, servers):
-    plan = (FORMATS / "plan-1.json").read_text().replace("URL", servers.simulated("vllm").url)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    child = programs.start(sys.executable, "-P", "-m", "agent.calibration", **pipes).process
-    child.stdin.write(plan)
-    child.stdin.flush()
-    *progress, done = map(json.loads, child.stdout)
-    assert {each["type"] for each in progress} == {"Sent", "Succeeded"}
-    assert (done["type"], done["result"]["sustained"]["concurrency"]) == ("Done", 1)

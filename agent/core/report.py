@@ -33,7 +33,7 @@ class Report(msgspec.Struct):
 
     version: int
     worker: WorkerId
-    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)] | Count
+    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
     sequence: Count
     time: UnixTime
     status: LiveStatus

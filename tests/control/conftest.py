@@ -8,7 +8,7 @@ from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import ingest, workers
 from agent.control.storage.database import open_database
 from agent.core.report import Report
-from tests.control.reports import report
+from tests.control.reports import post_of, report
 from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http
 
 
@@ -37,13 +37,16 @@ class Store:
             return function(connection, *arguments)
 
     def add(self, now, **fields):
-        fields = report(**{"sequence": next(self._numbers), "time": now, **fields})
-        self.do(ingest.add, [ingest.Batch([msgspec.convert(fields, Report)])], now)
+        """One post, with a report that has just been made."""
+        made = msgspec.convert(
+            report(**{"sequence": next(self._numbers), "time": now, **fields}), Report
+        )
+        self.do(ingest.add, [ingest.Batch([made], made.time)], now)
 
-    def add_backlog(self, now, times, posted=None, **fields):
-        """One post, with reports that were made at these times by the worker's clock."""
+    def add_backlog(self, now, times, posted, **fields):
+        """One post of reports. Their `times` and `posted` are by the worker's clock."""
         made = [report(next(self._numbers), time=time, **fields) for time in times]
-        self.do(ingest.add, [ingest.Batch(msgspec.convert(made, list[Report]), time=posted)], now)
+        self.do(ingest.add, [ingest.Batch(msgspec.convert(made, list[Report]), posted)], now)
 
     def fleet(self, now):
         return self.do(workers.fleet, now)
@@ -58,8 +61,8 @@ class Api:
     def __init__(self, url, database):
         self.url, self.database = url, database
 
-    def post(self, *reports, token=TOKEN):
-        return self.send("POST", "/reports", {"reports": reports}, token)
+    def post(self, *reports, token=TOKEN, sent=None):
+        return self.send("POST", "/reports", post_of(*reports, sent=sent), token)
 
     def send(self, method, path, body=None, token=ADMIN_TOKEN):
         return http.request(method, f"{self.url}/api/v1{path}", json=body, headers=bearer(token))
@@ -68,7 +71,7 @@ class Api:
         return http.get(self.url + path, headers=bearer(token))
 
     def finished(self):
-        return self.get("/api/v1/workers/box").json()["status"]["requests"]["finished"]
+        return self.get("/api/v1/workers/worker").json()["status"]["requests"]["finished"]
 
 
 @pytest.fixture

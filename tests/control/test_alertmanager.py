@@ -5,13 +5,17 @@ import base64
 import pytest
 import yaml
 from aiohttp import web
+from msgspec.structs import replace
 
 from agent.control.alerting import alertmanager
 from agent.control.alerting.records import Alert
 from agent.control.alerting.webhooks import post_json
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.records import Subject
-from tests.control.reports import OOM, report, serving
+from agent.core.status import (
+    Health,
+)
+from tests.control.reports import OOM, post_of, report, serving
 from tests.support.programs import TOKEN, bearer, free_port, http, outside_program, wait_for
 
 
@@ -69,8 +73,8 @@ def test_an_alert_fires_is_refreshed_changes_its_cause_and_resolves(programs, se
     server = programs.server(*options, "--alert-wait", 0.2)
 
     def post(sequence, status):
-        status = {**status, "model": "chat", "labels": {"k8s.zone": "eu"}}
-        body = {"reports": [report(sequence, status=status, interval=600)]}
+        status = replace(status, model="chat", labels={"k8s.zone": "eu"})
+        body = post_of(report(sequence, status=status, interval=600))
         http.post(f"{server.url}/api/v1/reports", json=body, headers=bearer(TOKEN))
 
     def active():
@@ -91,15 +95,15 @@ def test_an_alert_fires_is_refreshed_changes_its_cause_and_resolves(programs, se
         "alertname": "WorkerUnhealthy",
         "severity": "critical",
         "cause": cause,
-        "worker": "box",
+        "worker": "worker",
         "model": "chat",
         "label_k8s_zone": "eu",
     }
     assert alert["annotations"]["hint"] == "Lower it."
-    assert alert["generatorURL"] == "https://control.example/workers/box"
+    assert alert["generatorURL"] == "https://control.example/workers/worker"
     wait_for(lambda: any(each["endsAt"] > alert["endsAt"] for each in active()))
     wait_for(lambda: ("firing", cause) in routed)
-    post(2, serving(health={"state": "stalled"}))
+    post(2, serving(health=Health("stalled")))
     wait_for(lambda: {("resolved", cause), ("firing", "stalled")} <= set(routed))
     post(3, serving())
     wait_for(lambda: ("resolved", "stalled") in routed)

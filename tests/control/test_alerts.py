@@ -6,15 +6,31 @@ from functools import partial
 
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 
 from agent.control import overview, verdicts
 from agent.control.alerting import alerts, outbox
 from agent.control.alerting.webhooks import Webhook
 from agent.control.storage import outages, retirement, silences
-from tests.control.reports import DEGRADED, FINDING, OOM, report, serving, traffic
+from agent.core.hardware import Host
+from agent.core.status import (
+    Health,
+    Requests,
+    Startup,
+)
+from parsers.events import Load
+from tests.control.reports import (
+    DEGRADED,
+    FINDING,
+    OOM,
+    not_serving,
+    report,
+    serving,
+    traffic,
+)
 from tests.support.programs import wait_for
 
-LOADING = {"health": {"state": "loading"}}
+LOADING = not_serving(health=Health("loading"))
 
 
 class Fleet:
@@ -45,9 +61,12 @@ def fleet(store):
 
 
 def test_one_alert_for_a_whole_crash_loop_and_one_recovery(fleet):
-    assert fleet.told_in(20, a=LOADING, idle=serving(), off={"health": {"state": "stopped"}}) == []
+    assert (
+        fleet.told_in(20, a=LOADING, idle=serving(), off=not_serving(health=Health("stopped")))
+        == []
+    )
     assert fleet.told_in(10, a=OOM) == ["a is failed: oom: CUDA out of memory. Try: Lower it."]
-    for status in (LOADING, {**OOM, "health": {"state": "crash_looping"}}, LOADING):
+    for status in (LOADING, replace(OOM, health=Health("crash_looping")), LOADING):
         assert fleet.told_in(20, a=status) == []
     assert fleet.told_in(5, a=serving()) + fleet.told_in(20, a=OOM) == []
     assert fleet.told_in(30, a=serving()) == ["Resolved: a: oom."]
@@ -75,7 +94,7 @@ def test_a_restart_of_the_server_sends_no_storm_and_misses_no_death(fleet):
 @pytest.mark.parametrize("match", ["a*", "zone=1"])
 def test_a_silence_holds_an_alert_back_until_it_ends(fleet, match):
     fleet.store.do(silences.add, silences.WantedSilence(match, 60), fleet.now)
-    zoned = {**OOM, "labels": {"zone": "1"}}
+    zoned = replace(OOM, labels={"zone": "1"})
     (told,) = fleet.told_in(30, a1=zoned, a2=zoned, b=OOM)
     assert told.startswith("b is failed")
     assert fleet.told_in(25, a2=serving(labels={"zone": "1"})) == []
@@ -105,22 +124,25 @@ def test_webhooks_are_retried_in_order_and_text_stays_text(start_api, servers):
     url = servers.scripted(receive)
     hooks = (Webhook(f"{url}/plain"), Webhook(f"{url}/slack", is_slack=True))
     api = start_api(webhooks=hooks, alert_wait=0.1)
-    health = {"state": "failed", "reason": "<!channel> <http://a|b>"}
-    api.post(report(status={**OOM, "health": health}))
+    health = Health("failed", "<!channel> <http://a|b>")
+    api.post(report(status=replace(OOM, health=health)))
     wait_for(lambda: posts["/plain"])
     api.post(report(2))
     wait_for(lambda: [len(each) for each in posts.values()] == [3, 3])
     refused, firing, resolved = posts["/plain"]
-    assert (refused, firing["status"], resolved["status"]) == (firing, "firing", "resolved")
-    assert (firing["groups"][0]["workers"], firing["groups"][0]["kind"]) == (["box"], "oom")
+    assert refused == firing
+    assert firing["status"] == "firing"
+    assert resolved["status"] == "resolved"
+    assert firing["groups"][0]["workers"] == ["worker"]
+    assert firing["groups"][0]["kind"] == "oom"
     assert "&lt;!channel&gt;" in posts["/slack"][0]["text"]
     assert "<" not in json.dumps(posts["/slack"])
 
 
 def test_a_notice_is_enough_to_act_on(fleet):
-    failure = {**OOM["failure"], "evidence": ["Tried to allocate 2 GiB"]}
-    facts = {"model": "chat", "labels": {"zone": "eu"}, "host": {"name": "node-7"}}
-    fleet.told_in(10, a={**OOM, **facts, "failure": failure})
+    failure = replace(OOM.failure, evidence=["Tried to allocate 2 GiB"])
+    status = replace(OOM, failure=failure, model="chat", labels={"zone": "eu"}, host=Host("node-7"))
+    fleet.told_in(10, a=status)
     (notice,) = fleet.notices
     assert notice.text.splitlines()[1:] == [
         "Details of a: host node-7, model chat, vLLM 0.32, zone=eu, since 1970-01-01 00:16:40 UTC.",
@@ -128,23 +150,26 @@ def test_a_notice_is_enough_to_act_on(fleet):
         "https://control.example/workers/a",
     ]
     (detail,) = notice.alerts
-    assert (detail.host, detail.engine_version, detail.since) == ("node-7", "0.32", 1000)
-    assert (detail.labels, detail.hint) == ({"zone": "eu"}, "Lower it.")
+    assert detail.host == "node-7"
+    assert detail.engine_version == "0.32"
+    assert detail.since == 1000
+    assert detail.labels == {"zone": "eu"}
+    assert detail.hint == "Lower it."
 
 
 @pytest.mark.parametrize(
     ("status", "evidence", "hint"),
     [
-        (serving(health={"state": "stalled"}, load={"running": 3}), "3 running", "Restart"),
+        (serving(health=Health("stalled"), load=Load(running=3)), "3 running", "Restart"),
         (
-            serving(health={"state": "stuck"}, startup={"stage": "weights"}),
+            serving(health=Health("stuck"), startup=Startup(stage="weights")),
             "weights",
             "--stuck-after",
         ),
-        (serving(health={"state": "unreachable", "reason": "refused"}), "refused", "--engine-url"),
-        (DEGRADED, FINDING["text"], FINDING["hint"]),
+        (serving(health=Health("unreachable", "refused")), "refused", "--engine-url"),
+        (DEGRADED, FINDING.text, FINDING.hint),
         (
-            serving(health={"state": "degraded", "reason": "p95 is 2 s"}),
+            serving(health=Health("degraded", "p95 is 2 s")),
             "p95 is 2 s",
             "add workers",
         ),
@@ -161,12 +186,13 @@ def test_every_kind_of_alert_has_evidence_and_a_hint(fleet, status, evidence, hi
     fleet.told_in(5, a=serving(), b=serving(1000), c=serving(1000))
     fleet.told_in(30, a=status)
     ((detail,),) = (each.alerts for each in fleet.notices)
-    assert (evidence in " ".join(detail.evidence), hint in detail.hint) == (True, True)
+    assert evidence in " ".join(detail.evidence)
+    assert hint in detail.hint
 
 
 def test_an_alert_is_updated_when_its_cause_changes(fleet):
     def status(state, reason):
-        return serving(health={"state": state, "reason": reason})
+        return serving(health=Health(state, reason))
 
     assert len(fleet.told_in(10, a=status("stalled", "for 9 s"))) == 1
     assert fleet.told_in(10, a=status("stalled", "for 19 s")) == []
@@ -181,17 +207,19 @@ def test_an_alert_is_updated_when_its_cause_changes(fleet):
 
 
 def test_a_fault_that_has_already_recovered_is_an_incident_and_no_notice(fleet):
-    stalled = serving(health={"state": "stalled"})
+    stalled = serving(health=Health("stalled"))
     assert fleet.told_in(5, a=stalled) + fleet.told_in(30, a=serving()) == []
     assert fleet.store.do(alerts.listed) == []
     (group,) = fleet.store.do(
         overview.incident_groups, list(fleet.store.fleet(1030).values()), 0, 1030
     )
-    assert (group.summary, group.state, group.first) == ("a: stalled", "ended", 1000)
+    assert group.summary == "a: stalled"
+    assert group.state == "ended"
+    assert group.first == 1000
 
 
 def test_a_goodbye_raises_no_alert_and_ends_all_but_a_failure(fleet):
-    stalled = serving(health={"state": "stalled"})
+    stalled = serving(health=Health("stalled"))
     last = {"well": serving(), "stalled": stalled, "down": OOM, "slow": serving(600)}
     fleet.told_in(10, **last, b=serving(1000), c=serving(1000))
     for name, status in last.items():
@@ -205,18 +233,19 @@ def test_a_goodbye_raises_no_alert_and_ends_all_but_a_failure(fleet):
 
 
 def test_a_sidecar_that_restarts_during_a_stall_resolves_nothing(fleet):
-    stalled = serving(health={"state": "stalled"})
-    fleet.told_in(10, box=stalled)
-    fleet.store.add(fleet.now, worker="box", status=stalled, goodbye=True)
-    fleet.told_in(40, box=None)
-    fleet.told_in(120, box=stalled)
+    stalled = serving(health=Health("stalled"))
+    fleet.told_in(10, worker=stalled)
+    fleet.store.add(fleet.now, worker="worker", status=stalled, goodbye=True)
+    fleet.told_in(40, worker=None)
+    fleet.told_in(120, worker=stalled)
     assert [each.status for each in fleet.notices] == ["firing"]
 
 
 def test_trouble_is_as_old_as_the_sidecar_says(store):
-    store.add(5000, worker="box", status=serving(health={"state": "stuck"}, health_since=1400))
-    trouble = store.fleet(5000)["box"].troubles["health"]
-    assert (trouble.since, trouble.began_earlier) == (1400, False)
+    store.add(5000, worker="worker", status=serving(health=Health("stuck"), health_since=1400))
+    trouble = store.fleet(5000)["worker"].troubles["health"]
+    assert trouble.since == 1400
+    assert trouble.began_earlier is False
 
 
 def test_retirement_resolves_an_alert_and_a_report_brings_a_gone_worker_back(fleet):
@@ -247,8 +276,9 @@ def test_a_long_outage_of_the_server_retires_nobody_who_returns(fleet):
 
 
 def test_a_model_with_too_few_workers_for_a_minute(fleet):
-    busy, calm = (serving(1000, load={"running": 9, "waiting": each}) for each in (11, 0))
-    assert fleet.told_in(40, a=busy, b=busy) + fleet.told_in(5, a=serving(1000), b=calm) == []
+    busy = serving(1000, recent=traffic(20, arrivals_per_second=40))
+    calm = serving(1000, recent=traffic(9))
+    assert fleet.told_in(40, a=busy, b=busy) + fleet.told_in(5, a=calm, b=calm) == []
     assert fleet.told_in(55, a=busy, b=busy) == []
     assert fleet.told_in(15) == [
         "Model chat has too few workers: its demand needs 5 workers at 80% utilization, and it "
@@ -259,39 +289,46 @@ def test_a_model_with_too_few_workers_for_a_minute(fleet):
         verdicts.of_fleet, list(fleet.store.fleet(fleet.now).values()), fleet.now
     )
     assert [each.model for each in shown.problems] == ["chat"]
-    added = dict.fromkeys("cde", serving(1000))
-    assert fleet.told_in(80, **added) == ["Resolved: chat: too few workers."]
+    shared = dict.fromkeys("abcde", serving(1000, recent=traffic(16)))
+    assert fleet.told_in(80, **shared) == ["Resolved: chat: too few workers."]
 
 
 @pytest.mark.parametrize(
     ("ending", "arrivals", "is_short"),
     [
-        ({**OOM, "model": "chat"}, 2, True),
+        (replace(OOM, model="chat"), 2, True),
         (None, 2, True),
-        ({**OOM, "model": "chat"}, 0, False),
-        (serving(health={"state": "stopped"}), 2, False),
+        (replace(OOM, model="chat"), 0, False),
+        (serving(health=Health("stopped")), 2, False),
     ],
 )
 def test_a_model_with_traffic_that_no_worker_serves(fleet, ending, arrivals, is_short):
-    recent = {"recent": traffic(arrivals, arrivals_per_second=arrivals)}
-    assert fleet.told_in(20, a=serving(**recent)) == []
-    told = fleet.told_in(100, a=ending and {**ending, **recent})
+    recent = traffic(arrivals)
+    assert fleet.told_in(20, a=serving(recent=recent)) == []
+    told = fleet.told_in(100, a=ending and replace(ending, recent=recent))
     assert [each for each in told if each.startswith("Model")] == is_short * [
         "Model chat has too few workers: it has had traffic lately, and none of its workers is "
         "serving. Try: Repair one of its workers, or add another."
     ]
-    told = fleet.told_in(140, a=serving(**recent))
+    told = fleet.told_in(140, a=serving(recent=recent))
     assert ("Resolved: chat: too few workers." in told) == is_short
 
 
 def test_a_sidecar_that_is_catching_up_raises_no_alert_and_shows_no_demand(fleet):
     for state in ("unreachable", "ok"):
         for finished in range(0, 6000, 1000):
-            status = serving(health={"state": state}, requests={"finished": finished})
-            assert fleet.told_in(5, a={**status, "catching_up": True}) == []
-    for finished, rate in ((9000, None), (9010, 2)):
-        fleet.told_in(5, a=serving(requests={"finished": finished}))
-        assert fleet.store.fleet(fleet.now)["a"].demand.requests_per_second == rate
+            requests = Requests(finished=finished)
+            status = serving(
+                health=Health(state),
+                requests=requests,
+                catching_up=True,
+                recent=None,
+                last_minute=None,
+            )
+            assert fleet.told_in(5, a=status) == []
+    assert fleet.store.fleet(fleet.now)["a"].demand.requests_per_second is None
+    fleet.told_in(5, a=serving(requests=Requests(finished=9000), recent=traffic(2)))
+    assert fleet.store.fleet(fleet.now)["a"].demand.requests_per_second == 2
 
 
 @pytest.mark.parametrize("status", [403, 404, 410])
@@ -299,14 +336,14 @@ def test_slack_s_permanent_errors_are_not_retried(start_api, servers, status):
     texts = []
 
     async def receive(request):
-        texts.append((await request.json())["text"][:8])
+        texts.append((await request.json())["text"].split()[0])
         return web.Response(status=status)
 
     api = start_api(webhooks=(Webhook(servers.scripted(receive), is_slack=True),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: texts)
     api.post(report(worker="new", status=OOM))
-    assert wait_for(lambda: len(texts) > 1 and texts) == ["box is f", "new is f"]
+    assert wait_for(lambda: len(texts) > 1 and texts) == ["worker", "new"]
 
 
 def test_retry_after_is_honoured(start_api, servers):

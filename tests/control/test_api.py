@@ -3,13 +3,19 @@ import itertools
 import time
 
 import pytest
+from msgspec.structs import replace
 from sqlalchemy import select
 
 from agent.control.context import Tokens
 from agent.control.fleet.digesting import digest_of
 from agent.control.storage import ingest
 from agent.control.storage.schema import worker_tokens
-from tests.control.reports import latency, report, serving
+from agent.core.report import Incident
+from tests.control.reports import (
+    latency,
+    report,
+    serving,
+)
 from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http, wait_for
 
 READING = [
@@ -18,7 +24,7 @@ READING = [
         for name in ("workers", "models", "fleet", "targets", "alerts", "openapi.json")
     ),
     "/metrics",
-    *(f"/api/v1/workers/box{end}" for end in ("", "/history", "/incidents")),
+    *(f"/api/v1/workers/worker{end}" for end in ("", "/history", "/incidents")),
 ]
 
 
@@ -37,16 +43,16 @@ def test_only_the_sidecar_s_token_reports(api):
         403,
     ]
     assert api.get("/api/v1/workers").json() == {"workers": [], "next": None}
-    assert api.get("/api/v1/workers/box").status_code == 404
+    assert api.get("/api/v1/workers/worker").status_code == 404
     assert http.get(f"{api.url}/healthz").status_code == 200
 
 
 def test_a_repeat_or_a_late_report_changes_nothing(api):
     api.post(report(1, finished=5), report(2, finished=9))
-    before = api.get("/api/v1/workers/box").json()
+    before = api.get("/api/v1/workers/worker").json()
     receipt = api.post(report(2, finished=100), report(1, finished=100)).json()
     assert receipt == {"accepted": 2, "rejected": [], "requests": []}
-    assert api.get("/api/v1/workers/box").json() == before
+    assert api.get("/api/v1/workers/worker").json() == before
     assert api.finished() == 9
 
 
@@ -60,8 +66,9 @@ def test_a_new_epoch_replaces_the_totals_and_the_old_one_cannot_return(api):
     ("bad", "words"),
     [
         (report(worker="../etc"), "worker"),
-        (report(worker="box\n"), "worker"),
+        (report(worker="worker\n"), "worker"),
         (report(version=2), "version 2"),
+        (report(epoch=7), "epoch"),
         (report(sequence=2**70), "sequence"),
         (report(status={"starts": "many"}), "starts"),
         (report(time=1e300), "time"),
@@ -72,11 +79,12 @@ def test_a_new_epoch_replaces_the_totals_and_the_old_one_cannot_return(api):
         (report(status={"calibration": {"performance": {"slots": "x"}}}), "performance"),
         ("text", "object"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_report_is_named_and_the_rest_is_taken(api, bad, words):
-    receipt = api.post(bad, report(finished=4, from_a_later_release=True)).json()
-    assert (receipt["accepted"], receipt["rejected"][0]["index"]) == (1, 0)
+    receipt = api.post(bad, report(finished=4) | {"from_a_later_release": True}).json()
+    assert receipt["accepted"] == 1
+    assert receipt["rejected"][0]["index"] == 0
     assert words in receipt["rejected"][0]["reason"]
     assert api.finished() == 4
 
@@ -94,7 +102,7 @@ def test_a_bad_body(api, body, status):
 
 
 def test_pages_of_workers(api):
-    names = [f"box-{number}" for number in range(5)]
+    names = [f"worker-{number}" for number in range(5)]
     api.post(*(report(worker=name) for name in names))
     first = api.get("/api/v1/workers?limit=3").json()
     second = api.get(f"/api/v1/workers?limit=3&cursor={first['next']}").json()
@@ -105,15 +113,25 @@ def test_pages_of_workers(api):
 
 def test_history_keeps_the_last_report_of_each_minute(api):
     times = (1000, 1000, 1060)
-    api.post(*(report(n, finished=n, time=at) for n, at in enumerate(times, 1)))
-    points = api.get("/api/v1/workers/box/history").json()["history"]
+    api.post(
+        *(report(n, finished=n, time=at, interval=60) for n, at in enumerate(times, 1)), sent=1060
+    )
+    points = api.get("/api/v1/workers/worker/history").json()["history"]
     assert [point["requests"]["finished"] for point in points] == [2, 3]
 
 
+def test_a_post_without_a_time_is_as_new_as_its_newest_report(api):
+    began = time.time()
+    api.send("POST", "/reports", {"reports": [report(1, time=1000), report(2, time=1060)]}, TOKEN)
+    older, newer = api.get("/api/v1/workers/worker/history").json()["history"]
+    assert newer["time"] == pytest.approx(began, abs=time.time() - began)
+    assert newer["time"] - older["time"] == pytest.approx(60)
+
+
 def test_an_incident_is_refined_and_not_doubled(api):
-    api.post(report(1, incidents=[{"number": 1, "kind": "crash"}]))
-    api.post(report(2, incidents=[{"number": 1, "kind": "oom", "evidence": ["a"]}]))
-    incidents = api.get("/api/v1/workers/box/incidents").json()["incidents"]
+    api.post(report(1, incidents=[Incident("crash", number=1)]))
+    api.post(report(2, incidents=[Incident("oom", number=1, evidence=["a"])]))
+    incidents = api.get("/api/v1/workers/worker/incidents").json()["incidents"]
     assert [(each["kind"], each["evidence"]) for each in incidents] == [("oom", ["a"])]
 
 
@@ -123,13 +141,7 @@ def test_incidents_are_grouped_by_their_rule_whatever_their_words(api):
         ("b", "HIP out of memory", "memory.gpu"),
         ("c", "CUDA out of memory", "memory.gpu-graphs"),
     ):
-        incident = {
-            "number": 1,
-            "kind": "oom",
-            "message": message,
-            "rule": rule,
-            "time": time.time(),
-        }
+        incident = Incident("oom", number=1, message=message, rule=rule, time=time.time())
         api.post(report(worker=worker, incidents=[incident]))
     groups = api.get("/api/v1/incidents").json()["groups"]
     assert sorted(each["workers"] for each in groups) == [["a", "b"], ["c"]]
@@ -152,7 +164,7 @@ def test_nothing_in_one_report_can_spoil_the_fleet_s_view(api):
         "findings": [{"id": nul, "text": nul, "since": -1e308}] * 2,
         "restart_changes": [nul],
     }
-    timed = {"ttft": latency(1e300, 1) | {"count": huge}, "e2e": latency(1, 0)}
+    timed = {"ttft": replace(latency(1e300, 1), count=huge), "e2e": latency(1, 0)}
     recent = {"seconds": 0, "failed": huge, "error_ratio": 1e308, "latency": timed}
     status |= {"recent": recent, "last_minute": recent}
     incidents = [{"number": 1, "kind": nul, "message": nul}]
@@ -183,7 +195,9 @@ def test_a_report_that_cannot_be_stored_holds_up_no_other(api, monkeypatch):
 
     monkeypatch.setattr(ingest, "digest_of", fussy)
     receipt = api.post(report(worker="odd"), report(finished=3)).json()
-    assert (receipt["accepted"], receipt["rejected"][0]["index"], api.finished()) == (1, 0, 3)
+    assert receipt["accepted"] == 1
+    assert receipt["rejected"][0]["index"] == 0
+    assert api.finished() == 3
 
 
 def test_compressed_bodies_are_limited_by_what_they_become(api):
@@ -198,7 +212,9 @@ def test_compressed_bodies_are_limited_by_what_they_become(api):
 def test_a_worker_that_posts_too_often_is_slowed_and_no_other(start_api):
     api = start_api(rate_limit=0.1)
     first, second = (api.post(report(number)) for number in (1, 2))
-    assert (first.status_code, second.status_code, second.headers["Retry-After"]) == (200, 429, "1")
+    assert first.status_code == 200
+    assert second.status_code == 429
+    assert second.headers["Retry-After"] == "1"
     assert api.post(report(worker="other")).status_code == 200
 
 
@@ -209,13 +225,14 @@ def test_guessing_tokens_is_slowed_and_a_right_one_still_works(api):
 
 def test_a_worker_s_own_token(start_api):
     api = start_api(tokens=Tokens(None, ADMIN_TOKEN, "reader"))
-    issued = api.send("POST", "/tokens", {"worker": "box"}).json()
+    issued = api.send("POST", "/tokens", {"worker": "worker"}).json()
     token = issued.pop("token")
     assert api.get("/api/v1/tokens").json() == {"tokens": [issued]}
     with api.database.connect() as connection:
         assert token not in str(connection.execute(select(worker_tokens)).all())
     receipt = api.post(report(worker="other"), report(), token=token).json()
-    assert (receipt["accepted"], "--id box" in receipt["rejected"][0]["reason"]) == (1, True)
+    assert receipt["accepted"] == 1
+    assert "--id worker" in receipt["rejected"][0]["reason"]
     assert [api.get("/api/v1/workers", each).status_code for each in (token, "reader")] == [
         403,
         200,
@@ -225,22 +242,24 @@ def test_a_worker_s_own_token(start_api):
     statuses = [
         api.post(report(2, 9), token=each).status_code for each in (token, token, TOKEN, "")
     ]
-    assert (statuses, api.finished()) == ([401] * 4, 0)
+    assert statuses == [401] * 4
+    assert api.finished() == 0
 
 
 def test_commands_come_in_the_response(api):
     numbers = itertools.count(1)
 
     def requests(**status):
-        return api.post(report(next(numbers), status=status)).json()["requests"]
+        return api.post(report(next(numbers), status=serving(**status))).json()["requests"]
 
     assert requests() == []
     api.send("PUT", "/calibration", {"paused": True})
-    assert requests() == [{"kind": "pause_calibration", "worker": "box"}]
+    assert requests() == [{"kind": "pause_calibration", "worker": "worker"}]
     api.send("PUT", "/calibration", {"paused": False})
-    api.send("POST", "/workers/box/recalibrate")
+    api.send("POST", "/workers/worker/recalibrate")
     (asked,) = requests()
-    assert (asked["kind"], requests()) == ("recalibrate", [asked])
+    assert asked["kind"] == "recalibrate"
+    assert requests() == [asked]
     assert requests(last_request=asked["id"]) == []
     assert api.send("POST", "/workers/nobody/recalibrate").status_code == 404
 
@@ -250,29 +269,30 @@ def test_a_retired_worker_stays_out_until_it_is_restored_or_replaced(api):
         return [each["id"] for each in api.get(f"/api/v1/workers{query}").json()["workers"]]
 
     api.post(report())
-    api.send("POST", "/workers/box/retire")
+    api.send("POST", "/workers/worker/retire")
     api.post(report(2))
-    assert (listed(), listed("?retired=true")) == ([], ["box"])
+    assert listed() == []
+    assert listed("?retired=true") == ["worker"]
     assert api.get("/api/v1/models").json() == {"models": []}
-    api.send("POST", "/workers/box/restore")
-    assert listed() == ["box"]
-    api.send("POST", "/workers/box/retire")
+    api.send("POST", "/workers/worker/restore")
+    assert listed() == ["worker"]
+    api.send("POST", "/workers/worker/retire")
     api.post(report(epoch="new"))
-    assert listed() == ["box"]
+    assert listed() == ["worker"]
 
 
 def test_only_advertised_sidecars_are_targets(api):
-    status = {"advertise_url": "https://box:9477/a", "labels": {"__address__": "x", "a.b": "c"}}
+    status = serving(advertise_url="https://worker:9477/a", labels={"__address__": "x", "a.b": "c"})
     api.post(report(status=status), report(worker="hidden"))
     own = {"label___address__": "x", "label_a_b": "c"}
-    labels = {"__scheme__": "https", "__metrics_path__": "/a/metrics", "worker": "box", **own}
-    assert api.get("/api/v1/targets").json() == [{"targets": ["box:9477"], "labels": labels}]
+    labels = {"__scheme__": "https", "__metrics_path__": "/a/metrics", "worker": "worker", **own}
+    assert api.get("/api/v1/targets").json() == [{"targets": ["worker:9477"], "labels": labels}]
 
 
 def test_a_load_curve_is_replaced_with_its_calibration(api):
     def shown_after(number, rate, **more):
         api.post(report(number, status=serving(rate), **more))
-        calibration = api.get("/api/v1/workers/box").json()["status"]["calibration"]
+        calibration = api.get("/api/v1/workers/worker").json()["status"]["calibration"]
         return calibration and calibration["runs"][-1]["output_tokens_per_second"]
 
     rates = [100, 100, 200, None, 200]

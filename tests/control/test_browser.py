@@ -4,9 +4,17 @@ import re
 import signal
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from tests.control.reports import DEGRADED, OOM, report, serving, traffic
+from tests.control.reports import (
+    DEGRADED,
+    OOM,
+    post_of,
+    report,
+    serving,
+    traffic,
+)
 from tests.support.logs import append, tgi_start
 from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, bearer, http, outside_program
 
@@ -32,7 +40,7 @@ def page():
 
 
 def post(server, *reports):
-    http.post(f"{server.url}/api/v1/reports", json={"reports": reports}, headers=bearer(TOKEN))
+    http.post(f"{server.url}/api/v1/reports", json=post_of(*reports), headers=bearer(TOKEN))
 
 
 @pytest.fixture
@@ -74,12 +82,12 @@ def test_a_crash_appears_live_and_its_script_tag_is_text(page, programs, tmp_pat
     assert ADMIN_TOKEN not in page.url
     page.evaluate("window.sameDocument = true")
     append(log, tgi_start()[:1])
-    programs.sidecar("--log", log, "--id", "box", "--control-url", server.url)
+    programs.sidecar("--log", log, "--id", "worker", "--control-url", server.url)
     expect(page.locator("#table")).to_contain_text("loading")
     append(log, [f"Error: ArgumentValidation({SCRIPT})"])
     expect(page.locator("#need-action")).to_contain_text(SCRIPT)
     assert page.evaluate("[window.sameDocument, window.ran]") == [True, None]
-    page.locator("#need-action").get_by_role("link", name="box").click()
+    page.locator("#need-action").get_by_role("link", name="worker").click()
     expect(page.get_by_label("Evidence")).to_contain_text(SCRIPT)
     assert page.evaluate("window.ran") is None
     server.kill()
@@ -201,11 +209,12 @@ def test_dark_on_a_phone_and_on_a_small_laptop(page, server):
     def background():
         return page.evaluate("getComputedStyle(document.body).backgroundColor")
 
-    status = DEGRADED | {
-        "labels": {"note": "x" * 200},
-        "model": "/models/meta-llama/Llama-3.3-70B-Instruct-AWQ-v2",
-        "recent": traffic(12.3, 0.123, seconds=300, error_ratio=0.12),
-    }
+    status = replace(
+        DEGRADED,
+        labels={"note": "x" * 200},
+        model="/models/meta-llama/Llama-3.3-70B-Instruct-AWQ-v2",
+        recent=traffic(12.3, 0.123, seconds=300, error_ratio=0.12),
+    )
     post(
         server, report(worker="inference-us-east-1-pool-b-7d9f8-xk2lp", interval=600, status=status)
     )
@@ -225,7 +234,8 @@ def test_dark_on_a_phone_and_on_a_small_laptop(page, server):
     worker = "/workers/inference-us-east-1-pool-b-7d9f8-xk2lp"
     for path in ("/", worker, "/workers/gpu-117", "/model?name=chat", "/incidents", "/manage"):
         page.goto(server.url + path)
-        assert (page.evaluate("document.documentElement.scrollWidth"), path) == (360, path)
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert path == path
         assert background() != light
         if path == worker:
             assert page.locator("#recent-latency .scroll").evaluate_all(cut) == []

@@ -1,31 +1,33 @@
 """The fleet's figures from the workers' own estimates."""
 
-import msgspec
 import pytest
+from msgspec.structs import replace
 
 from agent.control.fleet import models
-from agent.core.capacity.model import Costs, Mix, PerformanceModel
+from agent.core.capacity.model import Costs, Estimate, Mix, PerformanceModel
 from agent.core.capacity.prediction import predict
+from parsers.events import Load
 from tests.control.reports import report, serving, traffic
 
 
 def estimating(capacity, arrivals, lengths=(3000, 50), rate=None, **more):
-    workload = dict(zip(("input_tokens", "output_tokens"), lengths, strict=True))
-    estimate = {"requests_per_second": capacity, "basis": "traffic", "workload": workload}
-    recent = traffic(min(arrivals, capacity), arrivals_per_second=arrivals)
+    mix = Mix(*lengths)
+    estimate = Estimate(requests_per_second=capacity, basis="traffic", workload=mix)
+    recent = traffic(
+        min(arrivals, capacity),
+        arrivals_per_second=arrivals,
+        mean_prompt_tokens=mix.input_tokens,
+        mean_output_tokens=mix.output_tokens,
+    )
     return serving(rate, estimate=estimate, recent=recent, **more)
 
 
 def modelled(slowness=1.0, lengths=(1000, 100), rate=None, **more):
     costs = Costs(step=0.01 * slowness, prefill_token=1e-4 * slowness, sequence=2e-4 * slowness)
-    model, mix = PerformanceModel(costs=costs, slots=32, model_error=0.2), Mix(*lengths)
-    found = predict(model, mix)
+    model = PerformanceModel(costs=costs, slots=32, model_error=0.2)
+    found = predict(model, Mix(*lengths))
     status = estimating(found.requests_per_second, 1, lengths, rate, **more)
-    status["estimate"] |= {
-        "low": found.low,
-        "high": found.high,
-        "model": msgspec.to_builtins(model),
-    }
+    status.estimate = replace(status.estimate, low=found.low, high=found.high, model=model)
     return status
 
 
@@ -41,27 +43,30 @@ def model_of(store, *statuses):
 
 @pytest.mark.parametrize("waiting", [0, 30, 3000])
 def test_an_overloaded_worker_needs_one_more_whatever_its_backlog(store, waiting):
-    load = {"running": 4, "waiting": waiting}
+    load = Load(running=4, waiting=waiting)
     model = model_of(store, estimating(2.0, 2.6, rate=1000, load=load))
-    assert (model.workers_needed, model.utilization, model.basis) == (2, 1.3, "estimate")
-    assert (model.capacity.output_tokens_per_second, model.headroom.output_tokens_per_second) == (
-        100,
-        -30,
-    )
+    assert model.workers_needed == 2
+    assert model.utilization == 1.3
+    assert model.basis == "estimate"
+    assert model.capacity.output_tokens_per_second == 100
+    assert model.headroom.output_tokens_per_second == -30
     shortage = models.shortage("chat", list(store.fleet(1000).values()))
     assert shortage.evidence == ["Demand is 2.6 requests/s, and capacity is 2."]
 
 
 def test_a_worker_without_an_estimate_counts_as_an_average_one(store):
-    older = serving(recent=traffic(6, arrivals_per_second=6))
-    model = model_of(store, estimating(10, 6), estimating(20, 6), older)
-    assert (model.without_estimate, model.capacity.requests_per_second) == (1, 30)
-    assert (model.overall_capacity.requests_per_second, model.overall_utilization) == (45, 0.4)
+    unknown = serving(recent=traffic(6, arrivals_per_second=6))
+    model = model_of(store, estimating(10, 6), estimating(20, 6), unknown)
+    assert model.without_estimate == 1
+    assert model.capacity.requests_per_second == 30
+    assert model.overall_capacity.requests_per_second == 45
+    assert model.overall_utilization == 0.4
 
 
 def test_an_idle_workers_estimate_for_short_prompts_adds_no_capacity_for_long_ones(store):
     model = model_of(store, estimating(2, 1.8), estimating(500, 0, (256, 64)))
-    assert (model.overall_capacity.requests_per_second, model.workers_needed) == (4, 2)
+    assert model.overall_capacity.requests_per_second == 4
+    assert model.workers_needed == 2
 
 
 def test_short_requests_on_one_worker_do_not_hide_long_ones_on_another(store):
@@ -71,22 +76,22 @@ def test_short_requests_on_one_worker_do_not_hide_long_ones_on_another(store):
 
 def test_utilization_is_unknown_if_the_sidecar_cannot_estimate_for_its_traffic(store):
     recent = traffic(4, arrivals_per_second=4, mean_output_tokens=8)
-    model = model_of(store, serving(1000, recent=recent, estimate_note="It is not known."))
-    assert (model.utilization, model.workers_needed, model.headroom.concurrency) == (
-        None,
-        None,
-        None,
-    )
+    model = model_of(store, serving(1000, recent=recent, estimate=None))
+    assert model.utilization is None
+    assert model.workers_needed is None
+    assert model.headroom.concurrency is None
 
 
 @pytest.mark.parametrize("mark", [{"limited_by": "budget"}, {"spread": 0.16}])
 def test_a_marked_calibration_is_not_capacity_and_makes_nobody_slow(store, mark):
-    marked = serving(100)
-    marked["calibration"]["sustained"] |= mark
+    marked = serving(100, estimate=None)
+    marked.calibration.sustained = replace(marked.calibration.sustained, **mark)
     fleet = fleet_of(store, marked, serving(1000), serving(1000), serving(1000))
     model = models.describe("chat", list(fleet.values()), {})
-    assert (model.calibrated, model.capacity.output_tokens_per_second) == (3, 3000)
-    assert (fleet["w0"].standing.slow, model.weights["w0"]) == (False, 0.25)
+    assert model.calibrated == 3
+    assert model.capacity.output_tokens_per_second == 3000
+    assert fleet["w0"].standing.slow is False
+    assert model.weights["w0"] == 0.25
 
 
 @pytest.mark.parametrize("rate", [None, 1000], ids=["never calibrated", "slow since calibration"])
@@ -115,8 +120,8 @@ def test_what_a_model_does_not_call_slow(store, status):
 
 def test_a_nonsensical_model_spoils_no_page(api):
     broken = modelled()
-    broken["estimate"]["model"]["costs"] = {"step": -1}
-    broken["estimate"]["workload"]["cached_tokens"] = 1e300
+    broken.estimate.model = replace(broken.estimate.model, costs=Costs(step=-1))
+    broken.estimate.workload = Mix(1000, 100, cached_tokens=1e300)
     api.post(
         *(
             report(worker=f"w{n}", status=each)

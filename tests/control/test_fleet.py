@@ -1,10 +1,14 @@
-import msgspec
 import pytest
+from msgspec.structs import replace
 
 from agent.control import overview
 from agent.control.fleet.groups import by_cause, open_cases
+from agent.core.hardware import Gpu
 from agent.core.histogram import Histogram
-from tests.control.reports import OOM, report, serving
+from agent.core.report import Incident
+from agent.core.scraped import CoarseHistogram
+from agent.core.status import Failure, Health, Latencies
+from tests.control.reports import OOM, OUTPUT_TOKENS, report, serving, traffic
 
 
 def standing(store, status, twins=(1000, 1010, 990)):
@@ -58,15 +62,15 @@ def test_what_is_not_called_slow(store, status, twins):
 
 def test_only_the_engine_s_own_gpus_make_a_twin(store):
     status = serving(600)
-    status["gpus"].append({"name": "A100", "used": False})
+    status.gpus.append(Gpu(name="A100", used=False))
     assert standing(store, status).slow
 
 
 def test_a_worker_below_its_own_past_even_after_a_new_epoch(store):
     store.add(1000, status=serving(1000))
     store.add(1001, epoch="second", status=serving(700, engine_version="0.33"))
-    sentence = store.fleet(1001)["box"].standing.sentence
-    assert sentence == "box gives 70% of what it gave before; it runs vLLM 0.33, not 0.32"
+    sentence = store.fleet(1001)["worker"].standing.sentence
+    assert sentence == "worker gives 70% of what it gave before; it runs vLLM 0.33, not 0.32"
 
 
 def test_the_same_fault_with_other_numbers_is_one_group(store):
@@ -74,11 +78,11 @@ def test_the_same_fault_with_other_numbers_is_one_group(store):
         message = (
             f"CUDA out of memory. Tried to allocate {number}.5 {'MG'[number % 2]}iB on GPU {number}"
         )
-        failure = {"kind": "oom", "message": message}
-        store.add(1000, worker=f"gpu-{number}", status={**OOM, "failure": failure})
-    store.add(1000, worker="other", status={**OOM, "failure": {"kind": "nccl"}})
-    store.add(900, worker="well", incidents=[{"number": 1, "kind": "cuda", "fatal": True}])
-    store.add(1000, worker="well", incidents=[{"number": 2, "kind": "crash", "historical": True}])
+        failure = Failure(kind="oom", message=message)
+        store.add(1000, worker=f"gpu-{number}", status=replace(OOM, failure=failure))
+    store.add(1000, worker="other", status=replace(OOM, failure=Failure(kind="nccl")))
+    store.add(900, worker="well", incidents=[Incident("cuda", number=1, fatal=True)])
+    store.add(1000, worker="well", incidents=[Incident("crash", number=2, historical=True)])
     views = list(store.fleet(1000).values())
     standing_now = ["9 workers, same OOM, all on vLLM 0.32", "other: nccl"]
     assert [group.summary for group in by_cause(open_cases(views))] == standing_now
@@ -87,23 +91,25 @@ def test_the_same_fault_with_other_numbers_is_one_group(store):
 
 
 def test_capacity_load_weights_and_workers_needed(api):
-    def load(running, tokens):
-        return {"running": running, "waiting": 0, "output_tokens_per_second": tokens}
-
     statuses = {
-        "fast": serving(3000, load=load(5, 2000)),
-        "slow": serving(1000, load=load(5, 1000)),
-        "new": serving(load=load(2, 600)),
-        "down": serving(2000, load=load(9, 9), health={"state": "stalled"}),
+        "fast": serving(3000, recent=traffic(2000 / OUTPUT_TOKENS)),
+        "slow": serving(1000, recent=traffic(1000 / OUTPUT_TOKENS)),
+        "new": serving(recent=traffic(600 / OUTPUT_TOKENS)),
+        "down": serving(2000, recent=traffic(1), health=Health("stalled")),
         "apart": serving(model="other"),
     }
     api.post(*(report(worker=name, status=status) for name, status in statuses.items()))
     chat, other = api.get("/api/v1/models").json()["models"]
-    assert (chat["workers"], chat["serving"], chat["calibrated"]) == (4, 3, 2)
+    assert chat["workers"] == 4
+    assert chat["serving"] == 3
+    assert chat["calibrated"] == 2
     figures = [chat[name]["output_tokens_per_second"] for name in ("capacity", "load", "headroom")]
-    assert (figures, chat["utilization"], chat["workers_needed"]) == ([4000, 3600, 1000], 0.75, 3)
+    assert figures == [4000, 3600, 1000]
+    assert chat["utilization"] == 0.75
+    assert chat["workers_needed"] == 3
     assert chat["weights"] == pytest.approx({"fast": 3 / 6, "slow": 1 / 6, "new": 2 / 6, "down": 0})
-    assert (other["capacity"]["concurrency"], other["workers_needed"]) == (None, None)
+    assert other["capacity"]["concurrency"] is None
+    assert other["workers_needed"] is None
     (strict,) = api.get("/api/v1/models?model=chat&target_utilization=0.3").json()["models"]
     assert strict["workers_needed"] == 6
     assert api.get("/api/v1/models?target_utilization=0").status_code == 400
@@ -114,35 +120,31 @@ def test_a_silent_worker_has_no_weight(store):
     store.add(900, worker="silent", status=serving(100))
     store.add(1000, status=serving(100))
     (model,) = store.do(overview.describe_models, list(store.fleet(1000).values()), ())
-    assert model.weights == {"box": 1, "silent": 0}
+    assert model.weights == {"worker": 1, "silent": 0}
 
 
 def test_fleet_percentiles_are_of_all_requests_and_no_mean_of_workers(api):
     for name, seconds, count in (("quick", 0.1, 970), ("slow", 10.0, 30)):
         (histogram := Histogram()).observe(*[seconds] * count)
-        histograms = {"e2e": msgspec.to_builtins(histogram)}
-        scraped = {"ttft": {"buckets": [[0, 1, count], [1, None, 0]], "sum": count / 2}}
+        histograms = {"e2e": histogram}
+        scraped = {"ttft": CoarseHistogram([(0, 1, count), (1, None, 0)], count / 2)}
         api.post(
             report(worker=name, status=serving(), histograms=histograms, scraped_histograms=scraped)
         )
     latency = api.get("/api/v1/models").json()["models"][0]["latency"]
     e2e, ttft = latency["e2e"], latency["ttft"]
     assert (e2e["count"], e2e["p95"], e2e["p99"]) == pytest.approx((1000, 0.1, 10), rel=0.02)
-    assert (ttft["count"], ttft["p50"], ttft["approximate"], latency["queue"]) == (
-        1000,
-        0.5,
-        True,
-        None,
-    )
+    assert ttft["count"] == 1000
+    assert ttft["p50"] == 0.5
+    assert ttft["approximate"] is True
+    assert latency["queue"] is None
 
 
 def test_stored_histograms_lag_by_at_most_a_hundredth_or_a_minute(store):
     def merged_after(now, count):
         (histogram := Histogram()).observe(*[1.0] * count)
-        latency = {"e2e": msgspec.to_builtins(histogram.summary())}
-        store.add(
-            now, status=serving(latency=latency), histograms={"e2e": msgspec.to_builtins(histogram)}
-        )
+        latency = Latencies(e2e=histogram.summary())
+        store.add(now, status=serving(latency=latency), histograms={"e2e": histogram})
         (model,) = store.do(overview.describe_models, list(store.fleet(now).values()), ["e2e"])
         return model.latency["e2e"].count
 

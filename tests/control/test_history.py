@@ -5,12 +5,26 @@ import json
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from agent.control import overview
 from agent.control.dashboard import charts
 from agent.control.storage import history, rollups, series
 from agent.control.storage.retention import prune
-from tests.control.reports import DEGRADED, FINDING, latency, report, serving, traffic
+from agent.core.report import Incident
+from agent.core.status import (
+    Health,
+    Latencies,
+    Requests,
+)
+from tests.control.reports import (
+    DEGRADED,
+    FINDING,
+    latency,
+    report,
+    serving,
+    traffic,
+)
 
 DAY, START = 86400, 9000
 
@@ -28,26 +42,33 @@ def test_a_minute_keeps_the_traffic_the_errors_and_the_gpus(store):
     gpu = {"utilization": 0.9, "power": 300, "temperature": 70, "memory_used": 5}
     for now, errors in ((START - 5, 100), (START, 102), (START + 5, 106)):
         store.add(now, status=serving(gpu=gpu, last_minute=minute, errors={"timeout": errors}))
-    first, figures = (each.figures for each in samples(store, "worker", "box", 3600, START))
-    assert (first.errors_per_minute, figures.errors_per_minute) == (0, 6)
-    assert (figures.requests_per_second, figures.failures_per_second) == (2, 0.1)
-    assert (figures.latency["ttft"].p95, figures.kv_usage, figures.waiting) == (0.5, 0.4, None)
-    assert (figures.gpu_utilization, figures.gpu_power, figures.gpu_temperature) == (0.9, 300, 70)
+    first, figures = (each.figures for each in samples(store, "worker", "worker", 3600, START))
+    assert first.errors_per_minute == 0
+    assert figures.errors_per_minute == 6
+    assert figures.requests_per_second == 2
+    assert figures.failures_per_second == 0.1
+    assert figures.latency["ttft"].p95 == 0.5
+    assert figures.kv_usage == 0.4
+    assert figures.waiting is None
+    assert figures.gpu_utilization == 0.9
+    assert figures.gpu_power == 300
+    assert figures.gpu_temperature == 70
 
 
 def test_a_minute_ends_with_its_last_report(store):
     for second in range(2, 65, 5):
         store.add(START + second, status=serving(last_minute=traffic(second)))
-    found = samples(store, "worker", "box", 3600, START + 62)
+    found = samples(store, "worker", "worker", 3600, START + 62)
     assert [each.figures.requests_per_second for each in found] == [57, 62]
 
 
-def test_an_earlier_sidecar_has_the_history_that_its_totals_give(store):
-    for now, finished in ((START, 0), (START + 5, 10)):
-        store.add(now, status=serving(requests={"finished": finished}, load={"running": 3}))
-    (sample,) = samples(store, "worker", "box", 3600, START + 5)
-    assert (sample.figures.requests_per_second, sample.figures.running) == (2, 3)
-    assert sample.figures.latency == {}
+def test_traffic_is_unknown_until_the_sidecar_has_measured_some(store):
+    status = serving(gpu={"power": 300}, recent=None, last_minute=None)
+    for now, finished in ((START, 0), (START + 30, 10)):
+        store.add(now, status=replace(status, requests=Requests(finished=finished)))
+    (sample,) = samples(store, "worker", "worker", 3600, START + 30)
+    assert sample.figures.requests_per_second is None
+    assert sample.figures.gpu_power == 300
 
 
 def test_roll_ups_add_workers_average_minutes_and_outlast_the_minutes(store, monkeypatch):
@@ -66,9 +87,12 @@ def test_roll_ups_add_workers_average_minutes_and_outlast_the_minutes(store, mon
         samples(store, scope, name, 31 * DAY, later)[0].figures
         for scope, name in (("model", "chat"), ("worker", "b"))
     )
-    assert (model.requests_per_second, worker.requests_per_second) == (4, 2)
-    assert (model.mean_prompt_tokens, worker.mean_prompt_tokens) == (500, 750)
-    assert (worker.latency["ttft"].mean, worker.latency["ttft"].p95) == (5, 12)
+    assert model.requests_per_second == 4
+    assert worker.requests_per_second == 2
+    assert model.mean_prompt_tokens == 500
+    assert worker.mean_prompt_tokens == 750
+    assert worker.latency["ttft"].mean == 5
+    assert worker.latency["ttft"].p95 == 12
     store.do(prune, START + 36 * DAY)
     assert samples(store, "worker", "b", 99 * DAY, later) == []
 
@@ -77,7 +101,9 @@ def test_a_backlog_of_reports_is_rolled_up_again(store):
     status = serving(last_minute=traffic(1))
     store.add(START, worker="prompt", status=status)
     roll_up(store, START + 1000)
-    store.add_backlog(START + 1000, [START, START + 1000], worker="late", status=status)
+    store.add_backlog(
+        START + 1000, [START, START + 1000], START + 1000, worker="late", status=status
+    )
     roll_up(store, START + 1000)
     for seconds in (3600, 2 * DAY):
         (sample,) = samples(store, "model", "chat", seconds, START + 1000)
@@ -87,15 +113,15 @@ def test_a_backlog_of_reports_is_rolled_up_again(store):
 def test_a_chart_has_gaps_and_marks(store):
     status = serving(last_minute=traffic(1), starts=1)
     store.add(START, status=status)
-    incident = {"number": 1, "kind": "oom", "message": "<b>"}
-    store.add(START + 180, status={**status, "findings": [FINDING]}, incidents=[incident])
-    drawn = store.do(charts.history, "worker", "box", ["box"], "1h", START + 180, 7)
-    line, *marks = drawn.charts["requests"][1]["data"]
+    incident = Incident("oom", number=1, message="<b>")
+    store.add(START + 180, status=replace(status, findings=[FINDING]), incidents=[incident])
+    drawn = store.do(charts.history, "worker", "worker", ["worker"], "1h", START + 180, 7)
+    line, _failures, *marks = drawn.charts["requests"][1]["data"]
     assert line["y"][-5:] == [None, 1, None, None, 1]
     assert [(each["name"], each["x"], each["text"]) for each in marks] == [
         ("start", [START * 1000], ["start 1"]),
         ("incident", [(START + 180) * 1000], ["oom: &lt;b&gt;"]),
-        ("finding", [(START + 180) * 1000], [FINDING["text"]]),
+        ("finding", [(START + 180) * 1000], [FINDING.text]),
     ]
 
 
@@ -103,20 +129,21 @@ def test_findings_and_restart_changes_are_in_the_timeline_once(store):
     changes = ["KV cache: 23,296 to 768 tokens", "version: 1 to 2"]
     for now, findings in enumerate(([], [FINDING], [FINDING], []), START):
         store.add(now, status=serving(starts=2, restart_changes=changes, findings=findings))
-    events = [(each.kind, each.text) for each in store.do(history.timeline, "box", 99)]
+    events = [(each.kind, each.text) for each in store.do(history.timeline, "worker", 99)]
     assert [each for each in events if each[0] not in ("start", "ready", "health")] == [
         ("finding_ended", "longer prompts"),
-        ("finding", FINDING["text"]),
+        ("finding", FINDING.text),
         ("change", "; ".join(changes)),
     ]
 
 
 def test_a_degraded_worker_s_findings_are_its_evidence_and_sleep_ends_the_trouble(store):
     store.add(START, status=DEGRADED)
-    trouble = store.fleet(START)["box"].troubles["health"]
-    assert (trouble.evidence, trouble.hint) == ([FINDING["text"]], FINDING["hint"])
-    store.add(START, status=serving(health={"state": "asleep"}))
-    assert store.fleet(START)["box"].troubles == {}
+    trouble = store.fleet(START)["worker"].troubles["health"]
+    assert trouble.evidence == [FINDING.text]
+    assert trouble.hint == FINDING.hint
+    store.add(START, status=serving(health=Health("asleep")))
+    assert store.fleet(START)["worker"].troubles == {}
 
 
 @pytest.mark.parametrize(
@@ -124,29 +151,33 @@ def test_a_degraded_worker_s_findings_are_its_evidence_and_sleep_ends_the_troubl
     [
         (serving(), {"failing": 0, "other": 1}),
         (serving(fails_most_requests=True), {"failing": 0.5, "other": 0.5}),
-        (serving(health={"state": "asleep"}), {"failing": 1, "other": 0}),
+        (serving(health=Health("asleep")), {"failing": 1, "other": 0}),
     ],
 )
 def test_a_worker_that_fails_most_requests_has_no_weight_unless_all_do(store, other, weights):
-    store.add(START, worker="failing", status={**DEGRADED, "fails_most_requests": True})
+    store.add(START, worker="failing", status=replace(DEGRADED, fails_most_requests=True))
     store.add(START, worker="other", status=other)
     (model,) = store.do(overview.describe_models, list(store.fleet(START).values()), ())
     assert model.weights == weights
 
 
 def test_the_pages_and_metrics_show_recent_figures_and_findings(api):
-    recent = traffic(2, seconds=300, latency={"ttft": latency(1.7, estimated=True)})
-    status = {**DEGRADED, "recent": recent, "last_minute": recent, "model": "/m/../a b.gguf"}
+    recent = traffic(2, seconds=300, latency=Latencies(ttft=latency(1.7, estimated=True)))
+    status = replace(DEGRADED, recent=recent, last_minute=recent, model="/m/../a b.gguf")
     api.post(report(status=status))
     link = html.unescape(re.search(r'href="(/model\?[^"]+)"', api.get("/").text)[1])
-    for path in ("/", "/workers/box", link):
+    for path in ("/", "/workers/worker", link):
         text = api.get(path).text
-        assert [each in text for each in ("Last 5 min", "≈1.7 s", FINDING["text"])] == [True] * 3
-    figure = re.search(r"id=\"chart-ttft\".*?data-figure='(.*?)'", api.get("/workers/box").text)[1]
+        assert "Last 5 min" in text
+        assert "≈1.7 s" in text
+        assert FINDING.text in text
+    figure = re.search(r"id=\"chart-ttft\".*?data-figure='(.*?)'", api.get("/workers/worker").text)[
+        1
+    ]
     assert 1.7 in json.loads(figure)["data"][0]["y"]
-    (sample,) = api.get("/api/v1/workers/box/series").json()["samples"]
+    (sample,) = api.get("/api/v1/workers/worker/series").json()["samples"]
     assert sample["figures"]["latency"]["ttft"]["estimated"]
     metrics = api.get("/metrics").text
-    assert 'fleet_finding{id="longer_prompts",worker="box"} 1.0' in metrics
+    assert 'fleet_finding{id="longer_prompts",worker="worker"} 1.0' in metrics
     assert 'fleet_workers{state="degraded"} 1.0' in metrics
     assert api.get("/model?name=absent").status_code == 404

@@ -3,7 +3,8 @@ import openapi_spec_validator
 
 from agent.control.app import make_app
 from agent.control.context import ServerSettings
-from tests.control.reports import OOM, report, serving
+from agent.core.report import Incident
+from tests.control.reports import OOM, post_of, report, serving
 from tests.support.programs import ADMIN_TOKEN, TOKEN, wait_for
 
 
@@ -25,14 +26,14 @@ def test_every_operation_takes_and_answers_as_documented(api):
         schema = described["content"]["application/json"]["schema"]
         jsonschema.validate(value, {**schema, "components": document["components"]})
 
-    failed = report(worker="down", status=OOM, incidents=[{"number": 1, "kind": "oom"}])
+    failed = report(worker="down", status=OOM, incidents=[Incident("oom", number=1)])
     bodies = {
-        "/reports": {"reports": [report(status=serving(9, advertise_url="http://a")), failed]},
-        "/tokens": {"worker": "box"},
+        "/reports": post_of(report(status=serving(9, advertise_url="http://a")), failed),
+        "/tokens": {"worker": "worker"},
         "/silences": {"match": "*", "seconds": 9},
         "/calibration": {"paused": True},
     }
-    ids = {"workers": "box"}
+    ids = {"workers": "worker"}
     api.post(failed)
     wait_for(lambda: api.get("/api/v1/alerts").json()["alerts"])
     for full_path, item in document["paths"].items():

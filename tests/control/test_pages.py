@@ -6,7 +6,13 @@ import pytest
 import requests
 
 from agent.control.context import Tokens
-from tests.control.reports import OOM, report, serving
+from agent.core.report import Incident
+from agent.core.status import (
+    Failure,
+    Health,
+    LiveStatus,
+)
+from tests.control.reports import OOM, not_serving, report, serving
 from tests.support.programs import ADMIN_TOKEN, TOKEN
 
 SCRIPT = "<script>alert(1)</script>"
@@ -19,18 +25,18 @@ def browser():
 
 
 def test_signing_in_by_link_or_form(api):
-    api.post(report(worker="secret-box"))
+    api.post(report(worker="secret-worker"))
     linked, typed, stranger = browser(), browser(), browser()
     linked.get(f"{api.url}/?token={ADMIN_TOKEN}")
     typed.post(f"{api.url}/sign-in", data={"token": ADMIN_TOKEN})
     stranger.get(f"{api.url}/?token={TOKEN}")
     stranger.post(f"{api.url}/sign-in", data={"token": TOKEN})
-    assert ["secret-box" in each.get(api.url).text for each in (linked, typed, stranger)] == [
+    assert ["secret-worker" in each.get(api.url).text for each in (linked, typed, stranger)] == [
         True,
         True,
         False,
     ]
-    assert stranger.get(f"{api.url}/workers/secret-box").status_code == 401
+    assert stranger.get(f"{api.url}/workers/secret-worker").status_code == 401
     assert ADMIN_TOKEN not in str(linked.cookies)
     assert linked.get(f"{api.url}/api/v1/workers").status_code == 401
 
@@ -41,11 +47,15 @@ def test_an_empty_fleet_says_how_to_join(api):
 
 
 def test_log_text_stays_text(api):
-    failure = {"kind": "oom", "message": SCRIPT, "hint": SCRIPT, "evidence": [SCRIPT]}
-    health = {"state": "failed", "reason": SCRIPT}
-    status = {"model": SCRIPT, "failure": failure, "health": health, "labels": {SCRIPT: SCRIPT}}
-    api.post(report(status=status, incidents=[{"number": 1, **failure}]))
-    for path in ("/", "/workers/box", "/incidents"):
+    fault = {"message": SCRIPT, "hint": SCRIPT, "evidence": [SCRIPT]}
+    status = not_serving(
+        model=SCRIPT,
+        failure=Failure("oom", **fault),
+        health=Health("failed", SCRIPT),
+        labels={SCRIPT: SCRIPT},
+    )
+    api.post(report(status=status, incidents=[Incident("oom", number=1, **fault)]))
+    for path in ("/", "/workers/worker", "/incidents"):
         page = api.get(path)
         assert "&lt;script&gt;" in page.text
         assert SCRIPT not in page.text
@@ -53,8 +63,8 @@ def test_log_text_stays_text(api):
 
 
 def test_a_status_with_nothing_known_still_shows(api):
-    api.post(report(status={}))
-    assert [api.get(path).status_code for path in ("/", "/workers/box")] == [200, 200]
+    api.post(report(status=LiveStatus()))
+    assert [api.get(path).status_code for path in ("/", "/workers/worker")] == [200, 200]
 
 
 def test_a_form_needs_its_own_session_s_csrf_token(api):
@@ -65,7 +75,8 @@ def test_a_form_needs_its_own_session_s_csrf_token(api):
     token, others = form["csrf"], other_form["csrf"]
     assert [pause(ours), pause(ours, csrf=others), pause(browser(), csrf=token)] == [403, 403, 401]
     assert api.get("/api/v1/calibration").json() == {"paused": False}
-    assert (pause(ours, csrf=token), api.get("/api/v1/calibration").json()["paused"]) == (303, True)
+    assert pause(ours, csrf=token) == 303
+    assert api.get("/api/v1/calibration").json()["paused"] is True
     ours.post(f"{api.url}/sign-out", {"csrf": token})
     assert ours.get(api.url).status_code == 401
 
@@ -94,7 +105,7 @@ def test_filters_and_order_on_the_page_and_as_csv(api, query, names):
     api.post(
         report(worker="a", status=serving(900, labels={"zone": "1"})),
         report(worker="b", status=serving(500, labels={"zone": "2"})),
-        report(worker="down", status={"health": {"state": "failed"}}),
+        report(worker="down", status=not_serving(health=Health("failed"))),
     )
     table = api.get(f"/?{query}").text.partition('id="rows"')[2]
     rows = csv.DictReader(api.get(f"/workers.csv?{query}").text.splitlines())
@@ -104,9 +115,10 @@ def test_filters_and_order_on_the_page_and_as_csv(api, query, names):
 
 
 def test_log_text_is_no_formula_in_csv(api):
-    api.post(report(status={"model": "=cmd()", "health": {"state": "ok", "reason": " @SUM(1)"}}))
+    api.post(report(status=serving(model="=cmd()", health=Health("ok", " @SUM(1)"))))
     (row,) = csv.DictReader(api.get("/workers.csv").text.splitlines())
-    assert (row["model"], row["reason"]) == ("'=cmd()", "' @SUM(1)")
+    assert row["model"] == "'=cmd()"
+    assert row["reason"] == "' @SUM(1)"
 
 
 def admin(api):
@@ -118,16 +130,17 @@ def admin(api):
 def test_the_read_token_signs_in_and_can_change_nothing(start_api):
     api = start_api(tokens=Tokens(TOKEN, ADMIN_TOKEN, "reader", made_report=True))
     (reader := browser()).post(f"{api.url}/sign-in", data={"token": "reader"})
-    assert (TOKEN in api.get("/").text, TOKEN in reader.get(api.url).text) == (True, False)
+    assert TOKEN in api.get("/").text
+    assert TOKEN not in reader.get(api.url).text
     api.post(report())
-    api.send("POST", "/silences", {"match": "box", "seconds": 99})
-    api.send("POST", "/tokens", {"worker": "box"})
-    for path in ("/", "/workers/box", "/incidents", "/manage"):
+    api.send("POST", "/silences", {"match": "worker", "seconds": 99})
+    api.send("POST", "/tokens", {"worker": "worker"})
+    for path in ("/", "/workers/worker", "/incidents", "/manage"):
         page = reader.get(api.url + path).text
         assert re.findall(r'method="post" action="(.*?)"', page) == ["/sign-out"]
         assert not re.search(f"/retire|/revoke|{TOKEN}", page)
-    form = {"csrf": re.search(r'name="csrf" value="(\w+)"', page)[1], "worker": "box"}
-    for path in ("/calibration/pause", "/workers/box/retire", "/tokens", "/silences"):
+    form = {"csrf": re.search(r'name="csrf" value="(\w+)"', page)[1], "worker": "worker"}
+    for path in ("/calibration/pause", "/workers/worker/retire", "/tokens", "/silences"):
         assert reader.post(api.url + path, form).status_code == 403
     rotated = start_api(tokens=Tokens(TOKEN, ADMIN_TOKEN, "another"))
     assert reader.get(rotated.url).status_code == 401
@@ -147,7 +160,8 @@ def test_a_silence_that_matches_nothing_is_not_saved_without_a_word(api, match, 
     api.post(report(worker="sim-120", status=serving(labels={"simulated": "true"})))
     session, form = admin(api)
     reply = session.post(f"{api.url}/silences", {**form, "match": match, "seconds": 60})
-    assert (reply.status_code, words in reply.text) == (status, True)
+    assert reply.status_code == status
+    assert words in reply.text
     assert api.get("/api/v1/silences").json() == {"silences": []}
 
 
@@ -155,9 +169,9 @@ def test_silences_show_what_they_match_and_are_not_doubled(api):
     api.post(report())
     session, form = admin(api)
     for _ in range(2):
-        session.post(f"{api.url}/workers/box/silence", form)
+        session.post(f"{api.url}/workers/worker/silence", form)
     session.post(
-        f"{api.url}/silences", {**form, "match": "b*", "seconds": 9000, "comment": "Rewiring"}
+        f"{api.url}/silences", {**form, "match": "w*", "seconds": 9000, "comment": "Rewiring"}
     )
     later = session.post(
         f"{api.url}/silences", {**form, "match": "new", "seconds": 9999, "anyway": 1}
@@ -165,20 +179,20 @@ def test_silences_show_what_they_match_and_are_not_doubled(api):
     assert "matches no worker now" in later.text
     listed = api.get("/api/v1/silences").json()["silences"]
     assert [(each["match"], each["workers"]) for each in listed] == [
-        ("box", ["box"]),
-        ("b*", ["box"]),
+        ("worker", ["worker"]),
+        ("w*", ["worker"]),
         ("new", []),
     ]
-    assert "Rewiring" in api.get("/workers/box").text
+    assert "Rewiring" in api.get("/workers/worker").text
 
 
 def test_every_form_s_address_can_be_reloaded(api):
     api.post(report())
     session, _ = admin(api)
     paths = "sign-in sign-out tokens silences silences/1/end tokens/1/revoke calibration/pause"
-    for path in (*paths.split(), "workers/box/recalibrate", "workers/box/retire"):
+    for path in (*paths.split(), "workers/worker/recalibrate", "workers/worker/retire"):
         assert session.get(f"{api.url}/{path}").status_code == 200, path
-    assert not api.get("/api/v1/workers/box").json()["retired"]
+    assert not api.get("/api/v1/workers/worker").json()["retired"]
 
 
 def test_the_csv_has_the_verdict_a_date_and_natural_order(api):
@@ -200,11 +214,9 @@ def test_a_cause_leads_to_all_its_workers_and_a_search_finds_it(api):
         return set(re.findall(r'href="/workers/(\S+)"', api.get(html.unescape(link)).text))
 
     names = {f"gpu-{number}" for number in range(20)}
-    incident = {"number": 1, **OOM["failure"], "fatal": True}
+    incident = Incident("oom", OOM.failure.message, number=1, fatal=True)
     api.post(*(report(worker=name, status=OOM, incidents=[incident]) for name in names))
-    api.post(
-        report(worker="well", incidents=[{"number": 1, "kind": "nccl", "message": "Watchdog"}])
-    )
+    api.post(report(worker="well", incidents=[Incident("nccl", number=1, message="Watchdog")]))
     assert follow("/") == follow("/incidents") == names
     (row,) = csv.DictReader(api.get("/workers.csv?q=watchdog").text.splitlines())
     assert row["id"] == "well"
@@ -215,15 +227,19 @@ def test_a_worker_s_page_names_its_twins_and_doubts_a_noisy_result(api):
         report(status=serving(600, gpu={"power_limit": 250}, spread=0.61)),
         report(worker="twin", status=serving(1000, gpu={"power_limit": 400})),
     )
-    page = api.get("/workers/box").text
-    assert [each in page for each in ('href="/workers/twin"', "400 W", "differed by 61%")] == [
-        True
-    ] * 3
+    page = api.get("/workers/worker").text
+    assert 'href="/workers/twin"' in page
+    assert "400 W" in page
+    assert "differed by 61%" in page
 
 
 def test_a_long_timeline_can_be_followed_to_its_start(api):
-    incidents = [{"number": each, "kind": "oom", "message": f"fault {each}."} for each in range(60)]
+    incidents = [Incident("oom", number=each, message=f"fault {each}.") for each in range(60)]
     api.post(report(incidents=incidents))
-    first = api.get("/workers/box").text
+    # The charts before the timeline also name a fault.
+    first = api.get("/workers/worker").text.partition('id="timeline')[2]
     older = api.get(re.search(r'href="([^"]+)">Show older', first)[1]).text
-    assert ("fault 0." in first, "fault 0." in older, "Show older" in older) == (False, True, False)
+    older = older.partition('id="timeline')[2]
+    assert "fault 0." not in first
+    assert "fault 0." in older
+    assert "Show older" not in older

@@ -11,9 +11,14 @@ import psycopg
 import pytest
 import requests
 from aiohttp import web
+from msgspec.structs import replace
 from sqlalchemy import make_url
 
-from tests.control.reports import OOM, report, serving
+from agent.core.report import Incident
+from agent.core.status import (
+    Requests,
+)
+from tests.control.reports import OOM, post_of, report, serving
 from tests.support.programs import (
     ADMIN_TOKEN,
     PATIENCE,
@@ -48,13 +53,11 @@ def test_one_of_two_is_killed_under_load(programs, servers, postgres):
         while not stop.is_set() and accepted[index] < MAX_REPORTS:
             number = accepted[index] + 1
             status = OOM if index < 4 and not recovered.is_set() else serving()
-            status = {**status, "requests": {"finished": number}}
-            incidents = [{"number": number, "kind": "timeout"}]
-            body = {
-                "reports": [
-                    report(number, worker=f"box-{index}", status=status, incidents=incidents)
-                ]
-            }
+            status = replace(status, requests=Requests(finished=number))
+            incidents = [Incident("timeout", number=number)]
+            body = post_of(
+                report(number, worker=f"worker-{index}", status=status, incidents=incidents)
+            )
             try:
                 reply = http.post(
                     f"{next(turns)}/api/v1/reports",
@@ -75,7 +78,7 @@ def test_one_of_two_is_killed_under_load(programs, servers, postgres):
             for name in group["workers"]
         )
 
-    failing = [f"box-{index}" for index in range(4)]
+    failing = [f"worker-{index}" for index in range(4)]
     with ThreadPoolExecutor(WORKERS) as pool:
         try:
             views = [pool.submit(view, index) for index in range(WORKERS)]
@@ -91,7 +94,7 @@ def test_one_of_two_is_killed_under_load(programs, servers, postgres):
     assert [each.result() for each in views] == [None] * WORKERS
     assert told("firing") == told("resolved") == failing
     for index, count in enumerate(accepted):
-        path = f"/api/v1/workers/box-{index}"
+        path = f"/api/v1/workers/worker-{index}"
         assert survivor.get(path).json()["status"]["requests"]["finished"] == count
         assert len(survivor.get(f"{path}/incidents?limit=10000").json()["incidents"]) == count
 
@@ -105,10 +108,10 @@ def test_replicas_share_tokens_sessions_and_revocations(programs, postgres):
         f"{one.url}/?token={one.generated_admin_token}", proxies={"http": ""}
     ).cookies
     assert requests.get(other.url, cookies=cookies, proxies={"http": ""}).status_code == 200
-    issued = http.post(f"{one.url}/api/v1/tokens", json={"worker": "box"}, headers=admin).json()
+    issued = http.post(f"{one.url}/api/v1/tokens", json={"worker": "worker"}, headers=admin).json()
 
     def post():
-        body, headers = {"reports": [report()]}, bearer(issued["token"])
+        body, headers = post_of(report()), bearer(issued["token"])
         return http.post(f"{other.url}/api/v1/reports", json=body, headers=headers).status_code
 
     assert post() == 200
@@ -135,7 +138,7 @@ def test_two_replicas_behind_pgbouncer_in_transaction_mode(programs, postgres):
     statuses = []
     for sequence in range(1, 41):
         for server in replicas:
-            body = {"reports": [report(sequence)]}
+            body = post_of(report(sequence))
             posted = http.post(f"{server.url}/api/v1/reports", json=body, headers=bearer(TOKEN))
             statuses += (posted.status_code, server.get("/api/v1/workers").status_code)
     assert set(statuses) == {200}

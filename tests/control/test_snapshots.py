@@ -35,7 +35,8 @@ def test_a_failure_reaches_the_snapshot_in_the_background(store):
     store.add(1001, worker="a", status=OOM, interval=3600)
     store.do(kept.renew_if_due, 1050)
     shown = store.do(kept.for_page, 1051)
-    assert (shown.time, shown.verdicts.need_action) == (1050, 1)
+    assert shown.time == 1050
+    assert shown.verdicts.need_action == 1
 
 
 def test_the_page_says_when_it_shows_a_snapshot_and_can_still_be_filtered(api):
@@ -45,4 +46,5 @@ def test_the_page_says_when_it_shows_a_snapshot_and_can_still_be_filtered(api):
     api.get("/")
     page = api.get("/?q=second").text
     assert "This page shows the fleet as it was at" in page
-    assert ("row-second" in page, "row-first" in page) == (True, False)
+    assert "row-second" in page
+    assert "row-first" not in page

@@ -12,13 +12,13 @@ def test_tls_with_a_private_ca(programs, tmp_path):
     authority.cert_pem.write_to_path(ca)
     append(tmp_path / "engine.log", tgi_start())
     server = programs.server("--tls-cert", chain)
-    options = ("--log", tmp_path / "engine.log", "--id", "box", "--control-url", server.url)
+    options = ("--log", tmp_path / "engine.log", "--id", "worker", "--control-url", server.url)
     distrustful = programs.sidecar(*options)
     distrustful.says("certificate.*--ca-file")
     distrustful.stop()
     programs.sidecar(*options, "--ca-file", ca)
     asking = {"headers": bearer(ADMIN_TOKEN), "verify": str(ca)}
-    wait_for(lambda: http.get(f"{server.url}/api/v1/workers/box", **asking).ok)
+    wait_for(lambda: http.get(f"{server.url}/api/v1/workers/worker", **asking).ok)
     assert (
         "Secure"
         in http.get(f"{server.url}/?token={ADMIN_TOKEN}", verify=str(ca)).headers["Set-Cookie"]
@@ -29,13 +29,14 @@ def test_a_sidecar_that_is_shut_down_says_goodbye(programs, tmp_path):
     server = programs.server()
     append(tmp_path / "engine.log", tgi_start())
     sidecar = programs.sidecar(
-        "--log", tmp_path / "engine.log", "--id", "box", "--control-url", server.url
+        "--log", tmp_path / "engine.log", "--id", "worker", "--control-url", server.url
     )
-    server.until("box", lambda status: status["health"]["state"] == "ok")
+    server.until("worker", lambda status: status["health"]["state"] == "ok")
     sidecar.stop()
-    server.until("box", lambda status: status["health"]["state"] == "stopped")
-    worker = server.get("/api/v1/workers/box").json()
-    assert (worker["goodbye"], worker["troubles"]) == (True, [])
+    server.until("worker", lambda status: status["health"]["state"] == "stopped")
+    worker = server.get("/api/v1/workers/worker").json()
+    assert worker["goodbye"] is True
+    assert worker["troubles"] == []
 
 
 @pytest.mark.slow
@@ -46,14 +47,14 @@ def test_a_pause_holds_a_new_worker_back_and_a_request_recalibrates_it(programs,
         http.request(method, f"{server.url}/api/v1{path}", json=body, headers=bearer(ADMIN_TOKEN))
 
     send("PUT", "/calibration", paused=True)
-    options = ("--id", "box", "--control-url", server.url, "--engine-url", engine.url)
+    options = ("--id", "worker", "--control-url", server.url, "--engine-url", engine.url)
     programs.sidecar(
         "--log", engine.log_path, *options, "--max-concurrency", 1, "--output-tokens", 2
     )
-    server.until("box", lambda status: "paused" in (status["calibration_note"] or ""))
+    server.until("worker", lambda status: "paused" in (status["calibration_note"] or ""))
     assert engine.most_open == 0
     send("PUT", "/calibration", paused=False)
-    first = server.until("box", lambda status: status["calibration"])["calibration"]
-    send("POST", "/workers/box/recalibrate")
-    server.until("box", lambda status: status["calibration"]["time"] > first["time"])
-    assert not server.get("/api/v1/workers/box").json()["recalibration_pending"]
+    first = server.until("worker", lambda status: status["calibration"])["calibration"]
+    send("POST", "/workers/worker/recalibrate")
+    server.until("worker", lambda status: status["calibration"]["time"] > first["time"])
+    assert not server.get("/api/v1/workers/worker").json()["recalibration_pending"]

@@ -21,16 +21,16 @@ _TOKENS = f"{secrets.READ_TOKEN} or {secrets.ADMIN_TOKEN}"
 
 
 def show_fleet(url: str, ca_file: str | None, *, json: bool) -> None:
-    verdicts, body = _fetch(url, ca_file)
+    verdicts = _fetch(url, ca_file)
     if json:
-        output.print_json(msgspec.json.decode(body))
+        output.print_json(verdicts)
     else:
         console().print(render_fleet(verdicts))
 
 
 def watch_fleet(url: str, ca_file: str | None, *, json: bool) -> None:
     """A first request that fails is an error. A later one is shown, and tried again."""
-    verdicts, body = _fetch(url, ca_file)
+    verdicts = _fetch(url, ca_file)
     terminal, problem = console(), None
     is_live = terminal.is_terminal and not json
     screen = Live(console=terminal, screen=True, auto_refresh=False)
@@ -38,23 +38,21 @@ def watch_fleet(url: str, ca_file: str | None, *, json: bool) -> None:
         while True:
             view = render_outage(problem, verdicts.time) if problem else render_fleet(verdicts)
             if json:
-                print(
-                    (msgspec.json.encode({"error": problem}) if problem else body).decode(),
-                    flush=True,
-                )
+                document = {"error": problem} if problem else verdicts
+                print(msgspec.json.encode(document).decode(), flush=True)
             elif is_live:
                 screen.update(view, refresh=True)
             else:
                 terminal.print(view, "")
             time.sleep(_PAUSE)
             try:
-                (verdicts, body), problem = _fetch(url, ca_file), None
+                verdicts = _fetch(url, ca_file)
+                problem = None
             except CommandError as error:
                 problem = str(error)
 
 
-def _fetch(url: str, ca_file: str | None) -> tuple[Verdicts, bytes]:
-    """Also returns the document as it came, which has more fields if the server is newer."""
+def _fetch(url: str, ca_file: str | None) -> Verdicts:
     token = secrets.read_secret(secrets.READ_TOKEN) or secrets.read_secret(secrets.ADMIN_TOKEN)
     if token is None:
         raise UsageError(f"Set {_TOKENS} to the control server's token.")
@@ -86,9 +84,8 @@ def _fetch(url: str, ca_file: str | None) -> tuple[Verdicts, bytes]:
     if status == 429 or status >= 500:
         raise CommandError(f"The control server at {url} returned HTTP {status}.")
     try:
-        return msgspec.json.decode(reply.content, type=Verdicts), reply.content
+        return msgspec.json.decode(reply.content, type=Verdicts)
     except msgspec.DecodeError as error:
         raise CommandError(
-            f"{url} is not a control server, or is of an earlier version (HTTP {status}). "
-            "Check --control-url."
+            f"{url} is not a control server (HTTP {status}). Check --control-url."
         ) from error

@@ -97,5 +97,5 @@ def _read_model(path: Path) -> PerformanceModel:
         return result.performance
     raise UsageError(
         f"{path} has no performance model. It needs a successful calibration of a text-generation "
-        "engine by this version, or a status with an estimate."
+        "engine, or a status with an estimate."
     )

@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 
 import msgspec
-import orjson
 import requests
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -34,11 +33,11 @@ def fetch_all(urls: Sequence[str]) -> tuple[list[LiveStatus], object]:
     if len(urls) == 1:
         return fetch_status(urls[0])
     statuses = [status for url in urls for status in fetch_status(url)[0]]
-    return statuses, {"workers": msgspec.to_builtins(statuses)}
+    return statuses, {"workers": statuses}
 
 
 def fetch_status(agent_url: str) -> tuple[list[LiveStatus], object]:
-    """One for each worker, and the document as it came, which a newer sidecar may add to."""
+    """The status of each of a sidecar's workers, and the document that --json prints."""
     session = requests.Session()
     session.trust_env = False
     token = secrets.read_secret(secrets.TOKEN)
@@ -61,7 +60,7 @@ def fetch_status(agent_url: str) -> tuple[list[LiveStatus], object]:
         statuses = [LiveStatus()]
     if any(status.id is None for status in statuses):
         raise CommandError(f"{agent_url} is not a sidecar. Check --agent-url.")
-    return statuses, document
+    return statuses, {"workers": statuses} if "workers" in document else statuses[0]
 
 
 def watch_status(urls: Sequence[str], *, as_json: bool) -> None:
@@ -80,7 +79,7 @@ def watch_status(urls: Sequence[str], *, as_json: bool) -> None:
                 screen, document = Text(str(error), "bold red"), {"error": str(error)}
             screen = Group(Text(f"At {time.strftime('%H:%M:%S')}", "dim"), screen)
             if as_json:
-                print(orjson.dumps(document).decode(), flush=True)
+                print(msgspec.json.encode(document).decode(), flush=True)
             elif redraws:
                 live.update(screen, refresh=True)
             else:

@@ -13,15 +13,6 @@ from agent.control.api.operations import Operation, Operations
 
 _own = Operations()
 _REFERENCE = "#/components/schemas/{name}"
-# Generated clients use these names, so they stay when a class is renamed.
-_PUBLISHED_NAMES = {
-    "Capacity": "Limits",
-    "Load": "CurrentLoad",
-    "ModelCapacity": "Capacity",
-    "Command": "Request",
-    "WorkerToken": "BoxToken",
-    "WorkerTokens": "BoxTokens",
-}
 _ROLES = {"report": "a report", "read": "the read token or the admin", "admin": "the admin"}
 
 
@@ -73,7 +64,7 @@ def document() -> dict[str, Any]:
         if operation.body:
             described["requestBody"] = {"required": True, "content": content[operation.body]}
         paths.setdefault(operation.path, {})[operation.method.lower()] = described
-    whole = {
+    return {
         "openapi": "3.1.0",
         "info": {"title": "enginewatch control server", "version": __version__},
         "security": [{"token": []}],
@@ -83,17 +74,6 @@ def document() -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
-    return _with_published_names(whole)
-
-
-def _with_published_names(whole: dict[str, Any]) -> dict[str, Any]:
-    # A schema's name is a key, a title or the end of a reference.
-    text = re.sub(
-        rf'(?<=["/])({"|".join(_PUBLISHED_NAMES)})(?=")',
-        lambda name: _PUBLISHED_NAMES[name[0]],
-        msgspec.json.encode(whole).decode(),
-    )
-    return msgspec.json.decode(text, type=dict[str, Any])
 
 
 def _reply(operation: Operation) -> Any:

@@ -26,7 +26,7 @@ _Answer = list[Command] | None
 
 class Reports(msgspec.Struct):
     reports: list[Report]
-    # When the post was sent, by the worker's clock.
+    # When the post was sent, by the worker's clock. The default is the time of its newest report.
     time: float | None = None
 
 
@@ -109,11 +109,12 @@ async def post_reports(request: web.Request) -> Receipt:
         most = request.app[CONTEXT].settings.rate_limit
         raise too_often(f"A worker may post at most {most:g} times per second.")
     inbox.posts.count(sender)
-    requests = await _store(inbox, reports, Batch([], caller.token_hash, post.time), rejected)
-    if requests is None:
+    posted = post.time or max((report.time for report in reports.values()), default=0.0)
+    commands = await _store(inbox, reports, Batch([], posted, caller.token_hash), rejected)
+    if commands is None:
         request.app[AUTH_STATE].worker_tokens.pop(caller.token_hash or "", None)
         raise unknown_token("report")
-    return Receipt(len(batch) - len(rejected), rejected, requests)
+    return Receipt(len(batch) - len(rejected), rejected, commands)
 
 
 def _split(body: bytes) -> _LazyReports | _RawReports:

@@ -133,15 +133,7 @@ FILTERS: dict[str, Callable[[WorkerView], Iterable[str | None]]] = {
     "label": labels_of,
 }
 _MAX_CHOICES = 200
-# New columns come last, for programs that read the CSV by position.
-_CSV_COLUMNS = (
-    *(name for name in COLUMNS if not name.startswith("recent_")),
-    "labels",
-    "reason",
-    *(name for name in COLUMNS if name.startswith("recent_")),
-    "recent_is_estimated",
-    "findings",
-)
+_CSV_COLUMNS = (*COLUMNS, "labels", "reason", "recent_is_estimated", "findings")
 
 
 def _states(worker: WorkerView) -> set[str]:

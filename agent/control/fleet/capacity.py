@@ -131,13 +131,13 @@ def _are_alike(mixes: Sequence[Mix | None]) -> bool:
 
 
 def _outgrew_calibration(worker: WorkerView) -> bool:
-    """Its sidecar says that the calibration does not tell the capacity for its traffic."""
+    """Whether it has text traffic and no estimate, so that its calibration says too little."""
     result, has_traffic = worker.full_calibration, worker.demand.requests_per_second
-    return bool(worker.digest.cannot_estimate and has_traffic and result and result.makes_text)
+    return bool(has_traffic and not worker.estimate and result and result.makes_text)
 
 
 def _by_calibrations(present: Sequence[WorkerView], serving: Sequence[WorkerView]) -> Balance:
-    """For older sidecars, and for engines that have no performance model."""
+    """The balance of workers that have no estimate, such as image and embedding servers."""
     calibrated = [worker for worker in serving if worker.full_calibration]
     known = [result for worker in present if (result := worker.full_calibration)]
     if not serving:  # then the capacity is known to be nothing
@@ -151,7 +151,8 @@ def _by_calibrations(present: Sequence[WorkerView], serving: Sequence[WorkerView
     asked = _asked(serving)
     used = asked if len(calibrated) == len(serving) else _asked(calibrated)
     headroom = ModelCapacity(*(_minus(*pair) for pair in _pairs(capacity, used)))
-    # Open requests show an overload that throughput cannot, but arrivals show it without a backlog.
+    # Throughput cannot show an overload. Arrivals do, and so do the open requests of an engine
+    # that counts no arrivals.
     if all(worker.recent.demand for worker in serving) and _share(_rates(asked), average):
         asked, used = _rates(asked), _rates(used)
     return Balance(
@@ -167,7 +168,7 @@ def _by_calibrations(present: Sequence[WorkerView], serving: Sequence[WorkerView
 
 
 def _tokens_asked(worker: WorkerView, load: Load) -> float | None:
-    """Arrivals show the demand that an overloaded worker's own throughput cannot."""
+    """The output tokens per second that arrive, or else those that the engine generates."""
     arrivals = worker.recent.demand
     if arrivals and arrivals.output_tokens_per_second is not None:
         return arrivals.output_tokens_per_second

@@ -153,9 +153,6 @@ class Digest(_Part):
     is_ready: bool = False
     load: Load = msgspec.field(default_factory=Load)
     load_is_calibration: bool = False
-    demand: Demand = msgspec.field(default_factory=Demand)
-    # Finished requests, output tokens and calibration's requests.
-    totals: tuple[float | None, float | None, float | None] = (None, None, None)
     p95: float | None = None
     errors: float | None = None
     price_per_hour: float | None = None
@@ -169,8 +166,6 @@ class Digest(_Part):
     hardware: HardwareSummary = msgspec.field(default_factory=HardwareSummary, name="clues")
     recent: RecentSummary | None = None
     estimate: EstimateSummary | None = None
-    # The sidecar has said why there is none. An older one says nothing.
-    cannot_estimate: bool = False
     # Equal for workers whose estimates can be compared.
     setup: str | None = None
     findings: list[Finding] = []

@@ -1,7 +1,6 @@
 """Brings a worker's digest up to date with a report."""
 
 import hashlib
-import math
 
 import msgspec
 from msgspec.structs import replace
@@ -26,14 +25,13 @@ from agent.core.report import Report
 from agent.core.status import Finding, Health, LiveStatus, Recent
 from parsers.events import Load
 
-_DEMAND_SECONDS = 30.0
 _MAX_RESULTS = 6
 _MAX_FINDINGS = 12
 
 
 def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     """`before` is of the same epoch. `sent` is the report's time by the server's clock."""
-    status, totals, load = report.status, report.status.requests, report.status.load
+    status = report.status
     last = before or Digest(began=report.time)
     gpus, health = engine_gpus(status.gpus), _health(report)
     state = health.state
@@ -66,14 +64,8 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         gpu_count=None if status.gpus is None else len(gpus),
         starts=status.starts,
         is_ready=status.phase == "ready",
-        load=Load(
-            sane_count(load.running),
-            sane_count(load.waiting),
-            sane(load.kv_usage),
-            sane(load.output_tokens_per_second),
-        ),
+        load=_load(status, state),
         load_is_calibration=status.load_is_calibration or state == "calibrating",
-        totals=(sane(totals.finished), sane(totals.output_tokens), sane(totals.calibration)),
         p95=sane(percentile(status.latency.e2e, 95)),
         errors=sane(sum(status.errors.values())) if status.backend or status.errors else None,
         price_per_hour=sane(status.price_per_hour),
@@ -82,7 +74,6 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         hardware=_hardware(status),
         recent=_recent(status.recent) if status.recent else None,
         estimate=_estimate(status),
-        cannot_estimate=status.estimate_note is not None,
         findings=_findings(report, last, sent) if status.findings else [],
         fails_most_requests=status.fails_most_requests,
         restart_changes=[each[:MAX_TEXT] for each in status.restart_changes[:16]],
@@ -95,7 +86,6 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     elif digest.minute != last.minute:
         digest.earlier_errors = last.errors
     troubles.update(digest, last, report, sent)
-    digest.demand = _demand(last, digest)
     digest.setup = _hash(_setup(status, digest)) if digest.estimate else None
     digest.calibration = _calibration(status, digest)
     if digest.calibration and not _is_known(digest.calibration, last.calibrations):
@@ -119,6 +109,17 @@ def _health(report: Report) -> Health:
     if report.goodbye and health.state not in FINAL_STATES:
         return Health("stopped", "the sidecar was shut down")
     return Health(health.state[:32], short(health.reason))
+
+
+def _load(status: LiveStatus, state: str) -> Load:
+    """The engine's load. If it logs no rate of tokens, that of the last minute stands in."""
+    load = status.load
+    tokens = load.output_tokens_per_second
+    if tokens is None and status.last_minute and state in SERVING:
+        tokens = status.last_minute.output_tokens_per_second
+    return Load(
+        sane_count(load.running), sane_count(load.waiting), sane(load.kv_usage), sane(tokens)
+    )
 
 
 def _arrivals(recent: Recent) -> Demand | None:
@@ -147,31 +148,6 @@ def _findings(report: Report, last: Digest, sent: float) -> list[Finding]:
         since = known.get(name) or sent - (age if 0 < age < sent else 0)
         found[name] = Finding(name, each.text[:MAX_TEXT], each.hint[:MAX_TEXT], since)
     return list(found.values())
-
-
-def _demand(last: Digest, now: Digest) -> Demand:
-    if now.health.state == "calibrating":  # it runs only while there is no other traffic
-        return Demand(requests_per_second=0.0, output_tokens_per_second=0.0)
-    if now.health.state not in SERVING or now.catching_up or last.catching_up:
-        return Demand()
-    seconds = now.sent - last.sent if now.sent and last.sent else 0
-    has_calibrated = now.load_is_calibration or now.totals[2] != last.totals[2]
-    if seconds <= 0 or last.health.state not in SERVING or has_calibrated:
-        return last.demand
-
-    def smoothed(index: int, earlier: float | None) -> float | None:
-        total, before = now.totals[index], last.totals[index]
-        if total is None or before is None:
-            return None
-        # Reports of news come close together, and the first rate has nothing to lean on.
-        rate = max(0.0, total - before) / (seconds if earlier is not None else max(1.0, seconds))
-        weight = 1.0 if earlier is None else -math.expm1(-seconds / _DEMAND_SECONDS)
-        return round(weight * rate + (1 - weight) * (earlier or 0), 4)
-
-    return Demand(
-        requests_per_second=smoothed(0, last.demand.requests_per_second),
-        output_tokens_per_second=smoothed(1, last.demand.output_tokens_per_second),
-    )
 
 
 def _calibration(status: LiveStatus, digest: Digest) -> CalibrationSummary | None:

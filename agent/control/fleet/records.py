@@ -190,22 +190,20 @@ class WorkerView(msgspec.Struct, gc=False):
     @property
     def load(self) -> Load:
         """Clients' alone, and unknown once the data is old."""
-        digest, load = self.digest, self.digest.load
         if self.health.state == "calibrating":
             return Load(0, 0, None, 0.0)
-        if self.is_gone or digest.load_is_calibration:
+        if self.is_gone or self.digest.load_is_calibration:
             return Load()
-        if load.output_tokens_per_second is not None:
-            return load
-        tokens = digest.demand.output_tokens_per_second
-        return Load(load.running, load.waiting, load.kv_usage, tokens)
+        return self.digest.load
 
     @property
     def demand(self) -> Demand:
-        """The arrivals if the sidecar reports them, and otherwise what was served."""
-        if self.is_gone:
-            return Demand()
-        return self.recent.demand or self.digest.demand
+        """Clients' recent arrivals, which are unknown until the sidecar has measured some time."""
+        if self.recent.demand:
+            return self.recent.demand
+        if self.health.state == "calibrating":  # it runs only while there is no other traffic
+            return Demand(requests_per_second=0.0, output_tokens_per_second=0.0)
+        return Demand()
 
     @property
     def recent(self) -> RecentSummary:
@@ -299,7 +297,7 @@ class Point(msgspec.Struct):
 
     @property
     def known_figures(self) -> Figures:
-        """Without a summary of the minute, as from an earlier sidecar, the totals give a few."""
+        """The minute's figures. A row that was stored without them gives a few from its load."""
         if self.figures:
             return self.figures
         demand, load = self.demand or Demand(), Load() if self.load_is_calibration else self.load

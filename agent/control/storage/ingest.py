@@ -1,7 +1,6 @@
 """Takes in many sidecars' reports in one transaction, with a few statements in all."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from sqlalchemy import Connection, Table, and_, bindparam, select
 
 from agent.control.fleet import events as timeline
 from agent.control.fleet import figures
-from agent.control.fleet.clock import Outage, Reading, clock_offset, is_silent, server_time
+from agent.control.fleet.clock import Outage, is_silent, server_time
 from agent.control.fleet.digest import Digest
 from agent.control.fleet.digesting import digest_of, hand_over
 from agent.control.fleet.records import Event, Point
@@ -45,10 +44,10 @@ _decode_digest = msgspec.json.Decoder(Digest).decode
 
 class Batch(NamedTuple):
     reports: list[Report]
+    # When it was sent, by the worker's clock.
+    time: float
     # Of a token for one worker, which may have been revoked.
     token_hash: str | None = None
-    # When it was sent, by the worker's clock.
-    time: float | None = None
 
 
 @dataclass(slots=True)
@@ -59,11 +58,6 @@ class _Epoch:
     recalibrate: str | None = None
     # When an operator retired it.
     retired: float | None = None
-
-    @property
-    def reading(self) -> Reading | None:
-        digest = self.digest
-        return Reading(digest.time, digest.sent) if digest and digest.sent else None
 
 
 @dataclass(slots=True)
@@ -93,7 +87,8 @@ def add(connection: Connection, batches: Sequence[Batch], now: float) -> list[li
         if batch.token_hash in revoked:
             answers.append(None)
             continue
-        intake.take_all(batch.reports, batch.time)
+        for report in batch.reports:
+            intake.take(report, batch.time)
         latest = {report.worker: report for report in batch.reports}.values()
         answers.append([each for report in latest for each in intake.requests(report, is_paused)])
     intake.write(connection)
@@ -127,34 +122,20 @@ class _Intake:
             events: {},
         }
 
-    def take_all(self, reports: Sequence[Report], posted: float | None) -> None:
-        """The reports of one post."""
-        keys = [(report.worker, _epoch_of(report)) for report in reports]
-        by_epoch = defaultdict(list)
-        for key, report in zip(keys, reports, strict=True):
-            by_epoch[key].append(report)
-        offsets = {}
-        for (name, epoch), own in by_epoch.items():
-            known = self._known[name]
-            last = known.epochs.setdefault(epoch, _Epoch(epoch)).reading
-            offsets[name, epoch] = clock_offset(
-                own, last, known.is_silent(self._now), posted, self._now
-            )
-        for key, report in zip(keys, reports, strict=True):
-            self._take(report, self._known[report.worker].epochs[key[1]], offsets[key])
-
-    def _take(self, report: Report, epoch: _Epoch, offset: float) -> None:
+    def take(self, report: Report, posted: float) -> None:
         name, now, known = report.worker, self._now, self._known[report.worker]
+        epoch_name = _epoch_of(report)
+        epoch = known.epochs.setdefault(epoch_name, _Epoch(epoch_name))
         if report.sequence <= epoch.sequence:
             if epoch.digest and _is_from_a_clone(report, epoch.digest):
                 epoch.digest.rival_seen, self._changed[name, epoch.name] = now, epoch
             return
         is_new, epoch.sequence = epoch.sequence < 0, report.sequence
         self._changed[name, epoch.name] = epoch
-        reading = epoch.reading
-        sent = server_time(report, offset, reading, now)
+        previous = epoch.digest.sent if epoch.digest else None
+        sent = server_time(report, posted, previous, now)
         if report.incidents:
-            self._add_incidents(report, sent, reading)
+            self._add_incidents(report, sent, previous)
         current, after_gap = known.current, known.is_silent(now)
         # An earlier epoch is old news or another worker, unless the later one has gone quiet.
         if current and current is not epoch and not (is_new or after_gap):
@@ -229,12 +210,12 @@ class _Intake:
             digest.rival_seen = self._now
         self._changed[report.worker, current.name] = current
 
-    def _add_incidents(self, report: Report, sent: float, last: Reading | None) -> None:
+    def _add_incidents(self, report: Report, sent: float, previous: float | None) -> None:
         name, epoch = report.worker, _epoch_of(report)
         for incident in report.incidents:
             # A new incident is no older than the report before, whatever the worker's clock did.
             age = max(0.0, report.time - (incident.time or report.time))
-            first = max(sent - age, last.server - _LATE_INCIDENT if last else 0)
+            first = max(sent - age, previous - _LATE_INCIDENT if previous else 0)
             key = (name, epoch, incident.number)
             first = self._rows[incidents].get(key, {}).get("time", first)
             latest = sent if incident.count > 1 else first
@@ -255,6 +236,12 @@ class _Intake:
 
     def _add_point(self, report: Report, digest: Digest, sent: float) -> None:
         status, minute = report.status, int(sent // 60)
+        of_minute = (
+            figures.of_traffic(status.last_minute) if status.last_minute else figures.Figures()
+        )
+        figures.add_gpus(of_minute, status)
+        if digest.errors is not None and digest.earlier_errors is not None:
+            of_minute.errors_per_minute = max(0, digest.errors - digest.earlier_errors)
         point = Point(
             time=sent,
             epoch=_epoch_of(report),
@@ -263,15 +250,11 @@ class _Intake:
             requests=status.requests,
             load=Load() if digest.load_is_calibration else digest.load,
             errors=status.errors,
-            demand=digest.demand,
+            demand=digest.recent.demand if digest.recent else None,
             load_is_calibration=digest.load_is_calibration,
             model=digest.model,
-            figures=figures.of_traffic(status.last_minute) if status.last_minute else None,
+            figures=of_minute,
         )
-        point.figures = point.known_figures
-        figures.add_gpus(point.figures, status)
-        if digest.errors is not None and digest.earlier_errors is not None:
-            point.figures.errors_per_minute = max(0, digest.errors - digest.earlier_errors)
         row = {"worker": report.worker, "minute": minute, "point": as_json(point)}
         self._rows[history][report.worker, minute] = row
 
@@ -281,7 +264,6 @@ def _is_point_due(report: Report, digest: Digest, before: Digest | None) -> bool
     sent = digest.sent or 0
     return (
         before is None
-        or report.status.last_minute is None
         or sent // 30 != (before.sent or 0) // 30
         or sent % 60 + 1.2 * report.interval >= 60
         or digest.health.state != before.health.state
@@ -290,7 +272,7 @@ def _is_point_due(report: Report, digest: Digest, before: Digest | None) -> bool
 
 
 def _epoch_of(report: Report) -> str:
-    return storable(str(report.epoch))
+    return storable(report.epoch)
 
 
 def _is_from_a_clone(report: Report, latest: Digest) -> bool:

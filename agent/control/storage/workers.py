@@ -98,7 +98,7 @@ def _views(
 def _first_digest(connection: Connection, name: str, last_seen: float) -> Digest:
     """For a worker that has not reported since revision 0001."""
     stored = connection.execute(select(workers.c.status).where(workers.c.id == name)).scalar_one()
-    report = Report(REPORT_VERSION, name, 0, 0, last_seen, _decode_status(stored))
+    report = Report(REPORT_VERSION, name, "", 0, last_seen, _decode_status(stored))
     return digest_of(report, None, last_seen)
 
 

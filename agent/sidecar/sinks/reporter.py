@@ -13,7 +13,7 @@ from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
 from agent.core.network import explain, is_loopback
-from agent.core.report import Command
+from agent.core.report import Command, Receipt
 from parsers.redact import redact
 
 _BATCH = 32
@@ -146,26 +146,19 @@ class Reporter:
         if status == 429 or status >= 500:
             wait = _asked_wait(reply.headers.get("Retry-After", ""))
             raise _NotDeliveredError(f"{server} returned HTTP {status}.", wait)
+        wrong_server = f"{self._url} is not a control server (HTTP {status}). Check --control-url."
+        if not 200 <= status < 300:
+            raise _NotDeliveredError(wrong_server)
         try:
-            receipt = reply.json() if 200 <= status < 300 else None
-        except ValueError:
-            receipt = None
-        if isinstance(receipt, dict):
-            self._take_commands(receipt.get("requests"))
-        match receipt:
-            case {"rejected": [{"reason": reason}, *_]}:
-                return f"{server} rejected a report: {redact(str(reason))}."
-            case dict():
-                return None
-        raise _NotDeliveredError(
-            f"{self._url} is not a control server (HTTP {status}). Check --control-url."
-        )
+            receipt = msgspec.json.decode(reply.content, type=Receipt)
+        except ValueError as error:
+            raise _NotDeliveredError(wrong_server) from error
+        self._take_commands(receipt.requests)
+        if receipt.rejected:
+            return f"{server} rejected a report: {redact(receipt.rejected[0].reason)}."
+        return None
 
-    def _take_commands(self, listed: object) -> None:
-        try:
-            commands = msgspec.convert(listed, list[Command])
-        except msgspec.ValidationError:
-            commands = []
+    def _take_commands(self, commands: list[Command]) -> None:
         if commands != self.commands or self._wait_until:
             self.commands, self._wait_until = commands, 0.0
             self._wake()
