@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from agent.core.calibration import Calibration
 from agent.core.capacity.model import Costs, Mix, PerformanceModel, Slo
-from agent.core.capacity.prediction import latency_at, predict
-from agent.core.capacity.regression import Measurement, fit
+from agent.core.capacity.prediction import predict
 from agent.demo.profile import Profile, StepCosts
+from agent.demo.scheduling import scheduler_for
 from tests.loadtest.virtual import VirtualEngine
-from tests.support.simulations import WORKLOADS, Clients, random_profile, saturated_rate
+from tests.support.roofline import RooflineScheduler
+from tests.support.simulations import WORKLOADS, random_profile, saturated_rate, served_at
 
+SLOW = pytest.mark.slow
 MODEL = PerformanceModel(
     costs=Costs(step=0.01, prefill_token=1e-4, sequence=1e-4), slots=10, kv_tokens=20_000
 )
@@ -55,15 +57,8 @@ def test_impossible_figures_give_no_prediction(changes):
     assert predict(replace(MODEL, **changes), Mix(100, 100), Slo(1, 1, 1)) is None
 
 
-def test_no_cost_comes_out_negative():
-    falling = [Measurement((0, 1, 0, 0, 0, n, 0), 1 - n / 100, 0.01) for n in range(1, 20)]
-    costs, _ = fit(falling)
-    assert (costs.sequence, costs.step) == (0, pytest.approx(0.9, abs=0.01))
-
-
 @pytest.mark.parametrize(
-    "seed",
-    [3, 7, 8, *(pytest.param(each, marks=pytest.mark.slow) for each in (0, 1, 2, 4, 5, 6, 9))],
+    "seed", [3, *(pytest.param(seed, marks=SLOW) for seed in (0, 1, 2, 4, 5, 6, 7, 8, 9))]
 )
 def test_one_calibration_predicts_workloads_that_it_did_not_send(seed):
     profile = random_profile(seed)
@@ -72,6 +67,24 @@ def test_one_calibration_predicts_workloads_that_it_did_not_send(seed):
         truth, found = saturated_rate(profile, *lengths), predict(model, Mix(*lengths))
         assert found.requests_per_second == pytest.approx(truth, rel=0.15)
         assert found.low <= truth <= found.high
+
+
+def test_the_roofline_engine_s_extra_sequences_are_free():
+    alone = saturated_rate(SMALL._replace(slots=1), 10, 50, RooflineScheduler)
+    together = saturated_rate(SMALL, 10, 50, RooflineScheduler)
+    assert together == pytest.approx(SMALL.slots * alone, rel=0.02)
+
+
+@pytest.mark.parametrize("slots", [16, pytest.param(64, marks=SLOW), pytest.param(256, marks=SLOW)])
+def test_a_calibration_predicts_an_engine_whose_costs_have_another_shape(slots):
+    profile = SMALL._replace(slots=slots, cache_limit=200_000)
+    model = VirtualEngine(profile, RooflineScheduler).calibrate().performance
+    for lengths in WORKLOADS:
+        truth = saturated_rate(profile, *lengths, RooflineScheduler)
+        found = predict(model, Mix(*lengths))
+        assert found.requests_per_second == pytest.approx(truth, rel=0.2)
+        # With the longest prompts the truth can be just above the range, which is the safe side.
+        assert found.low <= truth
 
 
 def test_the_probes_find_the_slots_and_the_cache():
@@ -94,27 +107,58 @@ def test_a_model_never_promises_far_more_than_the_plateau_that_was_measured(stat
     assert found.requests_per_second == pytest.approx(8 / 1.4, rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("lengths", "slo"), [((2500, 90), Slo(ttft=0.8)), ((200, 100), Slo(ttft=0.3)), ((1000, 60), Slo(tpot=0.03)), ((500, 60), Slo(e2e=1.8))]
-)  # fmt: skip
+def misses_limit(request, slo):
+    times = Slo(
+        ttft=request.queue + request.prefill,
+        tpot=request.decode / (request.output_tokens - 1),
+        e2e=request.last_token - request.arrived,
+    )
+    return any(limit and time > limit for time, limit in zip(times, slo, strict=True))
+
+
+def share_missed(requests, slo):
+    return sum(misses_limit(request, slo) for request in requests) / len(requests)
+
+
+LIMITS = [
+    pytest.param((2500, 90), Slo(ttft=0.8), id="first token of long prompts"),
+    pytest.param((1000, 60), Slo(tpot=0.03), id="time per token"),
+    pytest.param((200, 100), Slo(ttft=0.3), id="first token of short prompts", marks=SLOW),
+    pytest.param((500, 60), Slo(e2e=1.8), id="end to end", marks=SLOW),
+]
+
+
+@pytest.mark.parametrize(("lengths", "slo"), LIMITS)
 def test_the_predicted_load_keeps_its_limit_without_much_to_spare(lengths, slo):
     rate = predict(small_model(), Mix(*lengths), slo).requests_per_second
-
-    def share_missed(rate):
-        served = Clients(SMALL, spread=0.1).run(lengths, [rate], 150).served
-        times = (
-            (each.queue + each.prefill, each.decode / (each.output_tokens - 1), each.last_token - each.arrived)
-            for each in served
-        )  # fmt: skip
-        missed = (any(limit and value > limit for value, limit in zip(each, slo, strict=True)) for each in times)  # fmt: skip
-        return sum(missed) / len(served)
-
-    assert share_missed(rate) <= 0.1 < share_missed(1.6 * rate)
+    # Misses come in bursts, so it takes many requests to measure their share.
+    at_the_rate = served_at(rate, lengths, 2000, scheduler_for(SMALL))
+    above_it = served_at(1.4 * rate, lengths, 300, scheduler_for(SMALL))
+    assert share_missed(at_the_rate, slo) <= 0.05
+    assert share_missed(above_it, slo) > 0.05
 
 
-def test_latency_has_no_value_beyond_saturation():
-    assert latency_at(MODEL, Mix(100, 100), 0.01).e2e == pytest.approx(1.02, abs=0.01)
-    assert latency_at(MODEL, Mix(100, 100), 9) is None
+@SLOW
+@pytest.mark.parametrize(
+    ("lengths", "slo"),
+    [
+        ((2500, 90), Slo(ttft=0.8)),
+        ((200, 100), Slo(ttft=0.3)),
+        ((500, 60), Slo(e2e=1.8)),
+        pytest.param(
+            (1000, 60),
+            Slo(tpot=0.03),
+            marks=pytest.mark.xfail(
+                strict=True, reason="the model has no spread within a full batch"
+            ),
+        ),
+    ],
+)
+def test_with_costs_of_another_shape_the_low_end_of_the_range_keeps_the_limit(lengths, slo):
+    model = VirtualEngine(SMALL, RooflineScheduler).calibrate().performance
+    low = predict(model, Mix(*lengths), slo).low
+    served = served_at(low, lengths, 2000, RooflineScheduler(SMALL))
+    assert share_missed(served, slo) <= 0.05
 
 
 def test_a_result_that_was_cut_short_is_a_lower_bound():

@@ -5,7 +5,6 @@ import functools
 import msgspec
 import pytest
 
-from agent.core.capacity.prediction import latency_at
 from agent.core.capacity.traffic import TrafficFit, slowdown
 from agent.core.traffic.interval import total
 from agent.demo.profile import Profile, StepCosts
@@ -92,7 +91,7 @@ def test_limits_lower_the_capacity_or_rule_it_out():
 def test_a_limit_that_a_single_request_barely_keeps_gives_only_a_bound():
     clients = serving()
     found = clients.estimate()
-    alone = latency_at(found.model, found.workload, 1e-6).e2e
+    alone = found.model.service_time(found.workload, 1)
     assert "It is at most" in clients.estimate(slo=(None, None, 1.1 * alone))
 
 

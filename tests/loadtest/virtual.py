@@ -38,8 +38,9 @@ def run(main):
 class VirtualEngine:
     """Takes the place of the HTTP sender and of the guard's client. A word is a token."""
 
-    def __init__(self, profile):
-        self.profile, self.scheduler = profile, scheduler_for(profile)
+    def __init__(self, profile, new_scheduler=scheduler_for):
+        self.profile = profile
+        self.scheduler = new_scheduler(profile)
         self.open = self.most_open = self.asked = 0
 
     async def fault(self):

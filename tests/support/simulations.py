@@ -39,7 +39,7 @@ async def serve(scheduler, request):
             pass
 
 
-def saturated_rate(profile, input_tokens, output_tokens):
+def saturated_rate(profile, input_tokens, output_tokens, new_scheduler=scheduler_for):
     """Requests per second with a queue that never empties, once the batch is out of step."""
     batch = min(profile.slots, profile.kv_tokens // input_tokens)
     rng, measured = random.Random(0), max(40, 3 * batch)
@@ -48,7 +48,7 @@ def saturated_rate(profile, input_tokens, output_tokens):
     requests = [Request(input_tokens, length) for length in lengths]
 
     async def main():
-        scheduler = scheduler_for(profile)
+        scheduler = new_scheduler(profile)
         for request in requests:
             request.tokens = _Unread()
         scheduler.waiting.extend(requests)
@@ -147,3 +147,21 @@ class Clients:
         self.served += ended
         self.intervals.append(interval)
         self.fit.observe(interval, scrape_age=scrape_age)
+
+
+def served_at(rate, lengths, count, scheduler):
+    """Requests of about these lengths that arrived at random, once they have all ended."""
+    rng = random.Random(0)
+    requests = []
+
+    async def main():
+        for _ in range(count):
+            await asyncio.sleep(rng.expovariate(rate))
+            request = Request(*(round(mean * rng.uniform(0.9, 1.1)) for mean in lengths))
+            requests.append(request)
+            clients.append(asyncio.create_task(serve(scheduler, request)))
+        await asyncio.gather(*clients)
+
+    clients = []
+    virtual.run(main)
+    return requests

@@ -29,7 +29,9 @@ _STEP_SHARE = 0.3
 _QUEUEING_ERROR = 0.15
 # Requests of similar lengths wait less than those of exponential lengths.
 _WAIT_FACTOR = 0.75
-_TAIL = 0.05
+# The share of requests that the formulas let miss a limit. They understate the tail, so this is
+# less than the 5% that a p95 allows: at 0.05, up to 12% of a simulated engine's requests missed.
+_TAIL = 0.015
 _NO_LIMITS = Slo()
 
 
@@ -74,13 +76,6 @@ def saturated_rate(model: PerformanceModel, mix: Mix) -> float | None:
         return None
     batch = batch_limit(model, mix, _slots(model)[1])
     return batch / model.service_time(mix, batch)
-
-
-def latency_at(model: PerformanceModel, mix: Mix, rate: float) -> Slo | None:
-    """The 95th percentiles under Poisson arrivals. None if the queue would grow without end."""
-    if not _is_sane(model, mix):
-        return None
-    return _Queue(model, mix, batch_limit(model, mix, model.slots or _USUAL_SLOTS), 1.0).p95(rate)
 
 
 def batch_limit(model: PerformanceModel, mix: Mix, slots: float) -> float:
