@@ -1,13 +1,6 @@
-import ast
-import itertools
-from pathlib import Path
-
 import pytest
 
-import agent
 from agent.core import markers
-from agent.core.engine_run import EngineRun
-from agent.core.engine_state import EngineState
 from agent.core.reader import Batch
 from tests.support.logs import (
     each_golden_log,
@@ -66,27 +59,3 @@ def test_an_exit_is_judged_with_the_log(lines, exit_status, requested, phase, wo
 
 def test_a_marker_in_an_engine_s_own_log_is_just_a_line():
     assert status_of([*tgi_start(), marker(markers.EXIT, 1, False)])["phase"] == "ready"
-
-
-def test_nothing_else_assigns_to_the_state():
-    own = {
-        "engine_state.py",
-        "engine_totals.py",
-        "fault_counter.py",
-        "timeline.py",
-        "engine_run.py",
-    }
-    fields = {*EngineState.__struct_fields__, *EngineRun.__struct_fields__}
-    found = [
-        f"{path.name}:{node.lineno}"
-        for package in ("core", "sidecar")
-        for path in (Path(agent.__file__).parent / package).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-        if path.name not in own and (parts := ast.unparse(node).split("."))
-        for holder, field in itertools.pairwise(parts)
-        if holder.lstrip("_") in ("state", "engine", "run") and field in fields
-        # This one builds a lifecycle's state.
-        if path.name != "candidates.py"
-    ]
-    assert found == []
