@@ -1,5 +1,7 @@
 import contextlib
+import json
 import re
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.logs import append, tgi_start
-from tests.support.programs import ENGINEWATCH, PATIENCE, http, outside_program
+from tests.support.programs import ADMIN_TOKEN, ENGINEWATCH, PATIENCE, TOKEN, http, outside_program
 
 pytestmark = pytest.mark.slow
 
@@ -36,16 +38,46 @@ def test_a_unit_is_valid_and_hardened(tmp_path, name):
     assert float(re.search(r"Overall exposure level for \S+ (\d+\.\d)", report)[1]) <= limit
 
 
-@pytest.mark.parametrize("name", UNITS)
-def test_a_unit_suits_systemd_249_and_a_driver_that_loads_late(name):
-    lines = [line for line in (SYSTEMD / name).read_text().splitlines() if line[:1] != "#"]
-    settings = "\n".join(lines)
-    assert set(re.findall(r"%.", settings)) <= {"%i", "%n"}  # %d needs systemd 251
-    credentials = re.findall(r"^LoadCredential=([\w-]+):", settings, re.MULTILINE)
-    assert re.findall(r"_FILE=/run/credentials/%n/(\S+)", settings) == credentials != []
-    # ProtectClock implies a list of allowed devices.
-    closes_devices = re.search(r"^(Device|PrivateDevices|ProtectClock)", settings, re.MULTILINE)
-    assert bool(closes_devices) == ("server" in name)
+@pytest.mark.parametrize("name", ["enginewatch-all.service", "enginewatch@.service"])
+def test_systemd_lets_a_sidecar_open_a_gpu_whose_driver_loads_late(tmp_path, name):
+    """A list of allowed devices is resolved at the start. ProtectClock, for one, implies a list."""
+    unit = shutil.copy(SYSTEMD / name, tmp_path / UNITS[name])
+    report = json.loads(analyze("security", "--offline=true", "--json=short", unit).stdout)
+    verdicts = {row["name"]: row for row in report}
+    assert not verdicts["PrivateDevices="]["set"]
+    assert verdicts["DeviceAllow="]["description"] == "Service has no device ACL"
+
+
+def environment_with_credentials(name, secrets, folder):
+    """The unit's environment, with its credentials loaded into a folder.
+
+    Of the specifiers, only %n is expanded: systemd 249 has no %d for that folder.
+    """
+    environment = {}
+    for line in (SYSTEMD / name).read_text().splitlines():
+        setting, _, value = line.partition("=")
+        if setting == "LoadCredential":
+            credential, _, source = value.partition(":")
+            (folder / credential).write_text(secrets[source])
+        elif setting == "Environment":
+            variable, _, text = value.partition("=")
+            environment[variable] = text.replace("/run/credentials/%n", str(folder))
+    return environment
+
+
+@pytest.mark.parametrize("name", ["enginewatch-all.service", "enginewatch@.service"])
+def test_the_units_credentials_let_a_sidecar_report_to_the_server(programs, tmp_path_factory, name):
+    secrets = {"/etc/enginewatch/token": TOKEN, "/etc/enginewatch/admin-token": ADMIN_TOKEN}
+
+    def environment_of(unit):
+        return environment_with_credentials(unit, secrets, tmp_path_factory.mktemp("credentials"))
+
+    server = programs.server(env=environment_of("enginewatch-server.service"))
+    log = programs.folder / "engine.log"
+    append(log, tgi_start())
+    options = ("--log", log, "--id", "gpu-1", "--control-url", server.url)
+    programs.sidecar(*options, env={"ENGINEWATCH_TOKEN": "", **environment_of(name)})
+    server.until("gpu-1", lambda status: status["phase"] == "ready")
 
 
 @pytest.fixture(params=["path", "abstract"])

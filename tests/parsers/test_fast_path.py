@@ -1,15 +1,18 @@
 """The fast paths must give just what feeding each line does."""
 
+import contextlib
 import json
 import random
 import re
+from unittest import mock
 
 import msgspec
 import pytest
 
+from agent.core.detector import Detector
 from agent.core.incidents import IncidentHistory
 from agent.core.lookahead import LINES_KEPT
-from agent.core.reader import Batch, Reader
+from agent.core.reader import Batch
 from agent.rulebook import engine_file
 from benchmarks import logs
 from parsers.formats.envelopes import Envelopes
@@ -70,6 +73,10 @@ TRAFFIC = [
     ("llamacpp", logs.llamacpp_lines),
     ("ollama", ollama_lines),
 ]
+# The share of that traffic that the fast path takes.
+SKIMMED_WHOLE = {"tgi": 0.9, "vllm": 0.99, "sglang": 1, "llamacpp": 0.99, "ollama": 1}
+# The pieces of a line that a runtime has split are read one by one.
+SKIMMED_IN_PIECES = {"tgi": 0, "vllm": 0.5, "sglang": 0.5, "llamacpp": 0.99, "ollama": 1}
 
 
 def comparable(value):
@@ -87,15 +94,45 @@ def comparable(value):
     return {key: comparable(each) for key, each in value.items()}
 
 
-def read(lines, sizes, *, is_fast):
-    """Where progress showed, the state at every tenth split and at the end, and the lines fed."""
-    reader = new_reader(history=(history := IncidentHistory()))
-    feed_line, fed, seen, start = reader._feed_line, [], [], 0
-    reader._feed_line = lambda line: fed.append(line) or feed_line(line)
-    if not is_fast:
-        reader._skim = lambda _: None
+class SilentListener:
+    """A reader with a listener must look at each line, so it takes no fast path."""
+
+    def finished(self, event, text):
+        pass
+
+    def other_line(self, text):
+        pass
+
+
+@contextlib.contextmanager
+def lines_given_to(owner, name):
+    """Collects the lines that a method is called with."""
+    lines = []
+    method = getattr(owner, name)
+
+    def note_and_call(instance, line):
+        lines.append(line)
+        return method(instance, line)
+
+    with mock.patch.object(owner, name, note_and_call):
+        yield lines
+
+
+def lines_read_singly():
+    """A line that is skimmed loses its envelope together with the rest of its batch."""
+    return lines_given_to(Envelopes, "unwrap")
+
+
+def read(lines, sizes, listener=None):
+    """Where progress showed, and the state at every tenth split and at the end."""
+    history = IncidentHistory()
+    reader = new_reader(history=history)
+    reader.listener = listener
+    seen = []
+    start = 0
     for number, size in enumerate(sizes):
-        reader.feed(Batch(lines[start : (start := start + size)]))
+        reader.feed(Batch(lines[start : start + size]))
+        start += size
         seen.append(reader.state.progress > 0)
         reader.state.progress = 0
         if number % 10 == 9 or start >= len(lines):
@@ -103,22 +140,38 @@ def read(lines, sizes, *, is_fast):
             seen.append(comparable(msgspec.to_builtins(whole, order="deterministic")))
         if start >= len(lines):
             break
-    return seen, len(fed)
+    return seen
 
 
-def skimmed_share(lines, envelope, chance, longest):
-    wrapped = [piece for line in lines for piece in ENVELOPES[envelope](line)]
+def wrap(lines, envelope):
+    return [piece for line in lines for piece in ENVELOPES[envelope](line)]
+
+
+def assert_both_paths_agree(lines, envelope, chance, longest):
+    wrapped = wrap(lines, envelope)
     sizes = [chance.randint(1, longest) for _ in wrapped]
-    fast, fed = read(wrapped, sizes, is_fast=True)
-    assert fast == read(wrapped, sizes, is_fast=False)[0]
-    return 1 - fed / len(wrapped)
+    fast = read(wrapped, sizes)
+    with lines_read_singly() as singly:
+        slow = read(wrapped, sizes, SilentListener())
+    assert len(singly) >= len(wrapped)
+    assert fast == slow
+
+
+def skimmed_share(backend, lines, envelope):
+    """The share of a serving engine's lines that are not read one by one."""
+    reader = new_reader()
+    reader.feed(Batch(wrap(serving(backend), envelope)))
+    wrapped = wrap(lines, envelope)
+    with lines_read_singly() as singly:
+        reader.feed(Batch(wrapped))
+    return 1 - len(singly) / len(wrapped)
 
 
 @each_golden_log
 def test_a_golden_log_gives_the_same_at_any_split(log):
     chance, lines = random.Random(log.name), lines_of(log.read_bytes())
-    skimmed_share(lines, "bare", chance, 3)
-    skimmed_share(lines, chance.choice(WHOLE_LINES), chance, 500)
+    assert_both_paths_agree(lines, "bare", chance, 3)
+    assert_both_paths_agree(lines, chance.choice(WHOLE_LINES), chance, 500)
 
 
 @pytest.mark.slow
@@ -126,21 +179,31 @@ def test_a_golden_log_gives_the_same_at_any_split(log):
 def test_a_golden_log_gives_the_same_in_every_envelope(log):
     chance, lines = random.Random(log.name), lines_of(log.read_bytes())
     for envelope in ENVELOPES:
-        skimmed_share(lines, envelope, chance, chance.choice((1, 10, 500)))
+        assert_both_paths_agree(lines, envelope, chance, chance.choice((1, 10, 500)))
 
 
 @pytest.mark.parametrize("envelope", ENVELOPES)
 @pytest.mark.parametrize(("backend", "traffic"), TRAFFIC)
-def test_traffic_with_damaged_lines_gives_the_same_and_is_mostly_skimmed(
-    backend, traffic, envelope
-):
+def test_traffic_with_damaged_lines_gives_the_same(backend, traffic, envelope):
     chance = random.Random(envelope)
     lines = [line for line, _ in traffic(500, chance)]
     for index in chance.sample(range(len(lines)), 25):
         line, cut = lines[index], chance.randint(0, len(lines[index]))
         lines[index] = line[:cut] + chance.choice(NOISE) + line[cut + chance.randint(0, 2) :]
-    share = skimmed_share([*serving(backend), *lines], envelope, chance, 300)
-    assert share > 0.1 or envelope not in WHOLE_LINES
+    assert_both_paths_agree([*serving(backend), *lines], envelope, chance, 300)
+
+
+@pytest.mark.parametrize("envelope", ENVELOPES)
+@pytest.mark.parametrize(("backend", "traffic"), TRAFFIC)
+def test_the_share_of_routine_traffic_that_is_skimmed(backend, traffic, envelope):
+    if envelope in WHOLE_LINES:
+        expected = SKIMMED_WHOLE[backend]
+    elif envelope == "journal JSON":
+        expected = 0  # each record is decoded by itself
+    else:
+        expected = SKIMMED_IN_PIECES[backend]
+    lines = [line for line, _ in traffic(200, random.Random(0))]
+    assert skimmed_share(backend, lines, envelope) == pytest.approx(expected, abs=0.02)
 
 
 def test_a_user_s_rule_still_sees_routine_lines(tmp_path):
@@ -165,25 +228,23 @@ def test_every_signature_has_its_parser_s_opening():
 
 
 def after_chatter(lines, envelope="bare", then=0):
-    """The status of a log with a long run of another program's lines, and how many were fed."""
+    """The status of a log with a long run of another program's lines, and how many were parsed."""
     chatter = [line for line, _ in logs.unknown_lines(4 * LINES_KEPT, random.Random(0))]
-    lines = [
-        piece for line in chatter + lines + chatter[:then] for piece in ENVELOPES[envelope](line)
-    ]
-    reader, fed = new_reader(history=IncidentHistory()), []
-    reader._feed_line = lambda line: fed.append(line) or Reader._feed_line(reader, line)
-    for start in range(0, len(lines), 100):
-        reader.feed(Batch(lines[start : start + 100], more=True))
-    reader.feed(Batch())
+    lines = wrap(chatter + lines + chatter[:then], envelope)
+    reader = new_reader(history=IncidentHistory())
+    with lines_given_to(Detector, "detect") as parsed:
+        for start in range(0, len(lines), 100):
+            reader.feed(Batch(lines[start : start + 100], more=True))
+        reader.feed(Batch())
     status = document(reader)
     assert status["lines"] == {"read": len(lines), "unreadable": 0, "oversized": 0, "gaps": 0}
-    return status, len(fed)
+    return status, len(parsed)
 
 
 @pytest.mark.parametrize("envelope", ["bare", "docker", "journal JSON"])
 def test_a_long_unknown_log_is_read_only_at_its_end(envelope):
-    status, fed = after_chatter([], envelope)
-    assert (status["backend"], status["failure"], fed) == (None, None, LINES_KEPT)
+    status, parsed = after_chatter([], envelope)
+    assert (status["backend"], status["failure"], parsed) == (None, None, LINES_KEPT)
 
 
 @pytest.mark.parametrize("backend", HEALTHY)

@@ -10,6 +10,7 @@ from parsers.crashes import CrashReader, Finding
 from parsers.diagnosis import Situation, advise, diagnose
 from parsers.registry import BACKENDS
 from parsers.rules import PLACEHOLDER, SHARED_FILES, compiled
+from tests.support.engines import each_engine, serving
 
 # Each file with an engine that it applies to.
 FILES = [
@@ -76,9 +77,17 @@ def test_only_a_rule_for_nvidia_mentions_its_tools():
             assert "nvidia-smi" not in rule.hint, rule.id
 
 
-def test_an_ordinary_line_matches_nothing():
-    finding = Finding("line", "Loading the model failed to bore anyone")
-    assert diagnose(finding, Situation(True, True, None, None), Rulebook()("vllm")) is None
+@each_engine
+def test_no_line_of_a_healthy_start_is_a_fault(backend):
+    rules = Rulebook()(backend)
+    starting = Situation(quotable=True, starting=True, stage=None, line=None)
+    verdicts = {line: diagnose(Finding("line", line), starting, rules) for line in serving(backend)}
+    faults = {
+        line: verdict.diagnosis.rule
+        for line, verdict in verdicts.items()
+        if verdict and verdict.severity != "ignore"
+    }
+    assert faults == {}
 
 
 def test_every_engine_has_a_parser_and_a_dialect():
