@@ -46,7 +46,7 @@ def client_request(url, number):
 def test_ready_calibrated_counted_and_failed(programs, llama_command, tmp_path, mode):
     port, server = free_port(), programs.server()
     url = f"http://127.0.0.1:{port}"
-    arguments = ("--id", "box", "--control-url", server.url, "--budget", 30)
+    arguments = ("--id", "gpu-1", "--control-url", server.url, "--budget", 30)
     defaults = {"ENGINEWATCH_ENGINE_URL": "", "ENGINEWATCH_INTERVAL": ""}
     if mode == "command":
         engine = programs.sidecar(*arguments, "--", *llama_command(port), env=defaults).child(
@@ -57,13 +57,13 @@ def test_ready_calibrated_counted_and_failed(programs, llama_command, tmp_path, 
         with (tmp_path / "engine.log").open("ab") as log:
             engine = programs.start(*llama_command(port), stdout=log, stderr=log).process
 
-    capacity = server.until("box", lambda status: status["phase"] == "ready")["capacity"]
+    capacity = server.until("gpu-1", lambda status: status["phase"] == "ready")["capacity"]
     props = http.get(f"{url}/props").json()
     slots, context = props["total_slots"], props["default_generation_settings"]["n_ctx"]
     assert (capacity["concurrency"], capacity["context_tokens"]) == (slots, context)
     assert capacity["kv_tokens"] == slots * context
 
-    status = server.until("box", lambda status: status["calibration"])
+    status = server.until("gpu-1", lambda status: status["calibration"])
     assert status["calibration"]["sustained"]["output_tokens_per_second"] > 0
     assert [run["failed"] for run in status["calibration"]["runs"]] == [0, 0]
     before = status["requests"]
@@ -72,7 +72,7 @@ def test_ready_calibrated_counted_and_failed(programs, llama_command, tmp_path, 
     with ThreadPoolExecutor(3) as pool:
         usages = list(pool.map(lambda number: client_request(url, number), range(30)))
     status = server.until(
-        "box", lambda status: status["requests"]["finished"] >= before["finished"] + 30
+        "gpu-1", lambda status: status["requests"]["finished"] >= before["finished"] + 30
     )
     assert (before["arrivals"], before["output_tokens"], before.pop("open")) == (0, 0, 0)
     assert {name: status["requests"][name] - total for name, total in before.items()} == {
@@ -86,7 +86,7 @@ def test_ready_calibrated_counted_and_failed(programs, llama_command, tmp_path, 
     assert (status["health"]["state"], status["errors"]) == ("ok", {})
 
     engine.kill()
-    status = server.until("box", lambda status: status["phase"] == "failed", FAILURE_SHOWS_WITHIN)
+    status = server.until("gpu-1", lambda status: status["phase"] == "failed", FAILURE_SHOWS_WITHIN)
     assert (status["health"]["state"], status["failure"]["kind"]) == ("failed", "crash")
 
 

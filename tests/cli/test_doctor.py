@@ -22,7 +22,7 @@ def test_a_sound_set_up_is_left_untouched_and_sends_what_was_shown(programs, ser
         "--log",
         engine.log_path,
         "--id",
-        "box",
+        "gpu-1",
         "--label",
         "a=b",
         "--control-url",
@@ -35,7 +35,7 @@ def test_a_sound_set_up_is_left_untouched_and_sends_what_was_shown(programs, ser
     assert not (tmp_path / "state").exists()
 
     programs.sidecar(*options, "--calibrate", "never", env={"ENGINEWATCH_ENGINE_URL": ""})
-    sent = server.until("box", lambda status: status["health"]["state"] == "ok")
+    sent = server.until("gpu-1", lambda status: status["health"]["state"] == "ok")
     shown = post["body"]["reports"][0]["status"]
     moving = dict.fromkeys(("host", "process", "gpus"))
     assert (post["url"], shown | moving) == (f"{server.url}/api/v1/reports", sent | moving)

@@ -23,8 +23,8 @@ def test_flags_win_then_the_environment_then_the_file(
     programs, tmp_path, encoding, environment, flags, name
 ):
     append(tmp_path / "engine.log", tgi_start())
-    (tmp_path / "box.toml").write_bytes(CONFIG.encode(encoding))
-    sidecar = programs.sidecar("--config", "box.toml", *flags, env=environment, cwd=tmp_path)
+    (tmp_path / "sidecar.toml").write_bytes(CONFIG.encode(encoding))
+    sidecar = programs.sidecar("--config", "sidecar.toml", *flags, env=environment, cwd=tmp_path)
     status = sidecar.until_health("ok")
     assert (status["id"], status["labels"]) == (name, {"rack": "4"})
 
@@ -40,9 +40,9 @@ def test_a_token_from_a_file_and_a_log_from_the_environment(programs, tmp_path):
         "ENGINEWATCH_CONTROL_URL": server.url,
         "ENGINEWATCH_STATE_DIR": "",
     }
-    programs.sidecar("--id", "box", env=environment)
-    server.until("box", lambda status: status["phase"] == "ready")
-    assert (tmp_path / "xdg/enginewatch/box/state.db").exists()
+    programs.sidecar("--id", "gpu-1", env=environment)
+    server.until("gpu-1", lambda status: status["phase"] == "ready")
+    assert (tmp_path / "xdg/enginewatch/gpu-1/state.db").exists()
 
 
 def test_a_server_without_tokens_makes_them_and_keeps_them_out_of_its_log(programs, tmp_path):

@@ -70,7 +70,7 @@ def test_inspect_run_bench_and_the_dashboard(programs, servers, tmp_path, source
     token = server.generated_report_token
     options = (
         "--id",
-        "box",
+        "gpu-1",
         "--engine-url",
         "none",
         "--listen",
@@ -82,5 +82,5 @@ def test_inspect_run_bench_and_the_dashboard(programs, servers, tmp_path, source
         program, "run", "--log", log, *options, env={"ENGINEWATCH_TOKEN": token}, cwd=tmp_path
     )
     wait_for(lambda: "acme/chat" in http.get(server.url, headers=admin).text)
-    for path in ("/workers/box", "/static/style.css", "/static/plotly.js"):
+    for path in ("/workers/gpu-1", "/static/style.css", "/static/plotly.js"):
         assert http.get(server.url + path, headers=admin).ok

@@ -112,7 +112,7 @@ def test_a_real_prometheus_finds_a_sidecar_and_scrapes_it(programs, tmp_path):
     own, address = (f"127.0.0.1:{free_port()}" for _ in range(2))
     options = (
         "--id",
-        "box",
+        "gpu-1",
         "--label",
         "zone=a",
         "--listen",
@@ -121,7 +121,7 @@ def test_a_real_prometheus_finds_a_sidecar_and_scrapes_it(programs, tmp_path):
         f"http://{own}",
     )
     programs.sidecar("--log", tmp_path / "engine.log", "--control-url", server.url, *options)
-    server.until("box", lambda status: status["phase"] == "ready")
+    server.until("gpu-1", lambda status: status["phase"] == "ready")
     text = (
         (DEPLOY / "prometheus/prometheus.yml").read_text().replace("/etc/prometheus", str(tmp_path))
     )
@@ -144,7 +144,7 @@ def test_a_real_prometheus_finds_a_sidecar_and_scrapes_it(programs, tmp_path):
         assert reply.status_code in (200, 503), reply.text
         return [each["value"][1] for each in reply.json()["data"]["result"]] if reply.ok else None
 
-    wait_for(lambda: values('enginewatch_requests_total{worker="box", label_zone="a"}') == ["2"])
+    wait_for(lambda: values('enginewatch_requests_total{worker="gpu-1", label_zone="a"}') == ["2"])
     wait_for(lambda: values('enginewatch_fleet_workers{state="ok"}') == ["1"])
     answers = [
         values(each.replace("$worker", ".*").replace("$__rate_interval", "1m")) for each in QUERIES

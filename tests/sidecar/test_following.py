@@ -34,12 +34,12 @@ def test_the_sidecar_the_server_and_inspect_agree_and_keep_no_secret(programs, n
     if expected["failure"]:
         expected["failure"]["line"] = None
     server = programs.server()
-    sidecar = programs.sidecar("--log", path, "--id", "box", "--control-url", server.url)
-    server.until("box", lambda status: {key: status[key] for key in expected} == expected)
+    sidecar = programs.sidecar("--log", path, "--id", "gpu-1", "--control-url", server.url)
+    server.until("gpu-1", lambda status: {key: status[key] for key in expected} == expected)
     assert {key: sidecar.status()[key] for key in expected} == expected
     assert all(
         each["historical"]
-        for each in server.get("/api/v1/workers/box/incidents").json()["incidents"]
+        for each in server.get("/api/v1/workers/gpu-1/incidents").json()["incidents"]
     )
     kept = sidecar.get("/metrics").content
     kept += b"".join(file.read_bytes() for file in programs.folder.rglob("*") if file.is_file())
@@ -81,11 +81,11 @@ def test_the_routes(programs, log):
 
 def test_a_failure_is_sent_without_waiting_for_the_interval(programs, log):
     server = programs.server()
-    programs.sidecar("--log", log, "--id", "box", "--control-url", server.url, "--interval", 3600)
-    server.until("box", lambda status: status["phase"] == "ready")
+    programs.sidecar("--log", log, "--id", "gpu-1", "--control-url", server.url, "--interval", 3600)
+    server.until("gpu-1", lambda status: status["phase"] == "ready")
     append(log, [tgi_record("Shard 0 crashed", "ERROR")])
-    server.until("box", lambda status: status["phase"] == "failed")
-    (incident,) = server.get("/api/v1/workers/box/incidents").json()["incidents"]
+    server.until("gpu-1", lambda status: status["phase"] == "failed")
+    (incident,) = server.get("/api/v1/workers/gpu-1/incidents").json()["incidents"]
     assert (incident["kind"], incident["fatal"], incident["historical"]) == ("crash", True, False)
 
 
@@ -116,7 +116,7 @@ def test_kills_and_rotations_lose_nothing_and_count_nothing_twice(programs, log)
 
 def test_reports_outlast_an_outage_and_a_restart(programs, log):
     port = free_port()
-    arguments = ("--log", log, "--id", "box", "--control-url", f"http://127.0.0.1:{port}")
+    arguments = ("--log", log, "--id", "gpu-1", "--control-url", f"http://127.0.0.1:{port}")
     sidecar = programs.sidecar(*arguments)
     sidecar.says("Cannot reach the control server .* connection refused")
     append(log, [tgi_record("Shard 0 crashed", "ERROR"), *tgi_start(), tgi_success()])
@@ -124,8 +124,8 @@ def test_reports_outlast_an_outage_and_a_restart(programs, log):
     assert sidecar.stop() == 0
     server = programs.server(port=port)
     programs.sidecar(*arguments)
-    server.until("box", finished(1))
-    assert len(server.get("/api/v1/workers/box/incidents").json()["incidents"]) == 1
+    server.until("gpu-1", finished(1))
+    assert len(server.get("/api/v1/workers/gpu-1/incidents").json()["incidents"]) == 1
 
 
 def test_a_wrong_token_is_said_once_and_the_reading_goes_on(programs, log):
@@ -159,10 +159,10 @@ def test_a_log_that_says_nothing_yet(programs, tmp_path, lines, words):
 def test_standard_input_ends_with_a_last_report_and_a_restart_counts_a_gap(programs, log):
     server = programs.server()
     for run in (1, 2):
-        arguments = ("--log", "-", "--id", "box", "--control-url", server.url)
+        arguments = ("--log", "-", "--id", "gpu-1", "--control-url", server.url)
         sidecar = programs.sidecar(*arguments, stdin=subprocess.PIPE)
         sidecar.process.communicate(log.read_bytes() + tgi_success().encode())
-        status = server.get("/api/v1/workers/box").json()["status"]
+        status = server.get("/api/v1/workers/gpu-1").json()["status"]
         assert sidecar.process.returncode == 0
         assert (status["requests"]["finished"], status["lines"]["gaps"]) == (run, run - 1)
 
@@ -178,7 +178,7 @@ def test_a_start_without_progress_is_stuck_until_it_moves(programs, tmp_path):
 
 def test_a_dashboard_of_its_own_lives_as_long_as_the_sidecar(programs, log):
     sidecar = programs.sidecar(
-        "--log", log, "--id", "box", "--dashboard", env={"ENGINEWATCH_TOKEN": ""}
+        "--log", log, "--id", "gpu-1", "--dashboard", env={"ENGINEWATCH_TOKEN": ""}
     )
     url, token_file = sidecar.says(r"dashboard at (\S+) .* token in (\S+)\)").groups()
     link = f"{url}?token={Path(token_file).read_text().strip()}"

@@ -23,8 +23,8 @@ class Faulty:
         append(self.log, tgi_start())
         self._target = self.server.url
         url = servers.scripted(self._answer)
-        self.sidecar = programs.sidecar("--log", self.log, "--id", "box", "--control-url", url)
-        self.server.until("box", lambda status: status["phase"] == "ready")
+        self.sidecar = programs.sidecar("--log", self.log, "--id", "gpu-1", "--control-url", url)
+        self.server.until("gpu-1", lambda status: status["phase"] == "ready")
 
     async def _answer(self, request):
         fault, body = self.fault, await request.read()
@@ -58,11 +58,11 @@ class Faulty:
     ids=["5xx", "429", "a revoked token", "another server", "commits and drops its reply", "slow"],
 )
 def test_reading_goes_on_and_the_totals_arrive_exactly(programs, servers, fault, words):
-    box = Faulty(programs, servers)
-    box.fault = fault
-    wait_for(lambda: box.faults_served)
+    faulty = Faulty(programs, servers)
+    faulty.fault = fault
+    wait_for(lambda: faulty.faults_served)
     append(
-        box.log,
+        faulty.log,
         [
             *[tgi_success()] * 50,
             tgi_record("Shard 0 crashed", "ERROR"),
@@ -70,40 +70,40 @@ def test_reading_goes_on_and_the_totals_arrive_exactly(programs, servers, fault,
             tgi_success(),
         ],
     )
-    status = box.sidecar.until(
+    status = faulty.sidecar.until(
         lambda status: status["requests"]["finished"] == 51 and (status["warnings"] or not words)
     )
     assert not words or words in status["warnings"][0]
-    box.fault = None
-    status = box.server.until(
-        "box", lambda status: status["requests"]["finished"] == 51 and not status["warnings"]
+    faulty.fault = None
+    status = faulty.server.until(
+        "gpu-1", lambda status: status["requests"]["finished"] == 51 and not status["warnings"]
     )
     assert status["errors"] == {"crash": 1}
-    assert len(box.server.get("/api/v1/workers/box/incidents").json()["incidents"]) == 1
+    assert len(faulty.server.get("/api/v1/workers/gpu-1/incidents").json()["incidents"]) == 1
 
 
 def test_a_report_that_a_proxy_finds_too_large_blocks_no_later_one(programs, servers):
-    box = Faulty(programs, servers)
-    box.fault = b'"phase":"failed"'
-    append(box.log, [tgi_success(), tgi_record("Shard 0 crashed", "ERROR")])
-    box.sidecar.until(lambda status: any("too large" in each for each in status["warnings"]))
-    append(box.log, [*tgi_start(), tgi_success()])
-    status = box.server.until(
-        "box", lambda status: status["requests"]["finished"] == 2 and not status["warnings"]
+    faulty = Faulty(programs, servers)
+    faulty.fault = b'"phase":"failed"'
+    append(faulty.log, [tgi_success(), tgi_record("Shard 0 crashed", "ERROR")])
+    faulty.sidecar.until(lambda status: any("too large" in each for each in status["warnings"]))
+    append(faulty.log, [*tgi_start(), tgi_success()])
+    status = faulty.server.until(
+        "gpu-1", lambda status: status["requests"]["finished"] == 2 and not status["warnings"]
     )
     assert status["errors"] == {"crash": 1}
 
 
 @pytest.mark.parametrize("fault", [None, "slow"])
 def test_sigterm_commits_tries_one_last_report_and_ends(programs, servers, fault):
-    box = Faulty(programs, servers)
-    box.fault = fault
-    append(box.log, [tgi_success()])
-    assert box.sidecar.stop() == 0
-    box.log.unlink()
+    faulty = Faulty(programs, servers)
+    faulty.fault = fault
+    append(faulty.log, [tgi_success()])
+    assert faulty.sidecar.stop() == 0
+    faulty.log.unlink()
     if fault:
-        programs.sidecar("--log", box.log, "--control-url", box.server.url)
-    box.server.until("box", lambda status: status["requests"]["finished"] == 1)
+        programs.sidecar("--log", faulty.log, "--control-url", faulty.server.url)
+    faulty.server.until("gpu-1", lambda status: status["requests"]["finished"] == 1)
 
 
 def test_retries_back_off_with_jitter_and_never_come_before_retry_after():

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 def report(sequence, time=0, incidents=(), **status):
     status = LiveStatus(requests=Requests(finished=sequence), **status)
-    return Report(1, "box", "e", sequence, time, status, incidents=list(incidents))
+    return Report(1, "gpu-1", "e", sequence, time, status, incidents=list(incidents))
 
 
 def reports_in(outbox):
@@ -52,9 +52,9 @@ def finished_after(server, reports, now):
 def test_offset_ahead_of_delivery__position_and_report_are_stored_together_or_not_at_all(tmp_path):
     state, first = StateFile(tmp_path), {1: msgspec.json.encode(report(1))}
     state.load()
-    state.commit(Checkpoint(worker="box", epoch="e", sequence=1), first, {})
+    state.commit(Checkpoint(worker="gpu-1", epoch="e", sequence=1), first, {})
     with pytest.raises(sqlite3.Error):
-        state.commit(Checkpoint(worker="box", epoch="e", sequence=2), {2: b"{}"}, {"a": object()})
+        state.commit(Checkpoint(worker="gpu-1", epoch="e", sequence=2), {2: b"{}"}, {"a": object()})
     stored = StateFile(tmp_path).load()
     assert (stored.checkpoint.sequence, stored.outbox) == (1, first)
 
@@ -77,11 +77,11 @@ def test_corrupt_checkpoint__it_is_set_aside_and_a_new_epoch_has_the_same_totals
     server, state, epochs = programs.server(), tmp_path / "state/state.db", set()
     for run in (1, 2):
         sidecar = programs.sidecar(
-            "--log", tmp_path / "engine.log", "--id", "box", "--control-url", server.url
+            "--log", tmp_path / "engine.log", "--id", "gpu-1", "--control-url", server.url
         )
         sidecar.until_health("ok")
         sidecar.stop()
-        worker = server.get("/api/v1/workers/box").json()
+        worker = server.get("/api/v1/workers/gpu-1").json()
         epochs.add(worker["epoch"])
         assert (len(epochs), worker["status"]["requests"]["finished"]) == (run, 1)
         state.write_bytes(damage(state.read_bytes()))
@@ -99,7 +99,7 @@ def test_disk_full__it_reports_from_memory_and_recovers_without_a_restart(
         "--log",
         log,
         "--id",
-        "box",
+        "gpu-1",
         "--control-url",
         server.url,
         "--listen",
@@ -115,17 +115,17 @@ def test_disk_full__it_reports_from_memory_and_recovers_without_a_restart(
     )
     append(log, [tgi_success()])
     status = server.until(
-        "box", lambda status: status["warnings"] and status["requests"]["finished"] == 2
+        "gpu-1", lambda status: status["warnings"] and status["requests"]["finished"] == 2
     )
     assert "keeps its state in memory" in status["warnings"][0]
     resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE, room)
     wait_for(lambda: not http.get(f"http://127.0.0.1:{port}/status").json()["warnings"])
     sidecar.kill()
-    epoch = server.get("/api/v1/workers/box").json()["epoch"]
+    epoch = server.get("/api/v1/workers/gpu-1").json()["epoch"]
     append(log, [tgi_success()])
     programs.sidecar(*arguments)
-    server.until("box", lambda status: status["requests"]["finished"] == 3)
-    assert server.get("/api/v1/workers/box").json()["epoch"] == epoch
+    server.until("gpu-1", lambda status: status["requests"]["finished"] == 3)
+    assert server.get("/api/v1/workers/gpu-1").json()["epoch"] == epoch
 
 
 def test_a_simulated_week_without_a_server_costs_resolution_and_nothing_else(server):
@@ -137,7 +137,7 @@ def test_a_simulated_week_without_a_server_costs_resolution_and_nothing_else(ser
         outbox.add(report(sequence, 5 * sequence, incidents))
         assert len(outbox.reports) <= MAX_REPORTS
     assert finished_after(server, reports_in(outbox), 5 * last) == last
-    days = [each.time // 86400 for each in history.incidents_of(server, "box", 99)]
+    days = [each.time // 86400 for each in history.incidents_of(server, "gpu-1", 99)]
     assert days == [6, 5, 4, 3, 2, 1, 0]
 
 
@@ -163,11 +163,11 @@ def test_an_error_flood_is_one_incident_with_a_count():
     )
 
 
-def test_a_box_s_clock_may_jump_either_way(server):
+def test_a_worker_s_clock_may_jump_either_way(server):
     now = time.time()
     for sequence, clock in enumerate((now + 10**8, 100.0, now), 1):
         sent = report(sequence, clock, [Incident("oom", number=sequence, time=clock - 3)])
         assert finished_after(server, [sent], now) == sequence
     prune(server, now)
-    times = [each.time for each in history.incidents_of(server, "box", 9)]
+    times = [each.time for each in history.incidents_of(server, "gpu-1", 9)]
     assert times == pytest.approx([now - 3] * 3, abs=0.01)
