@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 import parsers
-from agent.core.errors import UsageError
+from agent.engines.catalog import ENGINES
+from agent.errors import UsageError
 from agent.tail.text import read_text
 from agent.user_patterns import TIME_LIMIT, TimedPattern
-from parsers.registry import BACKENDS
 from parsers.rules import (
     MAX_RULES_SIZE,
     SHARED_FILES,
@@ -59,7 +59,7 @@ def shared_file(name: str) -> RuleFile:
 
 
 def engine_file(backend: str) -> RuleFile:
-    return _shipped(_PARSERS / "engines" / BACKENDS[backend].package / "rules.toml")
+    return _shipped(_PARSERS / "engines" / ENGINES[backend].package / "rules.toml")
 
 
 def read_user_rules(paths: Sequence[Path]) -> list[RuleFile]:

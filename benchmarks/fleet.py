@@ -19,14 +19,14 @@ from agent.control.alerting import alerts
 from agent.control.api.reports import Reports
 from agent.control.storage import ingest, rollups
 from agent.control.storage.database import open_database
-from agent.core.calibration import Calibration, Run, Sustained, Workload
-from agent.core.capacity.model import Costs, Estimate, Mix, PerformanceModel
-from agent.core.engine_state import EngineState
-from agent.core.hardware import Gpu, Host, ProcessTree
-from agent.core.report import REPORT_VERSION, Report
-from agent.core.status import Failure, Health, Latencies, LiveStatus, Recent
+from agent.reading.engine_state import EngineState
+from agent.schema.calibration import Calibration, Run, Sustained, Workload
+from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel
+from agent.schema.hardware import Gpu, Host, ProcessTree
+from agent.schema.report import REPORT_VERSION, Report
+from agent.schema.status import Failure, Health, Latencies, LiveStatus, Recent
 from benchmarks.programs import TOKENS, Program, wait_for
-from parsers.events import Capacity, Described, Event, Finished, Load, Ready, Stage, Starting
+from parsers.events import Described, EngineLimits, Event, Finished, Load, Ready, Stage, Starting
 
 WORKERS = 10_000
 _LIVE, _RETIRED = 100, 30_000
@@ -58,7 +58,7 @@ def _template() -> bytes:
     dice, state = random.Random(0), EngineState(backend="tgi")
     described = Described("3.3.6", "@model", None, 80, {"num_shard": 2, "dtype": "bfloat16"})
     stages = (Stage(name, time=index) for index, name in enumerate(("config", "weights", "warmup")))
-    start: list[Event] = [Starting(0), described, *stages, Capacity(400_000, 8192, 4096, 128)]
+    start: list[Event] = [Starting(0), described, *stages, EngineLimits(400_000, 8192, 4096, 128)]
     for event in (*start, Ready(9)):
         state.apply(event)
     for _ in range(20_000):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import requests
 
-from agent.discovery.scan import ROOT_VARIABLE
+from agent.host.discovery.scan import ROOT_VARIABLE
 from benchmarks.programs import Program, llama_server, wait_for
 from benchmarks.random_model import write_random_model
 

@@ -1,16 +1,11 @@
 """What every engine's parser is."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import msgspec
 
-if TYPE_CHECKING:
-    from parsers.formats.blocks import Block
-    from parsers.lifecycle import Lifecycle
-
-
-class BrokenRecordError(ValueError):
-    """The line starts as a record of this format and does not go on as one."""
+from parsers.formats.blocks import Block
+from parsers.lifecycle.machine import Lifecycle
 
 
 class Parser(msgspec.Struct, omit_defaults=True):
@@ -33,14 +28,14 @@ class Parser(msgspec.Struct, omit_defaults=True):
         """Whether the line has a shape that this engine prints, whatever it says."""
         raise NotImplementedError
 
-    def feed(self, line: str, life: "Lifecycle") -> None:
+    def feed(self, line: str, life: Lifecycle) -> None:
         raise NotImplementedError
 
-    def may_skim(self, life: "Lifecycle") -> bool:
+    def may_skim(self, life: Lifecycle) -> bool:
         """After a fault, a routine line can also mean that the engine has survived it."""
         return life.is_untroubled
 
-    def skim(self, block: "Block", life: "Lifecycle") -> None:
+    def skim(self, block: Block, life: Lifecycle) -> None:
         """Takes the routine lines that come next in the block, with the effect of `feed`."""
 
     def reset(self, *kept: str) -> None:

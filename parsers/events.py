@@ -102,7 +102,7 @@ class Stage(_Event):
     progress: float | None = None
 
 
-class Capacity(_Event, omit_defaults=False):
+class EngineLimits(_Event, omit_defaults=False):
     """The engine's limits, as far as they are known."""
 
     kv_tokens: int | None = None
@@ -241,7 +241,7 @@ Event = (
     | Described
     | Advised
     | Stage
-    | Capacity
+    | EngineLimits
     | Ready
     | Load
     | Accepted

@@ -42,7 +42,7 @@ def programs(tmp_path):
 def no_swallowed_bug(request):
     """The reader skips a line that makes our own code raise, which no other test would notice."""
     seen = BufferingHandler(capacity=10**6)
-    (logger := logging.getLogger("agent.core.reader")).addHandler(seen)
+    (logger := logging.getLogger("agent.reading.reader")).addHandler(seen)
     yield
     logger.removeHandler(seen)
     if "caplog" not in request.fixturenames:

@@ -7,8 +7,8 @@ import pytest
 import typer
 
 from agent.cli.main import build_app
+from agent.engines.catalog import ENGINES
 from docs import generate
-from parsers.registry import BACKENDS
 
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
@@ -76,12 +76,7 @@ def test_every_example_command_has_only_options_that_exist():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    assert [link for page in (README, *MANUAL) for link in broken_links_of(page)] == []
-
-
-@pytest.mark.xfail(strict=True, reason="The changelog links to pages that have moved.")
-def test_every_link_of_the_changelog_leads_to_a_file_and_a_heading():
-    assert broken_links_of(CHANGELOG) == []
+    assert [link for page in (README, CHANGELOG, *MANUAL) for link in broken_links_of(page)] == []
 
 
 def test_the_readme_links_to_every_page():
@@ -103,7 +98,7 @@ def test_the_guide_s_sample_is_what_inspect_prints(programs):
 
 def test_every_engine_has_a_row():
     table = sections_of(DOCS / "reference/engines.md")["What is read"]
-    assert re.findall(r"^\| `([a-z][\w-]+)`", table, re.MULTILINE) == list(BACKENDS)
+    assert re.findall(r"^\| `([a-z][\w-]+)`", table, re.MULTILINE) == list(ENGINES)
 
 
 def test_the_example_rules_work(programs, tmp_path):

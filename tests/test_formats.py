@@ -18,7 +18,7 @@ from agent.control import overview
 from agent.control.alerting import alerts, outbox
 from agent.control.storage import commands, history, silences, tokens, workers
 from agent.control.storage.database import open_database
-from agent.sidecar.checkpoint import StateFile
+from agent.sidecar.state.checkpoint import StateFile
 from tests.support.logs import CORPUS, append, lines_of, status_of, tgi_start, tgi_success
 
 FORMATS = Path(__file__).with_name("formats")

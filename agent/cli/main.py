@@ -11,7 +11,7 @@ import typer
 from agent import __version__, logging_setup
 from agent.cli.options.groups import with_log_level
 from agent.cli.options.help import Command, Group, QuickCommand
-from agent.core.errors import CommandError
+from agent.errors import CommandError
 from agent.supervisor import pid1
 
 # Each is a function in the module of the same name in `agent.cli.commands`.

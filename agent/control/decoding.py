@@ -4,9 +4,9 @@ from typing import TypeVar
 
 import msgspec
 
-from agent.core.calibration import Calibration
-from agent.core.report import Report
-from agent.core.status import LiveStatus
+from agent.schema.calibration import Calibration
+from agent.schema.report import Report
+from agent.schema.status import LiveStatus
 
 _Shape = TypeVar("_Shape")
 

@@ -2,7 +2,7 @@
 
 import time
 
-from agent.core.report import MAX_LABEL_KEY, MAX_LABEL_VALUE, MAX_LABELS, Report
+from agent.schema.report import MAX_LABEL_KEY, MAX_LABEL_VALUE, MAX_LABELS, Report
 
 MAX_BODY = 8 * 1024 * 1024
 MAX_REPORT = 1024 * 1024

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from agent.analysis.health.verdict import NEEDS_ACTION
 from agent.control.fleet import models
 from agent.control.fleet.groups import Case, Group, by_cause, open_cases
 from agent.control.fleet.latency import MergedLatency
 from agent.control.fleet.records import WorkerView
 from agent.control.storage import history, workers
-from agent.core.health import NEEDS_ACTION
 
 INCIDENT_SECONDS = 86400
 

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from agent.core.hardware import Gpu
 from agent.demo.profile import Profile, StepCosts
+from agent.schema.hardware import Gpu
 
 _GIB = 2**30
 

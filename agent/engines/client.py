@@ -6,16 +6,16 @@ from typing import Any
 import msgspec
 import orjson
 
-from agent.core.errors import CommandError
-from agent.core.network import explain
-from agent.core.scraped import Scrape
 from agent.engines import transport
 from agent.engines.api_key import ApiKey, auth_headers
+from agent.engines.catalog import ENGINES
 from agent.engines.dialect import Description, tokens_in
 from agent.engines.fields import Json
 from agent.engines.registry import DIALECTS
+from agent.errors import CommandError
+from agent.net.addresses import explain
+from agent.schema.scrape import Scrape
 from parsers.redact import redact
-from parsers.registry import BACKENDS
 
 TIMEOUT = 3.0
 
@@ -71,7 +71,7 @@ class EngineClient:
                 )
         if backend == "openai" and model:  # a server need not list its models
             return Description(backend=backend, model=model)
-        expected = BACKENDS[backend].title if backend in BACKENDS else "any known engine"
+        expected = ENGINES[backend].title if backend in ENGINES else "any known engine"
         raise OtherServerError(f"{self.url} does not look like {expected}. Check --engine-url.")
 
     def scrape(

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from agent.core.scraped import Scrape
 from agent.engines.fields import list_in
 from agent.engines.generation import Route
+from agent.schema.scrape import Scrape
 
 
 class Routes(Protocol):

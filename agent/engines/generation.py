@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from agent.core.calibration import Image
 from agent.engines.fields import Json
+from agent.schema.calibration import Image
 
 Api = Literal["completions", "chat", "native", "grpc", "embeddings"]
 # What an engine makes, which is the unit of its throughput.

@@ -2,11 +2,11 @@
 
 from urllib.parse import urlencode
 
-from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Description, Dialect, Routes, Tokenize
 from agent.engines.fields import Json, count_in, list_in, text_in
 from agent.engines.prometheus import Metrics
+from agent.schema.scrape import Scrape
 from parsers.common.parallel import total_load
 from parsers.events import Load
 

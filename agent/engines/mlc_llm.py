@@ -4,11 +4,11 @@ import re
 
 import orjson
 
-from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Dialect, Routes
 from agent.engines.fields import Json
 from agent.engines.generation import Ask
+from agent.schema.scrape import Scrape
 
 # completion_tokens_sum<TAB>4211
 _TOTAL = re.compile(r"^(prompt|completion)_tokens_sum\s+(\d{1,18})(?:\.0*)?\s*$", re.MULTILINE)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from agent.core.scraped import Buckets, Scrape
 from agent.engines.dialect import Routes
+from agent.schema.scrape import Buckets, Scrape
 from parsers.events import Load
 
 Names = tuple[str, ...]

@@ -1,10 +1,10 @@
 """RTP-LLM's HTTP API."""
 
-from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Description, Dialect, Routes, Tokenize
 from agent.engines.fields import Json, count_in, figures_in, list_in, text_in
 from agent.engines.generation import Ask, Chunk, Route, without_nulls
+from agent.schema.scrape import Scrape
 from parsers.engines.rtp_llm.requests import kind_of
 from parsers.events import Load
 

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Description, Dialect, Routes, Tokenize
 from agent.engines.fields import text_in
 from agent.engines.prometheus import Metrics
+from agent.schema.scrape import Scrape
 
 METRICS = Metrics(
     "sglang",

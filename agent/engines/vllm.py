@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from agent.core.scraped import Scrape
 from agent.engines import openai
 from agent.engines.dialect import Description, Dialect, Routes, Tokenize
 from agent.engines.fields import Json, text_in
 from agent.engines.generation import Ask
 from agent.engines.prometheus import Metrics
+from agent.schema.scrape import Scrape
 
 _KV_USAGE = ("kv_cache_usage_perc", "gpu_cache_usage_perc")
 _HTTP = "http_request_duration_seconds"

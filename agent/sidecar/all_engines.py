@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from agent.core.errors import CommandError
-from agent.discovery.scan import Discovery, Engine
+from agent.errors import CommandError
+from agent.host.discovery.scan import Discovery, Engine
 from agent.sidecar.loop import Sidecar
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.systemd import ServiceManager

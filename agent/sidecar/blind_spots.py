@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from agent.core.engine_state import EngineState
-from agent.core.reader import Reader
-from agent.core.traffic.limits import LATENCY_NAMES
-from agent.sidecar.probing.connections import Obstacle
-from agent.sidecar.probing.schedule import ProbeResult
+from agent.analysis.traffic.limits import LATENCY_NAMES
+from agent.engines.catalog import ENGINES, GENERIC, OPENAI
+from agent.reading.engine_state import EngineState
+from agent.reading.reader import Reader
+from agent.sidecar.collectors.connections import Obstacle
+from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.settings import Settings
-from parsers.registry import BACKENDS, GENERIC, OPENAI
 
 _NO_LOG = (
     "The engine is watched without its log, so start-up stages, errors, the causes of failures, "
@@ -39,7 +39,7 @@ def while_serving(
         yield f"{_NO_CLIENTS.capitalize()}, because {obstacle.cause}. {obstacle.fix}"
     if settings.has_log and _lacks_access_lines(state):
         yield f"{_NO_ACCESS_LINES} {reader.remedies['no_access_log']}"
-    omits_queue = BACKENDS[state.backend or GENERIC].times_omit_queue
+    omits_queue = ENGINES[state.backend or GENERIC].times_omit_queue
     for name, title in LATENCY_NAMES.items():
         if getattr(settings.limits, name) is None:
             continue
@@ -59,7 +59,7 @@ def _lacks_access_lines(state: EngineState) -> bool:
 
 def _lacks_latency(state: EngineState, probe: ProbeResult | None, name: str) -> bool:
     run, scrape = state.run, probe.scrape if probe else None
-    backend = BACKENDS[state.backend or GENERIC]
+    backend = ENGINES[state.backend or GENERIC]
     if name in run.logged | run.scraped or (run.baseline and name in run.baseline.histograms):
         return False
     if name in backend.never_times:

@@ -1,15 +1,15 @@
 """Watches what the engine's clients get, and keeps the account of their requests."""
 
-from agent.core.account.bookkeeper import Bookkeeper
-from agent.core.connections.tracker import ConnectionTracker, News
-from agent.core.inputs import Witnessed
-from agent.core.reader import Reader
-from agent.core.stall import Clients
-from agent.core.traffic.waits import Timed, WaitMatcher
-from agent.sidecar.probing.connections import JOIN_NETWORK, Connections, Obstacle
-from agent.sidecar.probing.schedule import ProbeResult
+from agent.analysis.account.bookkeeper import Bookkeeper
+from agent.analysis.connections.tracker import ConnectionTracker, News
+from agent.analysis.health.stall import Clients
+from agent.analysis.traffic.waits import Timed, WaitMatcher
+from agent.engines.catalog import ENGINES, EngineSpec
+from agent.reading.inputs import Witnessed
+from agent.reading.reader import Reader
+from agent.sidecar.collectors.connections import JOIN_NETWORK, Connections, Obstacle
+from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.settings import Settings
-from parsers.registry import BACKENDS, Backend
 
 # For how many seconds an engine's gauges may lag, beside the time between two scrapes.
 _GAUGE_LAG = 5.0
@@ -109,8 +109,8 @@ class ClientWatch:
         self._unseen_successes = 0
 
     @property
-    def _backend(self) -> Backend | None:
-        return BACKENDS.get(self._state.backend or "")
+    def _backend(self) -> EngineSpec | None:
+        return ENGINES.get(self._state.backend or "")
 
     def _read_connections(self, now: float) -> News | None:
         if self._connections is None:

@@ -4,14 +4,14 @@ import hashlib
 
 import msgspec
 
-from agent.core.calibration import Calibration
-from agent.core.capacity.estimate import estimate
-from agent.core.capacity.model import Estimate, PerformanceModel, Slo
-from agent.core.capacity.traffic import TrafficFit, slowdown
-from agent.core.engine_state import EngineState
-from agent.core.hardware import Gpu
-from agent.core.status import Recent
-from agent.core.traffic.interval import Interval
+from agent.analysis.capacity.estimate import estimate
+from agent.analysis.capacity.traffic import TrafficFit, slowdown
+from agent.analysis.traffic.interval import Interval
+from agent.reading.engine_state import EngineState
+from agent.schema.calibration import Calibration
+from agent.schema.capacity import Estimate, PerformanceModel, Slo
+from agent.schema.hardware import Gpu
+from agent.schema.status import Recent
 from agent.sidecar.settings import Settings
 
 

@@ -2,11 +2,11 @@
 
 import time
 
-from agent.core.engine_state import EngineState
-from agent.core.hardware import GpuFault, engine_fault, host_fault, xid_evidence
-from agent.core.inputs import EvidenceFound
-from agent.core.status import Finding
-from agent.sidecar.probing.hardware_sampler import HardwareSampler
+from agent.reading.engine_state import EngineState
+from agent.reading.inputs import EvidenceFound
+from agent.schema.hardware import GpuFault, engine_fault, host_fault, xid_evidence
+from agent.schema.status import Finding
+from agent.sidecar.collectors.hardware_sampler import HardwareSampler
 
 
 class GpuFaults:

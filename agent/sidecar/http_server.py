@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from agent.core.network import is_loopback
+from agent.net.addresses import is_loopback
 from agent.sidecar.metrics import Snapshot, exposition, exposition_of_all
 
 logger = logging.getLogger(__name__)

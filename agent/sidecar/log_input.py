@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.core.history_dates import HistoryDates
-from agent.core.inputs import IncidentsSeen, LinesRead
-from agent.core.reader import Batch, Reader
+from agent.reading.history_dates import HistoryDates
+from agent.reading.inputs import IncidentsSeen, LinesRead
+from agent.reading.reader import Batch, Reader
 from agent.rulebook import Rulebook
-from agent.sidecar.checkpoint import Rewind
 from agent.sidecar.settings import Settings
-from agent.sidecar.state_store import StateStore
+from agent.sidecar.state.checkpoint import Rewind
+from agent.sidecar.state.store import StateStore
 from agent.tail.follower import Follower
 from agent.tail.journal import Journal
 from agent.tail.source import Place, Source

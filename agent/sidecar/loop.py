@@ -9,31 +9,31 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from agent import __version__
-from agent.core.health import SERVING, HealthInputs, evaluate, of_this_start
-from agent.core.health_timers import HealthTimers
-from agent.core.inputs import IncidentsSeen, TotalsShown
-from agent.core.report import Command, Report
-from agent.core.stall import describe_processes, hint_for
-from agent.core.status import Health, LiveStatus
+from agent.analysis.health.stall import describe_processes, hint_for
+from agent.analysis.health.timers import HealthTimers
+from agent.analysis.health.verdict import SERVING, HealthInputs, evaluate, of_this_start
+from agent.reading.inputs import IncidentsSeen, TotalsShown
+from agent.schema.report import Command, Report
+from agent.schema.status import Health, LiveStatus
 from agent.sidecar import blind_spots
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.client_watch import ClientWatch
+from agent.sidecar.collectors.canary import Canary
+from agent.sidecar.collectors.engine_watch import EngineWatch
+from agent.sidecar.collectors.hardware_sampler import HardwareSampler
+from agent.sidecar.collectors.prober import Prober
+from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.gpu_faults import GpuFaults
 from agent.sidecar.log_input import LogInput, Read
 from agent.sidecar.metrics import Snapshot
 from agent.sidecar.own_load import OwnLoadWatch
-from agent.sidecar.probing.canary import Canary
-from agent.sidecar.probing.engine_watch import EngineWatch
-from agent.sidecar.probing.hardware_sampler import HardwareSampler
-from agent.sidecar.probing.prober import Prober
-from agent.sidecar.probing.schedule import ProbeResult
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.sinks.registry import OpenSinks, open_sinks
-from agent.sidecar.state_store import StateStore
+from agent.sidecar.state.store import StateStore
+from agent.sidecar.state.trouble_memory import TroubleMemory
 from agent.sidecar.status_logger import StatusLogger
 from agent.sidecar.systemd import ServiceManager
 from agent.sidecar.traffic_watch import TrafficWatch
-from agent.sidecar.trouble_memory import TroubleMemory
 from parsers.events import Load
 
 _POLL_INTERVAL, _IDLE_POLL_INTERVAL = 0.25, 2.5

@@ -14,13 +14,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from agent.core.engine_totals import Phase
-from agent.core.hardware import Gpu, engine_gpus, gpu_fault
-from agent.core.health import STATES
-from agent.core.histogram import Histogram
-from agent.core.scraped import CoarseHistogram
-from agent.core.status import LiveStatus
-from agent.core.traffic.causes import FINDING_IDS
+from agent.analysis.checks.causes import FINDING_IDS
+from agent.analysis.health.verdict import STATES
+from agent.reading.engine_totals import Phase
+from agent.schema.hardware import Gpu, engine_gpus, gpu_fault
+from agent.schema.histogram import Histogram
+from agent.schema.scrape import CoarseHistogram
+from agent.schema.status import LiveStatus
 from parsers.events import ErrorKind
 
 # Each row: the name, where its value is in the status document, and its help.

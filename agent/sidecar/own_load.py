@@ -1,9 +1,9 @@
 """Marks the time in which the engine's lines and metrics may be about our own requests."""
 
-from agent.core.engine_state import EngineState
-from agent.core.inputs import OwnLoad
-from agent.sidecar.probing.canary import Canary
-from agent.sidecar.probing.engine_watch import EngineWatch
+from agent.reading.engine_state import EngineState
+from agent.reading.inputs import OwnLoad
+from agent.sidecar.collectors.canary import Canary
+from agent.sidecar.collectors.engine_watch import EngineWatch
 
 # A canary that is served at all is mostly served within this time.
 _PROMPT_CANARY = 2.0

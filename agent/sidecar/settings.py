@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from agent.core.hardware import Gpu, Probe
-from agent.core.traffic.limits import ServiceLimits
+from agent.analysis.traffic.limits import ServiceLimits
+from agent.engines.catalog import ENGINES
 from agent.loadtest.calibrate.plan import Options
+from agent.schema.hardware import Gpu, Probe
 from agent.sidecar.sinks.vast.settings import VastSettings
 from agent.tail.journal import is_container
-from parsers.registry import BACKENDS
 from parsers.rules import RuleFile
 
 CalibrateWhen = Literal["startup", "idle", "never"]
@@ -85,7 +85,7 @@ class Settings(msgspec.Struct, kw_only=True):
         )
 
     def when_to_calibrate(self, backend: str | None) -> CalibrateWhen:
-        by_default = backend not in BACKENDS or BACKENDS[backend].calibrates_by_default
+        by_default = backend not in ENGINES or ENGINES[backend].calibrates_by_default
         return self.calibrate or ("startup" if by_default else "never")
 
 

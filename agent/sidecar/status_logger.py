@@ -2,9 +2,9 @@
 
 import logging
 
-from agent.core.formatting import describe_sustained
-from agent.core.health import NEEDS_ACTION
-from agent.core.status import LiveStatus
+from agent.analysis.health.verdict import NEEDS_ACTION
+from agent.render.formatting import describe_sustained
+from agent.schema.status import LiveStatus
 
 logger = logging.getLogger(__name__)
 

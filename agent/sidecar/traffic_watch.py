@@ -3,21 +3,21 @@
 import math
 import time
 
-from agent.core.account.outcomes import Outcomes
-from agent.core.engine_setup import setup_of
-from agent.core.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
-from agent.core.reader import Reader
-from agent.core.traffic.findings import Circumstances
-from agent.core.traffic.interval import Interval, Mean, total
-from agent.core.traffic.meter import TrafficMeter
-from agent.core.traffic.recent import RecentTraffic
-from agent.core.traffic.waits import Timed
+from agent.analysis.checks.findings import Circumstances
+from agent.analysis.traffic.interval import Interval, Mean, total
+from agent.analysis.traffic.meter import TrafficMeter
+from agent.analysis.traffic.recent import RecentTraffic
+from agent.analysis.traffic.waits import Timed
 from agent.engines.client import TIMEOUT
-from agent.sidecar.checkpoint import Checkpoint
+from agent.reading.engine_setup import setup_of
+from agent.reading.outcomes import Outcomes
+from agent.reading.reader import Reader
+from agent.schema.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
+from agent.sidecar.collectors.cpu_wait import CpuWait
+from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.estimator import Estimator
-from agent.sidecar.probing.cpu_wait import CpuWait
-from agent.sidecar.probing.schedule import ProbeResult
 from agent.sidecar.settings import Settings
+from agent.sidecar.state.checkpoint import Checkpoint
 
 # A longer pause means that the sidecar was frozen, and cannot say when things happened.
 _MAX_PAUSE = 30.0

@@ -6,7 +6,7 @@ import queue
 import threading
 from pathlib import Path
 
-from agent.core import markers
+from agent.reading import markers
 
 PATTERN = "engine-*.log"
 FILE_SIZE = 64 * 1024 * 1024

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import TypedDict
 
 from agent import logging_setup
-from agent.core import markers
+from agent.reading import markers
 from agent.supervisor import pid1
 from agent.supervisor.engine_output import Echo, OutputFiles
 from agent.supervisor.survivors import Survivors

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from agent.core.errors import UsageError
-from agent.core.reader import Batch
+from agent.errors import UsageError
+from agent.reading.reader import Batch
 from agent.tail.log_file import GZIP_MAGIC
 from agent.tail.splitter import CHUNK, LineSplitter
 from agent.tail.text import decode

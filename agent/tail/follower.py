@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from agent.core.errors import UsageError
-from agent.core.reader import Batch
+from agent.errors import UsageError
+from agent.reading.reader import Batch
 from agent.tail.chain import Chain, SavedChain
 from agent.tail.finished import ARRIVALS_ONLY, expand, in_reading_order, unreadable
 from agent.tail.log_file import GZIP_MAGIC, Identity

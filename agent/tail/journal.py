@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.core import markers
-from agent.core.reader import Batch
+from agent.reading import markers
+from agent.reading.reader import Batch
 from agent.tail.source import Place
 from agent.tail.stream import Stream
 from agent.tail.waker import Watched

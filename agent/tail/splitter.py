@@ -1,6 +1,6 @@
 """Cuts bytes into lines, in bounded memory."""
 
-from agent.core.reader import Batch
+from agent.reading.reader import Batch
 from parsers.formats.envelopes import LONG_LINE, MAX_LINE, narrowed
 
 # Smaller than MAX_LINE, so only a line that spans chunks can be too long; and small enough

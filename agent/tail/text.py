@@ -6,7 +6,7 @@ from pathlib import Path
 
 import webencodings
 
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 
 
 def decode(chunks: Iterable[bytes], errors: str = "replace") -> tuple[Iterator[str], str]:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from agent.engines.catalog import ENGINES
 from agent.rulebook import Rulebook, engine_file, shared_file
-from parsers.registry import BACKENDS
 from parsers.rules import PLACEHOLDER, SHARED_FILES, RuleFile
 
 MAX_EXAMPLE = 110
@@ -43,7 +43,7 @@ def render() -> str:
     ]
     sections += [
         _section(backend.title, engine_file(name), Rulebook()(name).remedies)
-        for name, backend in BACKENDS.items()
+        for name, backend in ENGINES.items()
     ]
     return "\n".join([INTRODUCTION, *filter(None, sections)])
 

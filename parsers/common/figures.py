@@ -1,6 +1,6 @@
 """Checks on the numbers in a request's record."""
 
-from parsers.base import BrokenRecordError
+from parsers.formats.errors import BrokenRecordError
 from parsers.patterns import regex
 
 _NUMBER = regex(r"\d{1,15}(?:\.\d{1,30})?")

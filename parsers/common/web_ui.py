@@ -3,7 +3,7 @@
 import msgspec
 
 from parsers.events import Stage
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.machine import Lifecycle
 
 
 class WebUi(msgspec.Struct, omit_defaults=True):

@@ -8,8 +8,8 @@ Nesting is counted, not recursed into, and every pattern runs in linear time.
 import re
 from collections.abc import Collection, Iterator
 
-from parsers.base import BrokenRecordError
 from parsers.events import Setting
+from parsers.formats.errors import BrokenRecordError
 from parsers.patterns import regex
 
 # A string that is cut off runs to the end of the text.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from parsers.base import BrokenRecordError
+from parsers.formats.errors import BrokenRecordError
 from parsers.formats.journal_entry import read_entry
 from parsers.formats.json_text import JsonReader
 from parsers.patterns import regex

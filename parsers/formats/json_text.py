@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from parsers.base import BrokenRecordError
+from parsers.formats.errors import BrokenRecordError
 from parsers.patterns import regex
 
 _Shape = TypeVar("_Shape")

@@ -1,6 +1,6 @@
 """Fault and advice rules, which are TOML. The caller reads the files and passes their content in.
 
-docs/rules.md describes the format.
+docs/guides/own-rules.md describes the format.
 """
 
 import functools
@@ -35,7 +35,7 @@ MAX_RULES_SIZE = 100_000
 _ID = re.compile(r"[A-Za-z0-9][\w.:/-]{0,99}")
 
 During = Literal["startup", "serving"]
-# The engines' stages, and the activities that a traceback's frames show (see parsers.frames).
+# The engines' stages, and the activities that a traceback's frames show (see parsers.faults.frames).
 StageName = Literal[
     "arguments",
     "import",

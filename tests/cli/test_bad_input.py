@@ -7,8 +7,9 @@ import sqlite3
 
 import pytest
 
-from agent.cli.actions.resources import address_of, listen
-from agent.core.errors import UsageError
+from agent.cli.actions.resources import listen
+from agent.errors import UsageError
+from agent.net.addresses import address_of
 from agent.tail.follower import check_followable
 from tests.support.logs import append, tgi_start
 from tests.support.programs import free_port

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from agent.cli.main import build_app
 from agent.cli.views.status import print_status
-from agent.core.errors import CommandError
-from agent.core.status import LiveStatus
+from agent.errors import CommandError
+from agent.schema.status import LiveStatus
 from agent.sidecar.loop import Sidecar
 from agent.sidecar.metrics import exposition
 from agent.sidecar.settings import Secrets, Settings

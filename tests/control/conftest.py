@@ -7,7 +7,7 @@ from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import ingest, workers
 from agent.control.storage.database import open_database
-from agent.core.report import Report
+from agent.schema.report import Report
 from tests.control.reports import post_of, report
 from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http
 

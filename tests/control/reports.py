@@ -5,12 +5,12 @@ import time
 import msgspec
 
 from agent import __version__
-from agent.core.calibration import Calibration, Run, Sustained, Workload
-from agent.core.capacity.model import Estimate, Mix
-from agent.core.hardware import Gpu
-from agent.core.histogram import Latency
-from agent.core.report import REPORT_VERSION, Report
-from agent.core.status import Failure, Finding, Health, Latencies, LiveStatus, Recent, Requests
+from agent.schema.calibration import Calibration, Run, Sustained, Workload
+from agent.schema.capacity import Estimate, Mix
+from agent.schema.hardware import Gpu
+from agent.schema.histogram import Latency
+from agent.schema.report import REPORT_VERSION, Report
+from agent.schema.status import Failure, Finding, Health, Latencies, LiveStatus, Recent, Requests
 
 PROMPT_TOKENS = 256
 OUTPUT_TOKENS = 50

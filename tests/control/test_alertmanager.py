@@ -12,7 +12,7 @@ from agent.control.alerting.records import Alert
 from agent.control.alerting.webhooks import post_json
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.records import Subject
-from agent.core.status import (
+from agent.schema.status import (
     Health,
 )
 from tests.control.reports import OOM, post_of, report, serving

@@ -12,8 +12,8 @@ from agent.control import overview, verdicts
 from agent.control.alerting import alerts, outbox
 from agent.control.alerting.webhooks import Webhook
 from agent.control.storage import outages, retirement, silences
-from agent.core.hardware import Host
-from agent.core.status import (
+from agent.schema.hardware import Host
+from agent.schema.status import (
     Health,
     Requests,
     Startup,

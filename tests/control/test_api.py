@@ -10,7 +10,7 @@ from agent.control.context import Tokens
 from agent.control.fleet.digesting import digest_of
 from agent.control.storage import ingest
 from agent.control.storage.schema import worker_tokens
-from agent.core.report import Incident
+from agent.schema.report import Incident
 from tests.control.reports import (
     latency,
     report,

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from agent.analysis.capacity.prediction import predict
 from agent.control.fleet import models
-from agent.core.capacity.model import Costs, Estimate, Mix, PerformanceModel
-from agent.core.capacity.prediction import predict
+from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel
 from parsers.events import Load
 from tests.control.reports import report, serving, traffic
 

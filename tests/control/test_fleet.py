@@ -3,11 +3,11 @@ from msgspec.structs import replace
 
 from agent.control import overview
 from agent.control.fleet.groups import by_cause, open_cases
-from agent.core.hardware import Gpu
-from agent.core.histogram import Histogram
-from agent.core.report import Incident
-from agent.core.scraped import CoarseHistogram
-from agent.core.status import Failure, Health, Latencies
+from agent.schema.hardware import Gpu
+from agent.schema.histogram import Histogram
+from agent.schema.report import Incident
+from agent.schema.scrape import CoarseHistogram
+from agent.schema.status import Failure, Health, Latencies
 from tests.control.reports import OOM, OUTPUT_TOKENS, report, serving, traffic
 
 

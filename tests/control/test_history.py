@@ -11,8 +11,8 @@ from agent.control import overview
 from agent.control.dashboard import charts
 from agent.control.storage import history, rollups, series
 from agent.control.storage.retention import prune
-from agent.core.report import Incident
-from agent.core.status import (
+from agent.schema.report import Incident
+from agent.schema.status import (
     Health,
     Latencies,
     Requests,

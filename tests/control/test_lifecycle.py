@@ -7,9 +7,9 @@ from agent.control import overview
 from agent.control.alerting import alerts
 from agent.control.storage import commands, history, retirement, tokens, workers
 from agent.control.storage.retention import prune
-from agent.core.calibration import Calibration, Sustained
-from agent.core.report import Incident
-from agent.core.status import (
+from agent.schema.calibration import Calibration, Sustained
+from agent.schema.report import Incident
+from agent.schema.status import (
     Health,
     Recent,
 )

@@ -6,8 +6,8 @@ import pytest
 import requests
 
 from agent.control.context import Tokens
-from agent.core.report import Incident
-from agent.core.status import (
+from agent.schema.report import Incident
+from agent.schema.status import (
     Failure,
     Health,
     LiveStatus,

@@ -14,8 +14,8 @@ from aiohttp import web
 from msgspec.structs import replace
 from sqlalchemy import make_url
 
-from agent.core.report import Incident
-from agent.core.status import (
+from agent.schema.report import Incident
+from agent.schema.status import (
     Requests,
 )
 from tests.control.reports import OOM, post_of, report, serving

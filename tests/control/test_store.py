@@ -7,10 +7,10 @@ from agent.control.storage import history, retirement, workers
 from agent.control.storage.database import open_database
 from agent.control.storage.retention import INCIDENT_DAYS, prune
 from agent.control.storage.schema import metadata
-from agent.core.errors import CommandError
-from agent.core.hardware import Host
-from agent.core.report import Incident
-from agent.core.status import (
+from agent.errors import CommandError
+from agent.schema.hardware import Host
+from agent.schema.report import Incident
+from agent.schema.status import (
     Health,
     StageTime,
     Startup,

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 import yaml
 
-from agent.core.calibration import Calibration, Sustained
-from agent.core.capacity.model import Estimate
-from agent.core.engine_state import EngineState
-from agent.core.hardware import Gpu, ProcessTree
-from agent.core.inputs import Witnessed
-from agent.core.status import LiveStatus, Recent
+from agent.reading.engine_state import EngineState
+from agent.reading.inputs import Witnessed
+from agent.schema.calibration import Calibration, Sustained
+from agent.schema.capacity import Estimate
+from agent.schema.hardware import Gpu, ProcessTree
+from agent.schema.status import LiveStatus, Recent
 from agent.sidecar.metrics import Snapshot, exposition
 from parsers import events
 from tests.control.reports import report, serving
@@ -44,7 +44,7 @@ def every_metric(programs):
     state = EngineState(backend="vllm")
     for event in (
         events.Starting(0),
-        events.Capacity(1, 1, 1, 1),
+        events.EngineLimits(1, 1, 1, 1),
         events.Ready(1),
         events.Load(1, 1, 1),
         events.Embedded(),

@@ -8,14 +8,14 @@ import pytest
 from msgspec.structs import replace
 
 from agent.cli.actions.plan import size_fleet
-from agent.core.calibration import Calibration, Setup, Sustained
-from agent.core.capacity.model import Costs, Estimate, Mix, PerformanceModel, Slo
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 from agent.loadtest.bench.compare import compare
 from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchResult
 from agent.loadtest.generator.statistics import LatencyLimits, summarise
+from agent.schema.calibration import Calibration, Setup, Sustained
+from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel, Slo
 
 # Ten requests a second for 1,000 tokens in and 1 out.
 MODEL = PerformanceModel(costs=Costs(prefill_token=1e-4), slots=4, context_tokens=4096)

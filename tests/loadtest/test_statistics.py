@@ -3,10 +3,8 @@ import heapq
 import pytest
 from msgspec.structs import replace
 
-from agent.core.calibration import Workload
-from agent.core.errors import UsageError
-from agent.core.hardware import Gpu
 from agent.engines.dialect import Description
+from agent.errors import UsageError
 from agent.loadtest.calibrate.fingerprint import fingerprint
 from agent.loadtest.calibrate.plan import Options, Plan, size_workload
 from agent.loadtest.calibrate.plausibility import implausible
@@ -14,6 +12,8 @@ from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.statistics import LatencyLimits, distribution, missed_limit, summarise
 from agent.loadtest.generator.steady import duration_at_full_load
+from agent.schema.calibration import Workload
+from agent.schema.hardware import Gpu
 
 # Nine tokens in three chunks.
 QUICK = Reply(sent=0, ended=1, outputs=[0.2, 0.6, 1.0], prompt_tokens=20, output_tokens=9)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 from agent.loadtest.workloads.traces import read_trace
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -5,9 +5,9 @@ import statistics
 
 import pytest
 
-from agent.core.errors import UsageError
 from agent.engines.dialect import Description
 from agent.engines.generation import user_says
+from agent.errors import UsageError
 from agent.loadtest.bench.plan import BenchOptions, RequestPlan
 from agent.loadtest.generator.results import Level
 from agent.loadtest.workloads.chat import Chat

@@ -6,12 +6,12 @@ import selectors
 import time
 from unittest import mock
 
-from agent.core.scraped import Scrape
 from agent.demo.scheduling import Request, scheduler_for
 from agent.engines.dialect import Description
 from agent.engines.generation import Chunk
 from agent.loadtest.calibrate.plan import Options, Plan
 from agent.loadtest.calibrate.run import calibrate
+from agent.schema.scrape import Scrape
 from parsers.events import Load
 
 

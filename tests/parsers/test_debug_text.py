@@ -1,7 +1,7 @@
 import pytest
 
-from parsers.base import BrokenRecordError
 from parsers.formats.debug_text import read_fields, read_scalar, read_span
+from parsers.formats.errors import BrokenRecordError
 
 
 @pytest.mark.parametrize(

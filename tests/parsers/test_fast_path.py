@@ -9,14 +9,15 @@ from unittest import mock
 import msgspec
 import pytest
 
-from agent.core.detector import Detector
-from agent.core.incidents import IncidentHistory
-from agent.core.lookahead import LINES_KEPT
-from agent.core.reader import Batch
+from agent.engines.catalog import ENGINES
+from agent.reading.detector import Detector
+from agent.reading.incidents import IncidentHistory
+from agent.reading.lookahead import LINES_KEPT
+from agent.reading.reader import Batch
 from agent.rulebook import engine_file
 from benchmarks import logs
 from parsers.formats.envelopes import Envelopes
-from parsers.registry import BACKENDS, detect
+from parsers.registry import detect
 from tests.support.engines import HEALTHY, loading, serving, traceback
 from tests.support.logs import GOLDEN, document, each_golden_log, lines_of, new_reader
 
@@ -223,8 +224,8 @@ def test_every_signature_has_its_parser_s_opening():
             line = envelopes.unwrap(raw) if not raw.startswith("{") else raw
             if line and (name := detect(line)):
                 found.add(name)
-                assert re.match(BACKENDS[name].parser.opening, line), line
-    assert found == BACKENDS.keys() - {"generic"}
+                assert re.match(ENGINES[name].parser.opening, line), line
+    assert found == ENGINES.keys() - {"generic"}
 
 
 def after_chatter(lines, envelope="bare", then=0):

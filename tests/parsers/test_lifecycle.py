@@ -2,9 +2,9 @@
 
 import pytest
 
-from agent.core import markers
-from agent.core.inputs import Probed
-from agent.core.reader import Batch
+from agent.reading import markers
+from agent.reading.inputs import Probed
+from agent.reading.reader import Batch
 from tests.support.engines import each_engine, loading, serving, traceback
 from tests.support.logs import document, golden_lines, new_reader, status_of, take_incidents
 

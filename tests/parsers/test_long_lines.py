@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from agent.core.reader import Batch
+from agent.engines.catalog import ENGINES
+from agent.reading.reader import Batch
 from parsers.formats.envelopes import MAX_LINE
-from parsers.registry import BACKENDS
 from tests.support.logs import GOLDEN, lines_of, new_reader
 
 FILLERS = ("9", " ", "a", "a ", '"', "'\\", "[", "(a) ", ": ", "a=", "\x1b[", "\r", "a.", "/")
@@ -20,7 +20,7 @@ def telling_lines(backend):
     return logs[0][:3], list(shapes.values())[:: len(shapes) // OPENINGS_PER_BACKEND + 1]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ENGINES)
 def test_a_line_that_goes_on_and_on(backend):
     head, lines = telling_lines(backend)
     for number, (line, filler) in enumerate(zip(lines * 2, itertools.cycle(FILLERS))):

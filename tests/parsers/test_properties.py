@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.core.candidates import Candidate
-from agent.core.engine_state import EngineState
-from agent.core.health_timers import UNKNOWN_LINES_FOR_BLIND
-from agent.core.reader import Batch
+from agent.analysis.health.timers import UNKNOWN_LINES_FOR_BLIND
+from agent.engines.catalog import ENGINES
+from agent.reading.candidates import Candidate
+from agent.reading.engine_state import EngineState
+from agent.reading.reader import Batch
 from agent.rulebook import Rulebook
 from agent.tail.splitter import LineSplitter
-from parsers.base import BrokenRecordError
 from parsers.formats.envelopes import Envelopes
-from parsers.registry import BACKENDS
+from parsers.formats.errors import BrokenRecordError
 from tests.support.logs import (
     GOLDEN,
     document,
@@ -174,7 +174,7 @@ def mangled_lines(draw):
     return draw(st.sampled_from([line, line[:cut], line[:cut] + noise + line[cut:]]))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ENGINES)
 @settings(max_examples=150)
 @given(st.lists(mangled_lines(), max_size=40))
 def test_mangled_lines_leave_a_state_that_can_be_stored(backend, lines):
@@ -185,7 +185,7 @@ def test_mangled_lines_leave_a_state_that_can_be_stored(backend, lines):
     assert state.lines.read == len(lines)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ENGINES)
 def test_a_parser_never_raises_but_to_say_that_a_record_is_broken(backend):
     chance, candidate = random.Random(0), Candidate(backend, Rulebook())
     own = [
@@ -213,7 +213,7 @@ def test_a_log_that_has_lost_its_head_is_never_another_engine_s(log):
     }
     assert backends <= {
         log.parent.name,
-        *BACKENDS[log.parent.name].embeds,
+        *ENGINES[log.parent.name].embeds,
         "generic",
         "openai",
         None,

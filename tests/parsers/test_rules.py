@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
+from agent.engines.catalog import ENGINES
 from agent.engines.registry import DIALECTS
 from agent.rulebook import Rulebook, engine_file, shared_file
-from parsers.crashes import CrashReader, Finding
-from parsers.diagnosis import Situation, advise, diagnose
-from parsers.registry import BACKENDS
+from parsers.faults.crashes import CrashReader, Finding
+from parsers.faults.diagnosis import Situation, advise, diagnose
 from parsers.rules import PLACEHOLDER, SHARED_FILES, compiled
 from tests.support.engines import each_engine, serving
 
@@ -16,7 +16,7 @@ from tests.support.engines import each_engine, serving
 FILES = [
     *(("generic", shared_file(name)) for name in SHARED_FILES),
     ("ooba", shared_file("ggml")),
-    *((backend, engine_file(backend)) for backend in BACKENDS if backend != "openai"),
+    *((backend, engine_file(backend)) for backend in ENGINES if backend != "openai"),
 ]
 FAULTS = [(backend, rule) for backend, file in FILES for rule in file.fault]
 ADVICE = [(backend, rule) for backend, file in FILES for rule in file.advice]
@@ -59,7 +59,7 @@ def test_ids_are_unique():
     assert [name for name, count in ids.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ENGINES)
 def test_every_placeholder_has_words_for_every_engine(backend):
     rules = Rulebook()(backend)
     assert rules.own.remedies.keys() <= rules.shared.remedies.keys()
@@ -92,4 +92,4 @@ def test_no_line_of_a_healthy_start_is_a_fault(backend):
 
 def test_every_engine_has_a_parser_and_a_dialect():
     # "openai" is for load tests of a server that we do not know, so it has no log.
-    assert DIALECTS.keys() == BACKENDS.keys()
+    assert DIALECTS.keys() == ENGINES.keys()

@@ -1,8 +1,8 @@
 import pytest
 
-from agent.core.inputs import Probed
-from agent.core.reader import Batch
-from agent.core.scraped import Scrape
+from agent.reading.inputs import Probed
+from agent.reading.reader import Batch
+from agent.schema.scrape import Scrape
 from parsers.events import Load
 from tests.support.logs import new_reader, status_of
 

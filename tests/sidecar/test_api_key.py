@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from agent.engines.api_key import ApiKey, auth_headers
-from agent.hardware.host import server_on
+from agent.host.machine import server_on
 from tests.support.logs import append, tgi_start
 from tests.support.programs import free_port, wait_for
 

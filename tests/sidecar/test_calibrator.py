@@ -2,16 +2,16 @@
 
 import pytest
 
-from agent.core.calibration import Calibration, Sustained
-from agent.core.hardware import Gpu
-from agent.core.inputs import FlagsRead
-from agent.core.report import Command
 from agent.engines.dialect import Description
+from agent.reading.inputs import FlagsRead
+from agent.schema.calibration import Calibration, Sustained
+from agent.schema.hardware import Gpu
+from agent.schema.report import Command
 from agent.sidecar.calibration import calibrator as module
 from agent.sidecar.calibration.calibrator import QUIET_PERIOD, Calibrator
-from agent.sidecar.probing.schedule import ProbeResult, ProbeTarget
+from agent.sidecar.collectors.schedule import ProbeResult, ProbeTarget
 from agent.sidecar.settings import Settings
-from agent.sidecar.state_store import StateStore
+from agent.sidecar.state.store import StateStore
 from parsers.events import Certainty, Described, Diagnosis, Error, Finished, Ready, Starting
 
 PROBE = ProbeResult(

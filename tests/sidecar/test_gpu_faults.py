@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from agent.core.hardware import Gpu
-from agent.core.reader import Batch
+from agent.reading.reader import Batch
+from agent.schema.hardware import Gpu
 from agent.sidecar.gpu_faults import GpuFaults
 from tests.support.engines import serving
 from tests.support.logs import new_reader

@@ -10,11 +10,11 @@ import pytest
 from agent.control.storage import history, ingest, workers
 from agent.control.storage.database import open_database
 from agent.control.storage.retention import prune
-from agent.core.reader import Batch
-from agent.core.report import Incident, Report
-from agent.core.status import LiveStatus, Requests
-from agent.sidecar.checkpoint import Checkpoint, StateFile
+from agent.reading.reader import Batch
+from agent.schema.report import Incident, Report
+from agent.schema.status import LiveStatus, Requests
 from agent.sidecar.sinks.outbox import MAX_BYTES, MAX_REPORTS, Outbox
+from agent.sidecar.state.checkpoint import Checkpoint, StateFile
 from tests.support.logs import (
     append,
     new_reader,

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from agent.core import markers
+from agent.reading import markers
 from agent.supervisor.engine_output import PATTERN, OutputFiles
 from tests.support.logs import tgi_start, tgi_success
 from tests.support.programs import is_alive, wait_for

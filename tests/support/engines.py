@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from agent.core.reader import Batch
+from agent.reading.reader import Batch
 from tests.support.logs import golden_lines, new_reader
 
 HEALTHY = {

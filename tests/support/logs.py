@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent.core.inputs import IncidentsReported
-from agent.core.reader import Batch, Reader
+from agent.reading.inputs import IncidentsReported
+from agent.reading.reader import Batch, Reader
 from agent.rulebook import Rulebook
 from agent.tail.splitter import CHUNK, LineSplitter
 

@@ -5,15 +5,15 @@ import contextlib
 import random
 import time
 
-from agent.core.capacity.estimate import estimate
-from agent.core.capacity.model import Slo
-from agent.core.capacity.traffic import TrafficFit
-from agent.core.histogram import Histogram
-from agent.core.traffic.interval import Interval, Mean, total
-from agent.core.traffic.recent import summarise
+from agent.analysis.capacity.estimate import estimate
+from agent.analysis.capacity.traffic import TrafficFit
+from agent.analysis.traffic.interval import Interval, Mean, total
+from agent.analysis.traffic.recent import summarise
 from agent.demo.profile import Profile, StepCosts
 from agent.demo.scheduling import Request, scheduler_for
-from parsers.events import Capacity
+from agent.schema.capacity import Slo
+from agent.schema.histogram import Histogram
+from parsers.events import EngineLimits
 from tests.loadtest import virtual
 
 WORKLOADS = ((40, 300), (1000, 150), (2500, 90), (7000, 200))
@@ -110,7 +110,9 @@ class Clients:
     def estimate(self, calibration=None, slo=(), *, states_slots=True):
         profile = self.profile
         slots = profile.slots if states_slots else None
-        capacity = Capacity(profile.kv_tokens, profile.context_tokens, profile.batch_tokens, slots)
+        capacity = EngineLimits(
+            profile.kv_tokens, profile.context_tokens, profile.batch_tokens, slots
+        )
         recent = summarise(total(self.intervals[-24:])) if self.intervals else None
         return estimate(self.fit, calibration, capacity, recent, Slo(*slo))
 

@@ -6,17 +6,17 @@ The finding tests reach the sidecar's internals only through this module.
 import time
 from unittest import mock
 
-from agent.core.hardware import Gpu
-from agent.core.inputs import FlagsRead, Scraped
-from agent.core.scraped import Scrape
-from agent.core.traffic.interval import Mean
-from agent.core.traffic.waits import Timed
+from agent.analysis.traffic.interval import Mean
+from agent.analysis.traffic.waits import Timed
 from agent.engines.dialect import Description
 from agent.loadtest.calibrate.plan import Options
-from agent.sidecar.checkpoint import Checkpoint
-from agent.sidecar.probing.cpu_wait import CpuWait
-from agent.sidecar.probing.schedule import ProbeResult, ProbeTarget
+from agent.reading.inputs import FlagsRead, Scraped
+from agent.schema.hardware import Gpu
+from agent.schema.scrape import Scrape
+from agent.sidecar.collectors.cpu_wait import CpuWait
+from agent.sidecar.collectors.schedule import ProbeResult, ProbeTarget
 from agent.sidecar.settings import Settings
+from agent.sidecar.state.checkpoint import Checkpoint
 from agent.sidecar.traffic_watch import TrafficWatch
 from parsers import events
 from tests.support.logs import new_reader
@@ -47,7 +47,7 @@ class VirtualSidecar:
         counts = ("finished", "prompt_tokens", "output_tokens")
         self._state.apply(events.Starting())
         self._state.apply(events.Described(model="m", counts=counts))
-        self._state.apply(events.Capacity(kv_tokens))
+        self._state.apply(events.EngineLimits(kv_tokens))
         self._state.apply(events.Ready())
         self._state.apply(FlagsRead(flags))
 

@@ -1,8 +1,8 @@
 """Finds the log and the address of an engine that is named by its process, or not at all."""
 
 from agent.cli.views.engines import describe_engines
-from agent.core.errors import UsageError
-from agent.discovery.scan import Discovery
+from agent.errors import UsageError
+from agent.host.discovery.scan import Discovery
 from agent.sidecar.all_engines import settings_for
 from agent.sidecar.settings import Settings
 

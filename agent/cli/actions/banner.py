@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from agent import secrets
 from agent.cli.actions.resources import default_state_dir
-from agent.cli.options import secrets
 
 # These lines are printed at every log level.
 logger = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from agent.cli.actions.saved_results import write_file
 from agent.cli.options.bench import Files
 from agent.cli.views import output
 from agent.cli.views.load_tests import BenchProgress, print_bench
-from agent.core.errors import CommandError, UsageError, missing_extra
 from agent.engines.client import EngineClient
 from agent.engines.dialect import Description
 from agent.engines.generation import Sampling
 from agent.engines.registry import DIALECTS
+from agent.errors import CommandError, UsageError, missing_extra
 from agent.loadtest.bench.plan import BenchOptions, RequestPlan
 from agent.loadtest.bench.run import bench
 from agent.loadtest.generator.reply import Reply

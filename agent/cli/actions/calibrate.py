@@ -3,16 +3,16 @@
 import logging
 import time
 
+from agent import secrets
 from agent.cli.actions.interruptible import run_interruptibly
-from agent.cli.options import secrets
 from agent.cli.views import output
 from agent.cli.views.load_tests import print_calibration
-from agent.core.calibration import Run
-from agent.core.errors import CommandError
-from agent.core.formatting import number
 from agent.engines.client import TIMEOUT, EngineClient
+from agent.errors import CommandError
 from agent.loadtest.calibrate.plan import Options, Plan, shortfall
 from agent.loadtest.calibrate.run import calibrate
+from agent.render.formatting import number
+from agent.schema.calibration import Run
 
 logger = logging.getLogger(__name__)
 

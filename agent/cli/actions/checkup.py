@@ -9,16 +9,17 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
+from agent import secrets
 from agent.cli.actions.launch import check_sources
-from agent.cli.options import secrets
-from agent.cli.sidecar_process import read_secrets
-from agent.core.errors import CommandError
-from agent.core.hardware import engine_fault, engine_gpus, host_fault
-from agent.core.network import explain
-from agent.core.status import LiveStatus
-from agent.hardware.gpus import Gpus
+from agent.engines.catalog import ENGINES
+from agent.errors import CommandError
+from agent.host.gpus.nvidia import Gpus
+from agent.net.addresses import explain
+from agent.schema.hardware import engine_fault, engine_gpus, host_fault
+from agent.schema.status import LiveStatus
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.loop import Preview, Sidecar
+from agent.sidecar.main import read_secrets
 from agent.sidecar.settings import Secrets, Settings
 from agent.sidecar.sinks.reporter import Reporter
 from agent.sidecar.sinks.sink import Sink
@@ -26,8 +27,7 @@ from agent.sidecar.sinks.vast.messages import Message
 from agent.sidecar.sinks.vast.sender import body_of
 from agent.sidecar.sinks.vast.settings import VastSettings
 from agent.sidecar.sinks.vast.sink import VastSink
-from agent.sidecar.state_store import StateStore
-from parsers.registry import BACKENDS
+from agent.sidecar.state.store import StateStore
 from parsers.values import MASK
 
 _MAX_READ = 30.0
@@ -123,7 +123,7 @@ def _engine(preview: Preview) -> Check:
         return Check(
             "engine", "failed", "No log line is from a known engine. Check --log and --backend."
         )
-    name = " ".join(filter(None, (BACKENDS[status.backend].title, status.engine_version)))
+    name = " ".join(filter(None, (ENGINES[status.backend].title, status.engine_version)))
     is_down = status.phase in ("failed", "stopped")
     detail = f"{name} is {status.health.state}: {str(status.health.reason).rstrip('.')}."
     return Check("engine", "failed" if is_down else "ok", detail)

@@ -5,10 +5,10 @@ from pathlib import Path
 from agent.cli.actions.saved_results import as_type, read_document, write_file
 from agent.cli.views import output
 from agent.cli.views.load_tests import print_comparison
-from agent.core.calibration import Calibration
-from agent.core.errors import CommandError, UsageError
+from agent.errors import CommandError, UsageError
 from agent.loadtest.bench.compare import Result, compare
 from agent.loadtest.generator.results import BenchResult
+from agent.schema.calibration import Calibration
 
 
 def run(

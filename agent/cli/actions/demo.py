@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from agent import secrets
 from agent.cli.actions import demo_sidecar, own_server
-from agent.cli.options import secrets
 from agent.demo.fleet import run_fleet
 from agent.demo.workers import DemoWorker
 from agent.loadtest.calibrate.plan import Options

@@ -8,13 +8,13 @@ import msgspec
 import requests
 from rich.live import Live
 
-from agent.cli.options import secrets
+from agent import secrets
 from agent.cli.views import output
 from agent.cli.views.fleet import render_fleet, render_outage
 from agent.cli.views.terminal import console
 from agent.control.fleet.verdicts import Verdicts
-from agent.core.errors import CommandError, UsageError
-from agent.core.network import explain, is_loopback
+from agent.errors import CommandError, UsageError
+from agent.net.addresses import explain, is_loopback
 
 _PAUSE, _TIMEOUT = 2.0, 10.0
 _TOKENS = f"{secrets.READ_TOKEN} or {secrets.ADMIN_TOKEN}"

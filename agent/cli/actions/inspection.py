@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from agent.cli.views import output
-from agent.core.errors import UsageError
-from agent.core.incidents import Excerpt, IncidentHistory, Inspection, LoggedIncident
-from agent.core.reader import Reader
+from agent.errors import UsageError
+from agent.reading.incidents import Excerpt, IncidentHistory, Inspection, LoggedIncident
+from agent.reading.reader import Reader
 from agent.rulebook import Rulebook, read_user_rules
 from agent.tail.finished import STDIN, find_logs, read_log
 

@@ -16,14 +16,14 @@ from typing import NoReturn
 
 import msgspec
 
-from agent.cli import sidecar_process
+from agent import secrets
 from agent.cli.actions import own_server, resources
-from agent.cli.options import secrets
-from agent.core.errors import CommandError, UsageError
-from agent.core.hardware import Probe
-from agent.sidecar.checkpoint import StateFile
+from agent.errors import CommandError, UsageError
+from agent.schema.hardware import Probe
+from agent.sidecar import main as sidecar_process
 from agent.sidecar.settings import Settings
-from agent.sidecar.state_store import default_id
+from agent.sidecar.state.checkpoint import StateFile
+from agent.sidecar.state.store import default_id
 from agent.supervisor import engine_output, parent, pid1
 from agent.tail.follower import check_followable
 from parsers.registry import detect_command
@@ -96,9 +96,9 @@ def _host_id(folder: Path) -> str:
 
 def _probe_gpus() -> list[Probe]:
     """Those that the engine will see. Whatever the outcome, it is then started."""
-    from agent.hardware.gpus import Gpus
-    from agent.hardware.probe import probe
-    from agent.hardware.visibility import visible_to
+    from agent.host.gpus.nvidia import Gpus
+    from agent.host.gpus.probe import probe
+    from agent.host.gpus.visibility import visible_to
 
     gpus = Gpus().read() or []
     try:

@@ -11,10 +11,10 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from agent import logging_setup
+from agent import logging_setup, secrets
 from agent.cli.actions import resources
-from agent.cli.options import secrets
-from agent.core.errors import CommandError
+from agent.errors import CommandError
+from agent.net.addresses import address_of
 from agent.supervisor.parent import NOTIFY_VARIABLES
 
 
@@ -41,7 +41,7 @@ def start(database: Path, listen: str | None) -> OwnServer:
             start_new_session=True,  # it must outlive a Ctrl-C to take the last report
         )
         os.close(watched)
-        return OwnServer(resources.address_of(listener).url, token, process, lifeline)
+        return OwnServer(address_of(listener).url, token, process, lifeline)
 
 
 def _stop_with_parent() -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
+from agent.analysis.capacity.prediction import predict
 from agent.cli.actions.saved_results import as_type, read_document
 from agent.cli.views import output
-from agent.core.calibration import Calibration
-from agent.core.capacity.model import Estimate, Mix, PerformanceModel, Slo
-from agent.core.capacity.prediction import predict
-from agent.core.errors import CommandError, UsageError
-from agent.core.formatting import number
+from agent.errors import CommandError, UsageError
+from agent.render.formatting import number
+from agent.schema.calibration import Calibration
+from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo
 
 _LIMITS = {
     "prefill": "the time that prompts take to compute",

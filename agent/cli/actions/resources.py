@@ -8,17 +8,13 @@ import socket
 import time
 from pathlib import Path
 
-from agent.core.errors import CommandError, UsageError
-from agent.core.network import Address, parse_address
+from agent.errors import CommandError, UsageError
+from agent.net.addresses import address_of, parse_address
 
 logger = logging.getLogger(__name__)
 
 SIDECAR_ADDRESS = "127.0.0.1:9477"
 SERVER_ADDRESS = "127.0.0.1:9470"
-
-
-def address_of(listener: socket.socket) -> Address:
-    return Address(*listener.getsockname()[:2])
 
 
 def listen(named: str | None, default: str, *, or_any_port: bool) -> socket.socket:

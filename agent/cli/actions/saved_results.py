@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 from agent.tail.text import read_text
 
 _Result = TypeVar("_Result")

@@ -11,16 +11,15 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
-from agent import logging_setup
+from agent import logging_setup, secrets
 from agent.cli.actions import banner
-from agent.cli.actions.resources import address_of, claim_database
-from agent.cli.options import secrets
+from agent.cli.actions.resources import claim_database
 from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import tokens as stored
 from agent.control.storage.database import open_database, sqlite_file
-from agent.core.errors import UsageError
-from agent.core.network import Address, is_loopback
+from agent.errors import UsageError
+from agent.net.addresses import Address, address_of, is_loopback
 from agent.sidecar.systemd import ServiceManager
 
 logger = logging.getLogger(__name__)

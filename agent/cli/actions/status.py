@@ -10,14 +10,14 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from agent import secrets
 from agent.cli.actions.resources import SIDECAR_ADDRESS
-from agent.cli.options import secrets
 from agent.cli.views.status import render_workers
 from agent.cli.views.terminal import console
-from agent.core.errors import CommandError
-from agent.core.network import explain, parse_address
-from agent.core.status import LiveStatus
-from agent.discovery.sidecars import sidecar_urls
+from agent.errors import CommandError
+from agent.host.discovery.sidecars import sidecar_urls
+from agent.net.addresses import explain, parse_address
+from agent.schema.status import LiveStatus
 
 _WATCH_INTERVAL = 2.0
 

@@ -10,7 +10,7 @@ def discover(json: options.Json = False) -> None:
     """
     from agent.cli.views import output
     from agent.cli.views.engines import describe_engines
-    from agent.discovery.scan import Discovery
+    from agent.host.discovery.scan import Discovery
 
     engines = Discovery().scan()
     if json:

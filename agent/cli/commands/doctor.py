@@ -3,7 +3,7 @@
 from agent.cli.options import common as options
 from agent.cli.options.groups import with_options
 from agent.cli.options.run import Setup, read_setup
-from agent.core.errors import CommandError, UsageError
+from agent.errors import CommandError, UsageError
 
 
 @with_options(read_setup)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from agent.cli.options import common as options
-from agent.core.errors import CommandError, UsageError
+from agent.errors import CommandError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ def gpu(
 
     from agent.cli.views import output
     from agent.cli.views.gpus import print_gpus, print_probes
-    from agent.hardware import probe as probing
-    from agent.hardware.engine_usage import EngineUsage
-    from agent.hardware.gpus import Gpus
-    from agent.hardware.visibility import named
+    from agent.host.engine_usage import EngineUsage
+    from agent.host.gpus import probe as probing
+    from agent.host.gpus.nvidia import Gpus
+    from agent.host.gpus.visibility import named
 
     driver = Gpus()
     gpus = driver.read()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from agent.cli.options import common as options
-from agent.core.errors import CommandError
+from agent.errors import CommandError
 
 MAX_CONTEXT = 200
 

@@ -49,7 +49,7 @@ def plan(
     Example: enginewatch plan calibration.json --input-tokens 2000 --output-tokens 200 --rate 30
     """
     from agent.cli.actions import plan as action
-    from agent.core.capacity.model import Mix, Slo
+    from agent.schema.capacity import Mix, Slo
 
     mix = Mix(input_tokens, output_tokens, cache_hit_ratio * input_tokens)
     action.run(result, mix, rate, Slo(slo_ttft, slo_tpot, slo_e2e), as_json=json)

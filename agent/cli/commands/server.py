@@ -8,7 +8,7 @@ import typer
 
 from agent.cli.options import common as options
 from agent.cli.options.config import Config
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 
 
 def _webhooks(urls: list[str] | None) -> list[str] | None:

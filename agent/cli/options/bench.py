@@ -9,8 +9,8 @@ import typer
 
 from agent.cli.options import common as options
 from agent.cli.options.groups import with_options
-from agent.core.errors import UsageError
-from agent.core.network import parse_address
+from agent.errors import UsageError
+from agent.net.addresses import parse_address
 
 if TYPE_CHECKING:
     from agent.loadtest.bench.plan import BenchOptions
@@ -95,11 +95,11 @@ def _read_target(
         _request("NAME", "A tokenizer file or model name, used if the engine counts no tokens."),
     ] = None,
 ) -> "Target":
-    from agent.cli.options import secrets
-    from agent.core.calibration import Image
+    from agent import secrets
     from agent.engines.dialect import Description
     from agent.engines.generation import Sampling
     from agent.loadtest.generator.target import Target
+    from agent.schema.calibration import Image
 
     _refuse(
         {

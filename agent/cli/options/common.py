@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 import typer
 
-from agent.core.errors import UsageError
-from parsers.registry import BACKENDS
+from agent.engines.catalog import ENGINES
+from agent.errors import UsageError
 
-BACKEND_NAMES = tuple(BACKENDS)
+BACKEND_NAMES = tuple(ENGINES)
 CALIBRATION_PANEL = "Load test"
 
 

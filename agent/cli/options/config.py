@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from agent.cli.options import secrets
-from agent.core.errors import UsageError
+from agent import secrets
+from agent.errors import UsageError
 from agent.tail.text import read_text
 
 _SECRETS = (secrets.TOKEN, secrets.ADMIN_TOKEN, secrets.READ_TOKEN, secrets.ENGINE_API_KEY)

@@ -10,8 +10,8 @@ from agent.cli.options import common as options
 from agent.cli.options.calibration import read_calibration
 from agent.cli.options.config import Config
 from agent.cli.options.groups import with_options
-from agent.core.errors import UsageError
-from agent.core.report import MAX_LABELS, WORKER_ID
+from agent.errors import UsageError
+from agent.schema.report import MAX_LABELS, WORKER_ID
 
 if TYPE_CHECKING:
     from agent.loadtest.calibrate.plan import Options

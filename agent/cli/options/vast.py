@@ -7,9 +7,9 @@ from typing import TypeVar
 import msgspec
 import typer
 
+from agent import secrets
 from agent.cli.options import common as options
-from agent.cli.options import secrets
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 from agent.sidecar.settings import Settings
 from agent.sidecar.sinks.vast.settings import Bounds, Perf, VastSettings
 from agent.tail.text import read_text

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from agent.discovery.scan import Engine
-from parsers.registry import BACKENDS
+from agent.engines.catalog import ENGINES
+from agent.host.discovery.scan import Engine
 
 
 def describe_engines(engines: Sequence[Engine]) -> str:
@@ -14,7 +14,7 @@ def describe_engines(engines: Sequence[Engine]) -> str:
 def _describe(engine: Engine) -> str:
     journal = engine.journal and f"the journal of {engine.journal}"
     lines = [
-        f"{BACKENDS[engine.backend].title}, process {engine.pid} ({engine.id})",
+        f"{ENGINES[engine.backend].title}, process {engine.pid} ({engine.id})",
         f"  URL:    {engine.url or f'None. {engine.url_problem}'}",
         f"  Log:    {', '.join(engine.logs) or journal or f'None. {engine.log_problem}'}",
     ]

@@ -6,12 +6,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from agent.analysis.health.verdict import NEEDS_ACTION
 from agent.cli.views.terminal import table
 from agent.control.fleet.figures import LatencyFigures
 from agent.control.fleet.times import period_of, timestamp
 from agent.control.fleet.verdicts import Verdicts
-from agent.core.formatting import UNKNOWN, duration, number
-from agent.core.health import NEEDS_ACTION
+from agent.render.formatting import UNKNOWN, duration, number
 from parsers.redact import printable
 
 _COLOURS = {**dict.fromkeys(NEEDS_ACTION, "red"), "ok": "green", "degraded": "yellow"}

@@ -1,8 +1,8 @@
 """GPUs and their probes in the terminal."""
 
 from agent.cli.views.terminal import console, table
-from agent.core.formatting import UNKNOWN, describe_gpu, number, size
-from agent.core.hardware import Gpu, Probe, gpu_fault
+from agent.render.formatting import UNKNOWN, describe_gpu, number, size
+from agent.schema.hardware import Gpu, Probe, gpu_fault
 
 
 def print_gpus(gpus: list[Gpu]) -> None:

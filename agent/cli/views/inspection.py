@@ -9,11 +9,11 @@ from rich.text import Text
 from agent import __version__
 from agent.cli.views.status import print_status
 from agent.cli.views.terminal import console
-from agent.core import formatting
-from agent.core.errors import CommandError
-from agent.core.incidents import Excerpt, Inspection, LoggedIncident
+from agent.engines.catalog import ENGINES
+from agent.errors import CommandError
+from agent.reading.incidents import Excerpt, Inspection, LoggedIncident
+from agent.render import formatting
 from parsers.redact import printable
-from parsers.registry import BACKENDS
 
 
 def print_inspection(inspection: Inspection) -> None:
@@ -50,7 +50,7 @@ def write_report(inspection: Inspection, path: Path) -> None:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(template).render(
         status=inspection,
-        engine=BACKENDS[inspection.backend].title if inspection.backend else "Unknown program",
+        engine=ENGINES[inspection.backend].title if inspection.backend else "Unknown program",
         formatting=formatting,
         asdict=asdict,
         place=_place,

@@ -6,11 +6,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from agent.cli.views.terminal import console, table
-from agent.core.calibration import Calibration, Run
-from agent.core.formatting import describe_sustained, duration, number, percentile
 from agent.loadtest.bench.compare import Comparison
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchResult, Level, title_of
+from agent.render.formatting import describe_sustained, duration, number, percentile
+from agent.schema.calibration import Calibration, Run
 
 logger = logging.getLogger(__name__)
 

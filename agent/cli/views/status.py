@@ -5,8 +5,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from agent.analysis.health.verdict import NEEDS_ACTION
 from agent.cli.views.terminal import console, table
-from agent.core.formatting import (
+from agent.engines.catalog import ENGINES
+from agent.render.formatting import (
     CAPACITY_TITLES,
     LATENCY_TITLES,
     describe_estimate,
@@ -16,10 +18,8 @@ from agent.core.formatting import (
     number,
     waiting_on,
 )
-from agent.core.hardware import engine_gpus
-from agent.core.health import NEEDS_ACTION
-from agent.core.status import Latencies, LiveStatus, Recent, Startup, Status
-from parsers.registry import BACKENDS
+from agent.schema.hardware import engine_gpus
+from agent.schema.status import Latencies, LiveStatus, Recent, Startup, Status
 
 _COLOURS = {"ready": "green", "ok": "green", **dict.fromkeys(NEEDS_ACTION, "red")}
 _BAR_WIDTH = 24
@@ -55,7 +55,7 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
         if live.recent:
             rows[f"Last {duration(round(live.recent.seconds))}"] = _recent(live.recent)
         rows["Estimate"] = describe_estimate(live.estimate) if live.estimate else live.estimate_note
-    title = BACKENDS[status.backend].title if status.backend in BACKENDS else status.backend
+    title = ENGINES[status.backend].title if status.backend in ENGINES else status.backend
     rows["Engine"] = " ".join(filter(None, (title or "not recognised", status.engine_version)))
     is_renamed = status.model and status.served_model not in (None, status.model)
     rows["Model"] = (

@@ -13,7 +13,7 @@ from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
 from agent.control.alerting.notices import Notice, for_slack
-from agent.core.network import explain, is_loopback
+from agent.net.addresses import explain, is_loopback
 
 TIMEOUT = 10.0
 _MAX_RETRY_AFTER = 3600.0

@@ -20,7 +20,7 @@ from agent.control.fleet.models import TARGET_UTILIZATION, Model, Scale, scale
 from agent.control.fleet.records import WorkerView
 from agent.control.fleet.verdicts import Verdicts
 from agent.control.storage import series
-from agent.core.status import Latencies
+from agent.schema.status import Latencies
 
 operations = Operations()
 

@@ -11,10 +11,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from sqlalchemy import Connection
 
+from agent.analysis.health.verdict import STATES
 from agent.control import overview
 from agent.control.auth import require
 from agent.control.context import CONTEXT
-from agent.core.health import STATES
 
 # Each row: the name after enginewatch_fleet_, where its value is in a model, and its help.
 MODEL_GAUGES = (

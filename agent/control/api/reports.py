@@ -16,7 +16,7 @@ from agent.control.context import CONTEXT, Context
 from agent.control.decoding import LazyReport
 from agent.control.storage import ingest
 from agent.control.storage.ingest import Batch
-from agent.core.report import REPORT_VERSION, Command, Receipt, Rejection, Report
+from agent.schema.report import REPORT_VERSION, Command, Receipt, Rejection, Report
 
 operations = Operations()
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.

@@ -11,8 +11,8 @@ from agent.control.fleet.figures import Figures, Series
 from agent.control.fleet.records import Worker
 from agent.control.storage import series as stored
 from agent.control.storage.rollups import MINUTE, Scope
-from agent.core import charts
-from agent.core.formatting import LATENCY_TITLES
+from agent.render import charts
+from agent.render.formatting import LATENCY_TITLES
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 _Read = Callable[[Figures], float | None]

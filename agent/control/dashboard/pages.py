@@ -14,7 +14,7 @@ from agent.control.dashboard.session import signed_in
 from agent.control.dashboard.snapshots import SNAPSHOTS
 from agent.control.fleet.records import WorkerView
 from agent.control.storage import commands, silences, tokens, workers
-from agent.core.status import Latencies
+from agent.schema.status import Latencies
 
 routes = web.RouteTableDef()
 _INCIDENT_PERIODS = {"24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400, "90d": 90 * 86400}

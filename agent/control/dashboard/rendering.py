@@ -9,9 +9,10 @@ from pathlib import Path
 import jinja2
 from aiohttp import web
 
+from agent.analysis.health.verdict import NEEDS_ACTION
 from agent.control.fleet.times import period_of, timestamp
-from agent.core import charts, formatting, hardware
-from agent.core.health import NEEDS_ACTION
+from agent.render import charts, formatting
+from agent.schema import hardware
 
 PLOTLY = resources.files("plotly").joinpath(charts.SCRIPT)
 STATIC = Path(__file__).with_name("static")

@@ -10,7 +10,7 @@ from msgspec.structs import astuple, replace
 
 from agent.control.fleet.digest import CalibrationSummary, EstimateSummary
 from agent.control.fleet.records import WorkerView
-from agent.core.capacity.model import Mix
+from agent.schema.capacity import Mix
 from parsers.events import Load
 
 # Requests whose mean lengths are within this factor cost about the same.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from agent.core.report import Report
+from agent.schema.report import Report
 
 _MAX_OUTAGE = 30 * 86400
 # A sidecar that could not reach the server waits up to this long before it tries again.

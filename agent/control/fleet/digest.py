@@ -6,9 +6,9 @@ It is stored, so a field may be added with a default, and never renamed.
 import msgspec
 
 from agent.control.fleet.figures import LatencyFigures
-from agent.core.calibration import is_lower_bound, is_noisy
-from agent.core.capacity.model import Mix, PerformanceModel
-from agent.core.status import Finding, Health
+from agent.schema.calibration import is_lower_bound, is_noisy
+from agent.schema.capacity import Mix, PerformanceModel
+from agent.schema.status import Finding, Health
 from parsers.events import Load
 
 # A worker keeps these states when its reports end, since they say more than "silent" would.

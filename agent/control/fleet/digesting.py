@@ -5,6 +5,7 @@ import hashlib
 import msgspec
 from msgspec.structs import replace
 
+from agent.analysis.health.verdict import SERVING
 from agent.control.fleet import troubles
 from agent.control.fleet.bounds import MAX_TEXT, sane, sane_count, short
 from agent.control.fleet.clock import is_silent
@@ -18,11 +19,10 @@ from agent.control.fleet.digest import (
     RecentSummary,
 )
 from agent.control.fleet.figures import of_latency
-from agent.core.formatting import percentile
-from agent.core.hardware import Gpu, Host, engine_gpus, fault_xids, own_gpus
-from agent.core.health import SERVING
-from agent.core.report import Report
-from agent.core.status import Finding, Health, LiveStatus, Recent
+from agent.render.formatting import percentile
+from agent.schema.hardware import Gpu, Host, engine_gpus, fault_xids, own_gpus
+from agent.schema.report import Report
+from agent.schema.status import Finding, Health, LiveStatus, Recent
 from parsers.events import Load
 
 _MAX_RESULTS = 6

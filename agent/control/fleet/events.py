@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from agent.control.fleet.digest import FINAL_STATES, Digest
 from agent.control.fleet.records import Event
-from agent.core.formatting import describe_sustained, duration
-from agent.core.status import LiveStatus
+from agent.render.formatting import describe_sustained, duration
+from agent.schema.status import LiveStatus
 
 
 def news(status: LiveStatus, before: Digest, now: Digest, after_gap: bool) -> Iterator[Event]:

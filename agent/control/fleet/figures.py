@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from agent.control.fleet.bounds import sane
-from agent.core.hardware import engine_gpus
-from agent.core.histogram import Latency
-from agent.core.status import Latencies, LiveStatus, Recent
+from agent.schema.hardware import engine_gpus
+from agent.schema.histogram import Latency
+from agent.schema.status import Latencies, LiveStatus, Recent
 
 # These are averaged over time and summed over workers.
 _AMOUNTS = (

@@ -6,9 +6,9 @@ from itertools import repeat, zip_longest
 
 import msgspec
 
-from agent.core.histogram import BUCKETS_PER_DOUBLING, Histogram, Latency
-from agent.core.scraped import CoarseHistogram
-from agent.core.status import Latencies
+from agent.schema.histogram import BUCKETS_PER_DOUBLING, Histogram, Latency
+from agent.schema.scrape import CoarseHistogram
+from agent.schema.status import Latencies
 
 # Beyond it lies no real time.
 _WIDEST_BUCKET = 32 * BUCKETS_PER_DOUBLING

@@ -17,8 +17,8 @@ from agent.control.fleet.capacity import (
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.figures import LatencyFigures, merge_latencies
 from agent.control.fleet.records import WorkerView
-from agent.core.formatting import number
-from agent.core.histogram import Latency
+from agent.render.formatting import number
+from agent.schema.histogram import Latency
 
 TARGET_UTILIZATION = 0.8
 _ON_PURPOSE = ("stopped", "asleep")

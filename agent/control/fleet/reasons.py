@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from agent.control.fleet.records import WorkerView
-from agent.core.formatting import LIMIT_TITLES
+from agent.render.formatting import LIMIT_TITLES
 
 _CLEARLY_LESS = 0.9
 _BUSY_HOST = 0.95

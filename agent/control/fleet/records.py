@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from agent.analysis.health.verdict import NEEDS_ACTION, SERVING
 from agent.control.fleet import troubles
 from agent.control.fleet.clock import Outage, is_silent
 from agent.control.fleet.digest import (
@@ -19,12 +20,11 @@ from agent.control.fleet.digest import (
     Trouble,
 )
 from agent.control.fleet.figures import Figures
-from agent.core.formatting import duration
-from agent.core.health import NEEDS_ACTION, SERVING
-from agent.core.report import Incident
-from agent.core.status import Finding, Health, LiveStatus, Requests
+from agent.engines.catalog import ENGINES
+from agent.render.formatting import duration
+from agent.schema.report import Incident
+from agent.schema.status import Finding, Health, LiveStatus, Requests
 from parsers.events import Load
-from parsers.registry import BACKENDS
 
 _URGENCY = {
     state: rank
@@ -178,7 +178,7 @@ class WorkerView(msgspec.Struct, gc=False):
     @property
     def engine(self) -> str | None:
         backend, version = self.digest.backend, self.digest.engine_version
-        title = BACKENDS[backend].title if backend in BACKENDS else backend
+        title = ENGINES[backend].title if backend in ENGINES else backend
         return " ".join(filter(None, (title, version))) or None
 
     @property

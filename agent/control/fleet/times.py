@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from agent.core.formatting import duration
+from agent.render.formatting import duration
 
 
 def timestamp(seconds: float) -> str:

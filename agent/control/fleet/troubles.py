@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from agent.analysis.health.verdict import NEEDS_ACTION, SERVING
 from agent.control.fleet.bounds import MAX_TEXT, sane, short
 from agent.control.fleet.digest import Digest, Trouble
 from agent.control.fleet.times import timestamp
-from agent.core.formatting import describe_gpu, duration, number, size
-from agent.core.hardware import engine_gpus
-from agent.core.health import NEEDS_ACTION, SERVING
-from agent.core.report import Report
-from agent.core.status import Fault, LiveStatus
+from agent.render.formatting import describe_gpu, duration, number, size
+from agent.schema.hardware import engine_gpus
+from agent.schema.report import Report
+from agent.schema.status import Fault, LiveStatus
 
 _MAX_EVIDENCE = 10
 # Failures that are closer together than this belong to one crash loop.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from agent.analysis.capacity.prediction import saturated_rate
 from agent.control.fleet.digest import CalibrationSummary, EstimateSummary
 from agent.control.fleet.reasons import Usual, differences, likely_reason
 from agent.control.fleet.records import Standing, WorkerView
-from agent.core.capacity.model import Mix
-from agent.core.capacity.prediction import saturated_rate
-from agent.core.formatting import number
+from agent.render.formatting import number
+from agent.schema.capacity import Mix
 
 _MIN_TWINS = 3
 # A shortfall counts if it is above this, and above three times what measurements differ by.

@@ -5,7 +5,7 @@ import msgspec
 from agent.control.fleet.digest import RecentSummary
 from agent.control.fleet.groups import Group
 from agent.control.fleet.models import Model
-from agent.core.status import Finding
+from agent.schema.status import Finding
 from parsers.events import Load
 
 

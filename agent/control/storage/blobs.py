@@ -13,12 +13,12 @@ from agent.control.fleet.digest import Digest
 from agent.control.fleet.latency import densely
 from agent.control.storage.database import as_json
 from agent.control.storage.schema import curves, histograms
-from agent.core.calibration import Run
-from agent.core.capacity.model import PerformanceModel
-from agent.core.histogram import Histogram
-from agent.core.report import Report
-from agent.core.scraped import CoarseHistogram
-from agent.core.status import LiveStatus
+from agent.schema.calibration import Run
+from agent.schema.capacity import PerformanceModel
+from agent.schema.histogram import Histogram
+from agent.schema.report import Report
+from agent.schema.scrape import CoarseHistogram
+from agent.schema.status import LiveStatus
 
 # Histograms run from a sidecar's first start, so a few more requests move no percentile.
 _WORTH_STORING = 1.01

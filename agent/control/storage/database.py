@@ -15,7 +15,7 @@ from sqlalchemy import URL, Connection, Engine, Insert, Table, create_engine, ev
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from agent.core.errors import CommandError, UsageError, missing_extra
+from agent.errors import CommandError, UsageError, missing_extra
 
 _POSTGRESQL = ("postgresql", "postgres", "postgresql+psycopg")
 # PostgreSQL has room for some thousands of locks in all, so names share them.

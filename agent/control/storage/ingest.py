@@ -26,7 +26,7 @@ from agent.control.storage.schema import (
     incidents,
     workers,
 )
-from agent.core.report import Command, Report
+from agent.schema.report import Command, Report
 from parsers.events import Load
 
 _LATE_INCIDENT = 60.0

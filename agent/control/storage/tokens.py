@@ -9,7 +9,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 from agent.control.storage import commands
 from agent.control.storage.database import upsert
 from agent.control.storage.schema import own_tokens, worker_tokens
-from agent.core.report import WorkerId
+from agent.schema.report import WorkerId
 
 # A token's last use is stored to within this many seconds.
 _USE_PRECISION = 60

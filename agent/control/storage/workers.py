@@ -12,9 +12,9 @@ from agent.control.fleet.records import Recalibration, Worker, WorkerView, view_
 from agent.control.fleet.twins import compare
 from agent.control.storage import outages
 from agent.control.storage.schema import curves, epochs, histograms, workers
-from agent.core.calibration import Run
-from agent.core.report import REPORT_VERSION, Report
-from agent.core.status import LiveStatus
+from agent.schema.calibration import Run
+from agent.schema.report import REPORT_VERSION, Report
+from agent.schema.status import LiveStatus
 
 _CURRENT = workers.join(
     epochs, and_(workers.c.id == epochs.c.worker, workers.c.epoch == epochs.c.epoch)

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from agent.core.calibration import Calibration, Setup
-from agent.core.errors import UsageError
-from agent.core.formatting import UNKNOWN, duration, number
+from agent.errors import UsageError
 from agent.loadtest.generator.results import BenchResult, BenchRun, Distribution, title_of
+from agent.render.formatting import UNKNOWN, duration, number
+from agent.schema.calibration import Calibration, Setup
 
 Result = BenchResult | Calibration
 Verdict = Literal["regression", "improvement", "unchanged", "inconclusive"]

@@ -8,10 +8,10 @@ from importlib import resources
 import jinja2
 import msgspec
 
-from agent.core import charts, formatting
-from agent.core.calibration import Run
 from agent.loadtest.bench.compare import Comparison, Result
 from agent.loadtest.generator.results import BenchResult, BenchRun, title_of
+from agent.render import charts, formatting
+from agent.schema.calibration import Run
 
 _LATENCIES = ("ttft", "tpot", "itl", "e2e")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from agent.core.errors import UsageError
 from agent.engines.dialect import Description
+from agent.errors import UsageError
 from agent.loadtest.calibrate.plan import Options, size_workload
 from agent.loadtest.generator import schedule
 from agent.loadtest.generator.results import Level

@@ -10,10 +10,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from agent.core.calibration import Setup
-from agent.core.errors import CommandError
 from agent.engines.client import EngineClient, EngineError, KeyNeededError
 from agent.engines.registry import DIALECTS
+from agent.errors import CommandError
 from agent.loadtest.bench.plan import BenchOptions, RequestPlan
 from agent.loadtest.generator.load import ClientLoad, LoadGenerator, as_embedding_server
 from agent.loadtest.generator.processes import MultiProcessGenerator
@@ -22,6 +21,7 @@ from agent.loadtest.generator.results import BenchResult, BenchRun, Level
 from agent.loadtest.generator.statistics import CPU_BOUND, summarise
 from agent.loadtest.generator.target import Target
 from agent.loadtest.workloads.prompts import Prompts, PromptSizer, synthetic_prompt
+from agent.schema.calibration import Setup
 from parsers.redact import redact
 
 logger = logging.getLogger(__name__)

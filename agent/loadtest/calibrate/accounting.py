@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent.core.capacity.model import (
+from agent.loadtest.generator.reply import Reply
+from agent.schema.capacity import (
     Mix,
     Terms,
     added,
@@ -17,7 +18,6 @@ from agent.core.capacity.model import (
     prefill_steps,
     prefill_terms,
 )
-from agent.loadtest.generator.reply import Reply
 
 _MIN_GAPS = 4
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
-from agent.core.hardware import Gpu, engine_gpus
 from agent.loadtest.calibrate.plan import Plan
+from agent.schema.hardware import Gpu, engine_gpus
 from parsers.events import Setting
 from parsers.redact import redact
 

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from agent.core.calibration import Calibration, Image, Workload
-from agent.core.errors import UsageError
 from agent.engines.api_key import ApiKey
 from agent.engines.dialect import Description
 from agent.engines.registry import DIALECTS
+from agent.errors import UsageError
 from agent.loadtest.workloads.samples import MAX_TOKENS
+from agent.schema.calibration import Calibration, Image, Workload
 
 _DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
 _IMAGE_WORKLOAD = Workload(input_tokens=16, output_tokens=0, image=Image())

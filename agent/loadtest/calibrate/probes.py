@@ -8,17 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agent.core.capacity.model import (
-    Mix,
-    PerformanceModel,
-    added,
-    decode_terms,
-    overhead_terms,
-    prefill_steps,
-    prefill_terms,
-)
-from agent.core.capacity.prediction import saturated_rate
-from agent.core.capacity.regression import Measurement, fit
+from agent.analysis.capacity.prediction import saturated_rate
+from agent.analysis.capacity.regression import Measurement, fit
 from agent.engines.dialect import Description
 from agent.loadtest.calibrate.accounting import (
     Account,
@@ -28,6 +19,15 @@ from agent.loadtest.calibrate.accounting import (
     slots_shown_by,
 )
 from agent.loadtest.generator.reply import Reply
+from agent.schema.capacity import (
+    Mix,
+    PerformanceModel,
+    added,
+    decode_terms,
+    overhead_terms,
+    prefill_steps,
+    prefill_terms,
+)
 
 _SHORT_PROMPT, _LONG_PROMPT = 32, 4096
 _SHORT_REPLY, _LONG_REPLY = 32, 128

@@ -10,8 +10,6 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from agent.core.calibration import Calibration, Run, Sustained, Workload
-from agent.core.capacity.model import Mix, PerformanceModel
 from agent.engines.client import EngineError
 from agent.loadtest.calibrate.guard import Guard
 from agent.loadtest.calibrate.plan import Plan, Sent, Succeeded, size_workload, why_untestable
@@ -27,6 +25,8 @@ from agent.loadtest.generator.statistics import LatencyLimits, missed_limit, sum
 from agent.loadtest.generator.target import Target
 from agent.loadtest.workloads.prompts import Prompts, PromptSizer
 from agent.loadtest.workloads.samples import Sample
+from agent.schema.calibration import Calibration, Run, Sustained, Workload
+from agent.schema.capacity import Mix, PerformanceModel
 from parsers.redact import redact
 
 _MAX_CONCURRENCY = 256

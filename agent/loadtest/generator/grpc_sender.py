@@ -8,13 +8,13 @@ from urllib.parse import urlsplit
 import aiohttp
 import grpc
 
-from agent.core.network import Address
 from agent.engines import rtp_llm_grpc
 from agent.engines.dialect import tokens_in
 from agent.engines.generation import Ask
 from agent.loadtest.generator.http_sender import open_session
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.target import Target
+from agent.net.addresses import Address
 
 _KINDS = {
     grpc.StatusCode.CANCELLED: "cancelled",

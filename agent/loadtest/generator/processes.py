@@ -11,7 +11,7 @@ from multiprocessing.sharedctypes import Synchronized
 
 from msgspec.structs import replace
 
-from agent.core.errors import CommandError
+from agent.errors import CommandError
 from agent.loadtest.generator.load import LEAD, ClientLoad, LoadGenerator
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.schedule import Phase

@@ -4,8 +4,8 @@ import math
 
 import msgspec
 
-from agent.core.calibration import Run, Setup
-from agent.core.histogram import Latency
+from agent.schema.calibration import Run, Setup
+from agent.schema.histogram import Latency
 
 
 class Distribution(Latency, kw_only=True):

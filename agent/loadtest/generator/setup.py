@@ -10,11 +10,11 @@ import msgspec
 import psutil
 import requests
 
-from agent.core.calibration import Setup
 from agent.engines.api_key import ApiKey, auth_headers
 from agent.engines.command_line import performance_flags
 from agent.engines.dialect import Description
-from agent.hardware.host import server_on
+from agent.host.machine import server_on
+from agent.schema.calibration import Setup
 
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1|0\.0\.0\.0")
 _ROLES = {

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dateutil import parser as dates
 
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 from agent.loadtest.workloads.samples import MAX_TOKENS
 
 _Spelling = Callable[[str], float]

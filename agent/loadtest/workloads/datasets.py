@@ -9,8 +9,8 @@ from typing import Any
 
 import orjson
 
-from agent.core.errors import UsageError
 from agent.engines.generation import user_says
+from agent.errors import UsageError
 from agent.loadtest.workloads import cells
 from agent.loadtest.workloads.chat import Messages, estimate_tokens
 from agent.loadtest.workloads.prompts import CHARACTERS_PER_TOKEN
@@ -43,7 +43,7 @@ def _checked(row: Row) -> list[Sample]:
         # The error's own text may quote a prompt.
         raise UsageError(
             f"{row.where}: This is not a prompt. A record needs 'prompt', 'messages' or "
-            "'conversations'. See docs/bench.md."
+            "'conversations'. See docs/reference/workloads.md."
         ) from error
 
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import orjson
 
-from agent.core.errors import UsageError
 from agent.engines.fields import Json
+from agent.errors import UsageError
 from agent.loadtest.workloads.cells import Cell
 from agent.tail.text import decode
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.core.errors import UsageError, missing_extra
+from agent.errors import UsageError, missing_extra
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.core.errors import UsageError
+from agent.errors import UsageError
 from agent.loadtest.workloads import cells
 from agent.loadtest.workloads.samples import MAX_REQUESTS, Sample
 from agent.loadtest.workloads.table import TITLE_ROWS, Row, csv_rows, json_rows, key_of, opened

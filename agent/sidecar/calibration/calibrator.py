@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from agent.core.calibration import Calibration
-from agent.core.errors import UsageError
-from agent.core.hardware import Gpu, engine_gpus, own_gpus
-from agent.core.inputs import CalibrationServed
-from agent.core.report import Command
+from agent.errors import UsageError
 from agent.loadtest.calibrate.fingerprint import earlier_fingerprints, fingerprint
 from agent.loadtest.calibrate.plan import Plan, shortfall, size_workload
+from agent.reading.inputs import CalibrationServed
+from agent.schema.calibration import Calibration
+from agent.schema.hardware import Gpu, engine_gpus, own_gpus
+from agent.schema.report import Command
 from agent.sidecar.calibration.child import CalibrationChild
-from agent.sidecar.probing.schedule import ProbeResult
+from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.settings import CalibrateWhen, Settings
-from agent.sidecar.state_store import StateStore
+from agent.sidecar.state.store import StateStore
 
 QUIET_PERIOD = 60.0
 _MAX_BACK_OFF = 3600.0

@@ -6,8 +6,8 @@ import sys
 
 import msgspec
 
-from agent.core.calibration import Calibration
 from agent.loadtest.calibrate.plan import Done, Plan, Progress, Sent
+from agent.schema.calibration import Calibration
 
 _decode = msgspec.json.Decoder(Progress).decode
 
@@ -18,7 +18,7 @@ class CalibrationChild:
         self.result: Calibration | None = None
         self._unfinished = b""
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "agent.calibration"],
+            [sys.executable, "-P", "-m", "agent.sidecar.calibration.main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from agent.core.report import Command
-from agent.core.status import LiveStatus
+from agent.schema.report import Command
+from agent.schema.status import LiveStatus
 from agent.sidecar.sinks.outbox import Outbox
 from agent.sidecar.sinks.reporter import Reporter
 from agent.sidecar.sinks.sink import Sink
-from agent.sidecar.state_store import StateStore
+from agent.sidecar.state.store import StateStore
 
 
 class ControlServerSink(Sink):

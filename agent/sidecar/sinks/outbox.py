@@ -2,8 +2,8 @@
 
 import msgspec
 
-from agent.core.fault_counter import importance
-from agent.core.report import Report
+from agent.reading.fault_counter import importance
+from agent.schema.report import Report
 
 MAX_REPORTS = 256
 MAX_BYTES = 2 * 1024 * 1024

@@ -9,7 +9,7 @@ from agent.sidecar.sinks.reporter import Reporter
 from agent.sidecar.sinks.sink import Sink
 from agent.sidecar.sinks.vast.sender import VastSender
 from agent.sidecar.sinks.vast.sink import VastSink
-from agent.sidecar.state_store import StateStore
+from agent.sidecar.state.store import StateStore
 
 OpenSinks = Callable[[Settings, Secrets, StateStore, Calibrator, Callable[[], None]], list[Sink]]
 

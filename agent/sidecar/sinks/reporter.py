@@ -12,8 +12,8 @@ import requests
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
-from agent.core.network import explain, is_loopback
-from agent.core.report import Command, Receipt
+from agent.net.addresses import explain, is_loopback
+from agent.schema.report import Command, Receipt
 from parsers.redact import redact
 
 _BATCH = 32

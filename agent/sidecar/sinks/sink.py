@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from agent.core.reader import Listener
-from agent.core.report import Command
-from agent.core.status import LiveStatus
+from agent.reading.reader import Listener
+from agent.schema.report import Command
+from agent.schema.status import LiveStatus
 
 
 class Sink:

@@ -9,7 +9,7 @@ from parsers.base import Parser
 from parsers.common.web_ui import WebUi
 from parsers.events import Certainty, Described, Finished
 from parsers.formats.access import Access
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 from parsers.redact import redact
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 from parsers.engines.generic.parser import GenericParser
 from parsers.events import Described, Rejected
 from parsers.formats.access import Access, read_any_access
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 
 # INFO:     Started server process [71]

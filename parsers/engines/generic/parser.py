@@ -2,7 +2,7 @@
 
 from parsers.base import Parser
 from parsers.formats.access import read_access
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 
 # [2026-03-04 10:00:00.100] text   or   2026-03-04 10:00:00,100 - app - ERROR - text

@@ -5,15 +5,16 @@ from typing import ClassVar
 
 import msgspec
 
-from parsers.base import BrokenRecordError, Parser
+from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.common.slots import Slots
-from parsers.effects import Level
 from parsers.engines.llamacpp.json_log import JSON_OPENING, plain_lines
 from parsers.engines.llamacpp.routine import skim_slots
-from parsers.events import Capacity, Certainty, Described, Embedded, Finished, Rejected, Stage
+from parsers.events import Certainty, Described, Embedded, EngineLimits, Finished, Rejected, Stage
 from parsers.formats.blocks import Block
-from parsers.lifecycle import Lifecycle
+from parsers.formats.errors import BrokenRecordError
+from parsers.lifecycle.effects import Level
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 from parsers.redact import redact
 
@@ -315,5 +316,5 @@ class LlamaCppParser(Parser):
         else:
             kv_tokens = slots * context if slots and context else None
         life.emit(Described(port=port, settings=self.flags.only(_SETTINGS), counts=_COUNTS))
-        life.emit(Capacity(kv_tokens, context, self.flags.count("batch"), slots))
+        life.emit(EngineLimits(kv_tokens, context, self.flags.count("batch"), slots))
         life.ready(time, implied=implied)

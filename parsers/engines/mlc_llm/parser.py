@@ -7,10 +7,10 @@ import msgspec
 
 from parsers.base import Parser
 from parsers.common.tally import RecentIds, Tally
-from parsers.events import Capacity, Described, Rejected, Stage
+from parsers.events import Described, EngineLimits, Rejected, Stage
 from parsers.formats.access import read_access
 from parsers.formats.clock import Clock
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 from parsers.redact import redact
 
@@ -153,7 +153,7 @@ class MlcLlmParser(Parser):
             return
         if capacity := _CAPACITY.match(message):
             life.emit(Described(settings={"mode": capacity[1]}))
-            life.emit(Capacity(int(capacity[3]), None, int(capacity[4]), int(capacity[2])))
+            life.emit(EngineLimits(int(capacity[3]), None, int(capacity[4]), int(capacity[2])))
         # The library's path names the model only when nothing better has.
         if (model := _MODEL.match(message)) and self.stage != "download":
             life.emit(Described(model=redact(model[1])))

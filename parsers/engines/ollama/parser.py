@@ -10,10 +10,10 @@ from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.common.slots import Slots
 from parsers.events import (
-    Capacity,
     Certainty,
     Described,
     Embedded,
+    EngineLimits,
     Finished,
     Rejected,
     Stage,
@@ -22,7 +22,7 @@ from parsers.events import (
 from parsers.formats.access import GENERATION_ROUTE, Access, go_seconds, read_gin
 from parsers.formats.blocks import Block, routine
 from parsers.formats.clock import seconds_of
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 from parsers.redact import redact
 
@@ -280,7 +280,7 @@ class OllamaParser(Parser):
         cache, slots = self.limits.count("KvSize"), self.limits.count("Parallel")
         context = cache // slots if cache and slots else None
         life.emit(Described(model=self.name, served_model=self.served_name, counts=_COUNTS))
-        life.emit(Capacity(cache, context, self.limits.count("BatchSize"), slots))
+        life.emit(EngineLimits(cache, context, self.limits.count("BatchSize"), slots))
         life.ready(self.now)
         self.loading_model, self.load_failed_by = False, None
 

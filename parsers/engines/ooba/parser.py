@@ -7,10 +7,10 @@ import msgspec
 
 from parsers.base import Parser
 from parsers.common.web_ui import WebUi
-from parsers.effects import Level
-from parsers.events import Capacity, Certainty, Described, Finished, Rejected
+from parsers.events import Certainty, Described, EngineLimits, Finished, Rejected
 from parsers.formats.clock import Clock
-from parsers.lifecycle import Lifecycle
+from parsers.lifecycle.effects import Level
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 from parsers.redact import redact
 
@@ -116,7 +116,7 @@ class OobaParser(Parser):
             ui.end_load(now, life)
             life.emit(Described(model=self.model, served_model=self.model, counts=_COUNTS))
         elif context := _CONTEXT.match(message):
-            life.emit(Capacity(context_tokens=int(context[1])))
+            life.emit(EngineLimits(context_tokens=int(context[1])))
         elif api := _API.match(message):
             # In 2023 this line had no stamp of its own.
             ui.port_open("api", now, life)

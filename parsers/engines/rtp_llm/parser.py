@@ -8,13 +8,23 @@ from typing import ClassVar
 
 import msgspec
 
-from parsers.base import BrokenRecordError, Parser
+from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.engines.rtp_llm.records import Record, read_record
 from parsers.engines.rtp_llm.requests import RequestCounter, kind_of, read_access
-from parsers.events import Capacity, Certainty, Described, Dropped, Event, Finished, Rejected, Stage
+from parsers.events import (
+    Certainty,
+    Described,
+    Dropped,
+    EngineLimits,
+    Event,
+    Finished,
+    Rejected,
+    Stage,
+)
 from parsers.formats.access import read_access as read_uvicorn_access
-from parsers.lifecycle import Lifecycle
+from parsers.formats.errors import BrokenRecordError
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 
 # Each is printed once a start. Which comes first depends on the version.
@@ -213,7 +223,7 @@ class RtpLlmParser(Parser):
         yield Described(port=flags.count("port") or (grpc_port and grpc_port - 1))
         yield self._capacity()
 
-    def _capacity(self) -> Capacity:
+    def _capacity(self) -> EngineLimits:
         count = self.flags.count
         limit, enforced = count("limit"), count("global_limit")
         replicas = (enforced // limit if enforced and limit else count("replicas")) or 1
@@ -221,7 +231,7 @@ class RtpLlmParser(Parser):
         if tokens and blocks:
             # Tensor-parallel ranks each print their own size, then all take the smallest.
             tokens = tokens // blocks * (count("synced_blocks") or blocks)
-        return Capacity(
+        return EngineLimits(
             kv_tokens=tokens and tokens * replicas,
             context_tokens=count("context"),
             prefill_tokens=count("prefill"),

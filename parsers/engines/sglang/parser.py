@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import msgspec
 
-from parsers.base import BrokenRecordError, Parser
+from parsers.base import Parser
 from parsers.common.parallel import total_load
 from parsers.common.tally import RecentIds
 from parsers.engines.sglang.records import Record, read_record
@@ -16,7 +16,8 @@ from parsers.engines.sglang.streams import RefusedStreams
 from parsers.events import Accepted, Described, Finished, Load, Preempted, Stage, Working
 from parsers.formats.access import ROUTINE_PROBE, ROUTINE_SUCCESS, Access, read_access
 from parsers.formats.blocks import Block, routine
-from parsers.lifecycle import Lifecycle
+from parsers.formats.errors import BrokenRecordError
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import any_of, regex
 
 # server_args=ServerArgs(model_path='...', ...)   or, from 1.0,   server_args={'model_path': ...}

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from parsers.base import BrokenRecordError
 from parsers.common.figures import plausible, time_per_output_token, whole
 from parsers.common.tally import Tally
 from parsers.engines.sglang.transfers import FailedTransfers
@@ -21,6 +20,7 @@ from parsers.events import (
 )
 from parsers.formats.access import Access, kind_of_status
 from parsers.formats.debug_text import find_fields, read_fields
+from parsers.formats.errors import BrokenRecordError
 from parsers.formats.json_text import JsonReader
 from parsers.patterns import regex
 

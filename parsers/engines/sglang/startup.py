@@ -7,7 +7,7 @@ import msgspec
 from parsers.common.flags import Flags
 from parsers.common.parallel import Ranks
 from parsers.engines.sglang.records import Record
-from parsers.events import Capacity, Described, Event, Stage
+from parsers.events import Described, EngineLimits, Event, Stage
 from parsers.formats.debug_text import read_fields
 from parsers.patterns import regex
 
@@ -153,7 +153,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
         first = local * (self.flags.count("node_rank") or 0)
         return range(first, first + local)
 
-    def _capacity(self) -> Capacity:
+    def _capacity(self) -> EngineLimits:
         replicas = self.limits_by_replica.values()
 
         def known(*names: str) -> list[int]:
@@ -165,7 +165,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
             silent = max(0, self._attention_groups - len(counts))
             return sum(counts) + silent * min(counts) if counts else None
 
-        return Capacity(
+        return EngineLimits(
             kv_tokens=total("max_total_num_tokens"),
             context_tokens=min(known("context_len", "max_total_num_tokens"), default=None),
             prefill_tokens=min(known("chunked_prefill_size", "max_prefill_tokens"), default=None),

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import msgspec
 
-from parsers.base import BrokenRecordError, Parser
+from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.engines.tgi.batches import FailedBatches
 from parsers.engines.tgi.records import (
@@ -16,10 +16,11 @@ from parsers.engines.tgi.records import (
     seconds,
     split_rank,
 )
-from parsers.events import AlsoFailed, Capacity, Described, Finished, Rejected, Stage, Successes
+from parsers.events import AlsoFailed, Described, EngineLimits, Finished, Rejected, Stage, Successes
 from parsers.formats.blocks import Block
 from parsers.formats.debug_text import read_fields
-from parsers.lifecycle import Lifecycle
+from parsers.formats.errors import BrokenRecordError
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 
 _SETTINGS = frozenset(
@@ -286,7 +287,7 @@ class TgiParser(Parser):
 
     def _describe_limits(self, life: Lifecycle) -> None:
         """Not before it is ready: the router settles the limits after warm-up."""
-        limits = Capacity(
+        limits = EngineLimits(
             kv_tokens=self.flags.count("max_batch_total_tokens"),
             context_tokens=self.flags.count("max_total_tokens"),
             prefill_tokens=self.flags.count("max_batch_prefill_tokens"),

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from parsers.base import BrokenRecordError
 from parsers.formats.clock import seconds_of
 from parsers.formats.debug_text import read_span
+from parsers.formats.errors import BrokenRecordError
 from parsers.formats.json_text import JsonReader
 from parsers.patterns import regex
 

@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import msgspec
 
-from parsers.base import BrokenRecordError, Parser
+from parsers.base import Parser
 from parsers.common.parallel import total_load
-from parsers.effects import Level
 from parsers.engines.vllm.records import Record, read_record
 from parsers.engines.vllm.startup import Startup
 from parsers.events import (
@@ -25,7 +24,9 @@ from parsers.events import (
 from parsers.formats.access import ROUTINE_PROBE, ROUTINE_SUCCESS, Access, read_access
 from parsers.formats.blocks import Block, routine
 from parsers.formats.clock import Clock
-from parsers.lifecycle import Lifecycle
+from parsers.formats.errors import BrokenRecordError
+from parsers.lifecycle.effects import Level
+from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
 
 _VERSION = r"\d[\w.+-]{0,60}"

@@ -8,7 +8,7 @@ import msgspec
 
 from parsers.common.flags import Flags
 from parsers.engines.vllm.records import Record
-from parsers.events import Capacity, Described, Event, Stage
+from parsers.events import Described, EngineLimits, Event, Stage
 from parsers.formats.debug_text import find_fields, read_fields, read_scalar
 from parsers.patterns import regex
 
@@ -241,7 +241,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
             * (flags.count("pipeline_parallel_size") or 1),
         )
         slots = flags.count("max_num_seqs")
-        yield Capacity(
+        yield EngineLimits(
             kv_tokens=self._kv_tokens(),
             context_tokens=flags.count("max_seq_len") or flags.count("max_model_len"),
             prefill_tokens=flags.count("max_num_batched_tokens"),

@@ -3,9 +3,9 @@
 import re
 from typing import Literal, NamedTuple
 
-from agent.core.calibration import Calibration
+from agent.schema.calibration import Calibration
 from agent.sidecar.sinks.vast.settings import Bounds, Perf
-from parsers.events import Capacity, Finished
+from parsers.events import EngineLimits, Finished
 
 DONE_PATH = "/report_done"
 _STATUS = "/worker_status/"
@@ -22,7 +22,7 @@ class Message(NamedTuple):
 LOADING = Message("auth", "/report_loading", {})
 
 
-def capacity(limits: Capacity) -> list[Message]:
+def capacity(limits: EngineLimits) -> list[Message]:
     fields: dict[str, object] = {
         "max_batch_prefill_tokens": limits.prefill_tokens,
         "max_batch_tokens": limits.kv_tokens,

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from agent.core.network import explain, is_loopback
+from agent.net.addresses import explain, is_loopback
 from agent.sidecar.sinks.reporter import retry_delay
 from agent.sidecar.sinks.vast.messages import DONE_PATH, LOADING, Message
 from agent.sidecar.sinks.vast.settings import VastSettings

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from agent.core.engine_state import EngineState
+from agent.reading.engine_state import EngineState
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.sinks.sink import Sink
 from agent.sidecar.sinks.vast import messages

@@ -1,0 +1,1 @@
+"""Judgements on an engine's state and traffic, with no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""The findings: why a worker is slower or failing."""

@@ -1,0 +1,1 @@
+"""Whether an engine is serving, and if not, why."""

@@ -1,1 +1,0 @@
-"""Pure logic and the types that both ends share. No I/O and no clock."""

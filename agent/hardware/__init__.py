@@ -1,1 +1,0 @@
-"""The host, its GPUs and its processes."""

@@ -1,0 +1,1 @@
+"""The machine's GPUs, with one driver for each vendor."""

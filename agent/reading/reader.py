@@ -1,0 +1,383 @@
+"""Lines in, status out: the one path that `inspect`, the sidecar and the golden tests share."""
+
+import contextlib
+import functools
+import logging
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+import msgspec
+
+from agent.engines.catalog import ENGINES, GENERIC, OPENAI
+from agent.reading import inputs, markers
+from agent.reading.candidates import RulesFor
+from agent.reading.detector import UNSETTLED, Detector
+from agent.reading.engine_state import UNKNOWN_LINES_FOR_BLIND, EngineState
+from agent.reading.history_dates import HistoryDates
+from agent.reading.incidents import IncidentHistory
+from agent.reading.lookahead import Lookahead
+from agent.schema.scrape import Scrape
+from parsers.events import (
+    Certainty,
+    Described,
+    Embedded,
+    Error,
+    Event,
+    Finished,
+    Stopped,
+    Successes,
+    Withdrawn,
+)
+from parsers.formats.blocks import Block
+from parsers.formats.envelopes import LONG_LINE, Envelopes, OversizedRecordError, after_fragment
+from parsers.formats.errors import BrokenRecordError
+from parsers.patterns import regex
+from parsers.redact import redact
+from parsers.rules import Rules
+
+logger = logging.getLogger(__name__)
+
+# model-00001-of-00004.safetensors:  45%|████▌     | 2.24G/4.98G [00:51<01:02, 43.9MB/s]
+_BAR = regex(r"(?<!\d)(100|\d\d?)%(?:\|| Completed)")
+# These tell nothing of the log's format: indented text, progress bars, and our own probes.
+_SAYS_NOTHING = regex(r"\s|$|[│╭╰]|.{0,200}(?:%\||[ \"]GET +\"?/)")
+
+
+class Batch(msgspec.Struct):
+    """What a source has read."""
+
+    lines: list[str] = []
+    # A progress bar is redrawn for as long as it runs, and only then ends its line.
+    redraw: str | None = None
+    unreadable: int = 0
+    oversized: int = 0
+    gaps: int = 0
+    # The source stopped at its limit, not at the end of the log.
+    more: bool = False
+
+
+class Listener(Protocol):
+    """For what needs single lines, which the state does not keep."""
+
+    def finished(self, event: Finished, text: str) -> None: ...
+
+    def other_line(self, text: str) -> None:
+        """One that gave no event."""
+
+
+class Reader:
+    def __init__(
+        self,
+        rules_for: RulesFor,
+        backend: str | None = None,
+        state: EngineState | None = None,
+        *,
+        supervised: bool = False,
+        history: IncidentHistory | None = None,
+    ) -> None:
+        """With a `history` the lines are numbered, which means something only in a finished log."""
+        self.state = state or EngineState()
+        self.listener: Listener | None = None
+        # If this is a list, each success is added to it, for the owner to take.
+        self.successes: list[Finished | Successes | Embedded] | None = None
+        # Set while the lines are from before the sidecar's start.
+        self.dates: HistoryDates | None = None
+        self._line = ""
+        self._scraped: tuple[int, str, Scrape | None] | None = None
+        self._history = history
+        self.line_number = 0
+        # Rises when lines have given events, which those of probes do not.
+        self.telling_lines = 0
+        self._named = backend is not None
+        self._supervised = supervised
+        self._envelopes = Envelopes()
+        # The batch's latest lines that gave no event.
+        self._quiet: list[str] = []
+        self._lookahead = Lookahead(rules_for)
+        # Counted here line by line, and added to the state at the end of a batch.
+        self._counts = inputs.LinesRead()
+        # Where our own code has raised, so that each bug is logged once.
+        self._bugs: set[tuple[str, int | None]] = set()
+        if backend is not None:
+            self.state.apply(inputs.Detected(backend))
+        self._detector = Detector(rules_for, self.state, history, self._apply)
+
+    @property
+    def presumes_death(self) -> bool:
+        """The engine failed on a probe's word alone, which a later probe may take back."""
+        chosen = self._detector.chosen
+        fault = chosen.life.state.fault if chosen else None
+        return self.state.phase == "failed" and fault is not None and fault.unlogged
+
+    @property
+    def remedies(self) -> Mapping[str, str]:
+        """What to try, in this engine's own flags."""
+        life = self._detector.likeliest.life
+        return _remedies(life.rules, life.state.version)
+
+    @property
+    def mid_line(self) -> bool:
+        """Whether pieces of a line that a runtime split are held in memory."""
+        return self._envelopes.mid_line
+
+    @property
+    def _number(self) -> int | None:
+        return None if self._history is None else self.line_number
+
+    def feed(self, batch: Batch) -> None:
+        state, lines, detector = self.state, batch.lines, self._detector
+        counts = self._counts = inputs.LinesRead(0, batch.unreadable, batch.oversized, batch.gaps)
+        before = self.line_number + batch.oversized
+        if batch.more and detector.chosen is None and self._lookahead.hold(lines, before):
+            if skipped := self._lookahead.skip():
+                counts.read += skipped
+                detector.has_skipped, self._envelopes = True, Envelopes()
+        else:
+            for held in (*self._lookahead.release(), (lines, before)):
+                self._read(*held)
+        self.line_number = before + len(lines)
+        self._line = ""  # it may be megabytes long
+        if not batch.more:
+            detector.settle()
+        counts.unknown_in_a_row = self._count_unknown()
+        state.apply(counts)
+        if batch.redraw and state.phase == "loading":
+            self._progress_bar(batch.redraw)
+
+    def observe(self, probe: inputs.Probed) -> None:
+        """Takes a probe that is older than the last line read, so the engine's words come first."""
+        if probe.attached:
+            self._attach(probe.attached, probe.scrape)
+        elif probe.is_unknown_server and self.state.backend is None:
+            self._detector.choose(OPENAI)
+        state, chosen = self.state, self._detector.chosen
+        if chosen is not None:
+            if probe.process_ended and state.phase == "ready":
+                self._process_ended(None, requested=False, logged=False)
+            elif probe.dead_worker and state.phase == "ready":
+                words = f"The engine's process {probe.dead_worker} has died"
+                chosen.life.fail(words, None, own=words, certainty=Certainty.DEATH)
+            elif probe.answers:
+                if state.phase != "ready":  # a quiet log level hides the ready line
+                    chosen.life.ready(None, implied=True)
+                run, name = state.run, probe.model and redact(probe.model)
+                version = run.engine_version or probe.version
+                chosen.life.state.version = version or chosen.life.state.version
+                chosen.life.emit(Described(version, run.model or name, run.served_model or name))
+            self._apply(chosen.life.events)
+        if probe.flags is not None:
+            state.apply(inputs.FlagsRead(probe.flags))
+        # The same scrape comes at every turn until there is a new one.
+        taken, self._scraped = self._scraped, (state.starts, state.phase, probe.scrape)
+        if state.phase == "ready" and taken != self._scraped:
+            counts_requests = probe.attached is not None or not state.run.logs_requests
+            state.apply(inputs.Scraped(probe.scrape, counts_requests))
+
+    def _attach(self, engine: inputs.Attached, scrape: Scrape | None) -> None:
+        state, run = self.state, self.state.run
+        backend = engine.backend
+        began = (engine.process_began, run.process_began)
+        # A process's start time moves a little when the clock is adjusted.
+        is_new_process = None not in began and abs((began[0] or 0) - (began[1] or 0)) > 1
+        was_reset = bool(scrape and run.baseline and not scrape.follows(run.baseline))
+        if not state.starts or backend != state.backend or is_new_process or was_reset:
+            chosen = self._detector.choose(backend)
+            chosen.life.start(None)
+            self._apply(chosen.life.events)
+        state.apply(engine)
+
+    def _process_ended(self, status: int | None, *, requested: bool, logged: bool = True) -> None:
+        """`status` is negative for a signal, and None if it is not known."""
+        if self._detector.chosen is None and requested:
+            self.state.apply(Stopped())
+            return
+        life = (self._detector.chosen or self._detector.choose(GENERIC)).life
+        life.line = None
+        life.exited(
+            markers.describe_exit(status), requested=requested, succeeded=status == 0, logged=logged
+        )
+        self._apply(life.events)
+
+    def rebuild_split_lines(self, lines: Iterable[str]) -> None:
+        """Takes the pieces from lines that were counted before a restart."""
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                self._envelopes.unwrap(line)
+
+    def drop_split_lines(self) -> None:
+        self._envelopes = Envelopes()
+        self.state.apply(inputs.LinesRead(gaps=1))
+
+    def save_parsers(self) -> dict[str, object]:
+        self.feed(Batch())  # which reads the lines that were held back
+        return self._detector.save()
+
+    def restore_parsers(self, saved: dict[str, object]) -> bool:
+        """False if this release cannot read the state. The totals do not depend on it."""
+        return self._detector.restore(saved)
+
+    def _read(self, lines: Sequence[str], before: int) -> None:
+        # A block copies its text several times.
+        block, may_skim = Block(lines), max(map(len, lines), default=0) < LONG_LINE
+        while block.index < len(lines):
+            if may_skim:
+                self._skim(block)
+            if block.index < len(lines):
+                block.index += 1
+                self.line_number = before + block.index
+                self._feed_line(lines[block.index - 1])
+
+    def _skim(self, block: Block) -> None:
+        chosen, start = self._detector.chosen, block.index
+        if chosen is None or self.state.phase != "ready" or self.listener:
+            return
+        if self.state.own_load.canary_age is not None:
+            return  # its lines must be told from the others
+        if self._envelopes.mid_line or not chosen.parser.may_skim(chosen.life):
+            return
+        chosen.parser.skim(block, chosen.life)
+        self._counts.read += block.index - start
+        if chosen.life.events:
+            self._apply(chosen.life.events)
+            self._understood()
+        elif block.index > start:
+            self._quiet += block.lines[start : block.index]
+
+    def _feed_line(self, line: str) -> None:
+        counts = self._counts
+        self._line = line
+        try:
+            if line[:1] == markers.MARK and self._marker(line):
+                return
+            counts.read += 1
+            text = self._envelopes.unwrap(line)
+            if text is None:
+                return
+            if self._parse_each(text) if "\n" in text else self._parse(text):
+                self._understood()
+            else:
+                self._quiet.append(text)
+        except OversizedRecordError:
+            counts.oversized += 1
+        except Exception as error:  # no line may stop the reading, whatever it does to a parser
+            counts.unreadable += 1
+            self._quiet.append("?")
+            if isinstance(error, BrokenRecordError):
+                self._recover(line)
+            else:
+                self._log_bug(error)
+
+    def _log_bug(self, error: Exception) -> None:
+        raised_at = traceback.extract_tb(error.__traceback__)[-1]
+        if (place := (raised_at.filename, raised_at.lineno)) not in self._bugs:
+            self._bugs.add(place)
+            logger.error(
+                "A log line was skipped because of a bug in enginewatch. Please report this:",
+                exc_info=error,
+            )
+
+    def _understood(self) -> None:
+        self.telling_lines += 1
+        self._quiet.clear()
+        self._counts.unknown_in_a_row = 0
+
+    def _recover(self, broken: str) -> None:
+        try:
+            if (rest := after_fragment(broken)) and (text := self._envelopes.unwrap(rest)):
+                self._parse_each(text)
+        except (BrokenRecordError, OversizedRecordError):
+            pass  # the line is counted as unreadable already
+        except Exception as error:
+            self._log_bug(error)
+
+    def _count_unknown(self) -> int:
+        """From the end, so that a log that is understood costs one check a batch."""
+        lines, self._quiet, unknown, chosen = self._quiet, [], 0, self._detector.chosen
+        earlier = self.state.unknown_lines if self._counts.unknown_in_a_row is None else 0
+        for line in reversed(lines):
+            if _SAYS_NOTHING.match(line):
+                continue
+            if chosen is not None and chosen.parser.matches_format(line):
+                return unknown
+            unknown += 1
+            if unknown == UNKNOWN_LINES_FOR_BLIND:
+                break
+        return min(earlier + unknown, UNKNOWN_LINES_FOR_BLIND)
+
+    def _parse_each(self, text: str) -> bool:
+        return sum(map(self._parse, text.split("\n"))) > 0
+
+    def _parse(self, text: str) -> bool:
+        """Whether the line gave an event."""
+        state, detector = self.state, self._detector
+        is_settled = state.starts and state.phase not in UNSETTLED and state.backend != OPENAI
+        if not (self._named or (detector.chosen and is_settled)):
+            detector.detect(text)
+        if (chosen := detector.chosen) is None:
+            detector.read_along(text, self._number)
+            return False
+        life = chosen.life
+        life.line = self._number
+        chosen.parser.feed(text, life)
+        if life.events:
+            self._apply(life.events, text)
+            return True
+        if self.listener:
+            self.listener.other_line(text)
+        if state.phase == "loading":
+            self._progress_bar(text)
+        return False
+
+    def _apply(self, pending: list[Event], text: str | None = None) -> None:
+        events = pending.copy()
+        pending.clear()
+        for event in events:
+            self.state.apply(event)
+            if self.successes is not None and isinstance(event, Finished | Successes | Embedded):
+                self.successes.append(event)
+            if self.dates is not None:
+                self.dates.note(self.state, event, self._line)
+            if type(event) is Finished:
+                if self.listener and text is not None:
+                    self.listener.finished(event, text)
+            elif self._history is not None and isinstance(event, Error):
+                self._history.add(event)
+            elif self._history is not None and isinstance(event, Withdrawn):
+                self._history.withdraw()
+
+    def _progress_bar(self, text: str) -> None:
+        """Any bar in a start shows progress, such as that of a download from a hub."""
+        if bar := _BAR.search(text, 0, 300):
+            self.state.apply(inputs.ProgressBar(int(bar[1]) / 100))
+            if self.dates is not None:
+                self.dates.note(self.state, None, text)
+
+    def _marker(self, line: str) -> bool:
+        words = markers.read_marker(line)
+        # A file that begins with a marker is one that the parent wrote.
+        is_first = self.state.lines.read + self._counts.read == 0
+        if words is None or not (self._supervised or is_first):
+            return False
+        self._supervised = True
+        match words:
+            case [markers.LAUNCH, *backend]:
+                if not self._named:
+                    self._detector.set_backend(_known(backend))
+                self.state.apply(inputs.Launched())
+                self._detector.reset()
+            case [markers.EXIT, text, requested]:
+                status = None if text == "unknown" else int(text)
+                self._process_ended(status, requested=requested == "True")
+            case [markers.GAP]:
+                self._counts.gaps += 1
+        return True
+
+
+@functools.lru_cache(maxsize=16)
+def _remedies(rules: Rules, version: str | None) -> dict[str, str]:
+    return {name: rules.worded_for(version, text) for name, text in rules.remedies.items()}
+
+
+def _known(names: Iterable[str]) -> str | None:
+    return next((name for name in names if name in ENGINES), None)

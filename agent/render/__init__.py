@@ -1,0 +1,1 @@
+"""Figures, charts and pages as people read them."""

@@ -1,0 +1,117 @@
+"""Figures as people read them, for the terminal and the dashboard."""
+
+from agent.schema.calibration import Calibration
+from agent.schema.capacity import Estimate
+from agent.schema.hardware import Gpu, all_xids, gpu_slowdown
+from agent.schema.histogram import Latency
+
+UNKNOWN = "\N{EN DASH}"
+
+LATENCY_TITLES = {
+    "e2e": "End to end",
+    "queue": "Queue time",
+    "ttft": "First token",
+    "tpot": "Per output token",
+    "time_per_token": "Per token, with prefill",
+}
+RUN_LATENCY_TITLES = LATENCY_TITLES | {"itl": "Time between chunks"}
+CAPACITY_TITLES = {
+    "kv_tokens": "KV cache tokens",
+    "context_tokens": "context length",
+    "prefill_tokens": "prefill batch tokens",
+    "concurrency": "concurrent requests",
+}
+LIMIT_TITLES = {
+    "throughput": "more load gave no more throughput",
+    "ttft": "more load missed the first-token limit",
+    "tpot": "more load missed the per-token limit",
+    "errors": "requests failed under more load",
+    "client": "the load generator was the limit, so the engine may take more",
+    "budget": "the time budget ran out",
+    "max_concurrency": "--max-concurrency was reached",
+    "engine_concurrency": "the engine admits no more requests",
+    "kv_tokens": "the KV cache holds no more requests",
+}
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    for unit, size_in_seconds in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size_in_seconds * 0.9995:
+            return f"{seconds / size_in_seconds:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} µs" if seconds else "0 s"
+
+
+def waiting_on(ranks: list[int]) -> str:
+    return f"waiting on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def number(value: float | None) -> str:
+    if value is None or abs(value) > 1e18:  # no real figure, and perhaps too large for a float
+        return UNKNOWN
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
+
+
+def size(count: float | None) -> str:
+    if count is None or abs(count) > 1e18:
+        return UNKNOWN
+    unit, bytes_each = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
+    return f"{number(count / bytes_each)} {unit}"
+
+
+def percentile(latency: Latency | None, rank: int) -> float | None:
+    return getattr(latency, f"p{rank}") if latency else None
+
+
+def describe_sustained(result: Calibration) -> str | None:
+    held, workload = result.sustained, result.workload
+    if held is None:
+        return None
+    spread = "" if held.spread is None else f" ±{held.spread:.1%}"
+    work = ""
+    if workload and (image := workload.image):
+        work = f" ({image.width}x{image.height}, {image.steps} steps)"
+    elif workload:
+        reply = f", {workload.output_tokens} out" if workload.output_tokens else ""
+        work = f" ({workload.input_tokens} tokens in{reply})"
+    rate = "at least " * held.lower_bound + number(held.throughput)
+    return (
+        f"{rate} {held.unit}{spread} at concurrency {held.concurrency}{work}; "
+        f"{LIMIT_TITLES.get(held.limited_by, held.limited_by)}"
+    )
+
+
+def describe_estimate(estimate: Estimate) -> str:
+    used = "" if estimate.utilization is None else f", of which {estimate.utilization:.0%} is used"
+    basis = "calibration and traffic" if estimate.basis == "both" else estimate.basis
+    return (
+        f"{number(estimate.requests_per_second)} requests/s of this traffic "
+        f"({number(estimate.low)} to {number(estimate.high)}, from {basis}){used}"
+    )
+
+
+def describe_gpu(gpu: Gpu) -> str:
+    slowed, xids = gpu_slowdown(gpu), sorted(all_xids(gpu))
+    facts = (
+        gpu.lost and "fallen off the bus",
+        gpu.needs_reboot and "needs a reboot",
+        gpu.needs_reset and "needs a reset",
+        gpu.unified_memory and "shares the host's memory",
+        not gpu.lost
+        and gpu.memory_total
+        and f"{size(gpu.memory_used)} of {size(gpu.memory_total)}",
+        gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
+        not gpu.lost and gpu.power_limit and f"{number(gpu.power)} of {number(gpu.power_limit)} W",
+        gpu.temperature and f"{gpu.temperature:.0f} °C",
+        gpu.pcie_width and f"PCIe {number(gpu.pcie_generation)} x{gpu.pcie_width}",
+        slowed and f"slowed by {slowed}",
+        gpu.ecc_uncorrected and f"{gpu.ecc_uncorrected} uncorrected ECC errors",
+        gpu.remap_failed and "memory remapping failed",
+        gpu.remap_pending and "memory remapping pending",
+        xids and f"Xid {', '.join(map(str, xids))}",
+    )
+    return ", ".join(fact for fact in facts if isinstance(fact, str) and fact) or "no measurements"

@@ -1,0 +1,1 @@
+"""What is published or stored: the status, reports and their parts."""

@@ -1,0 +1,133 @@
+"""How long a request takes beside others. docs/internals/capacity.md explains the model."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+# vLLM's and llama.cpp's default, for an engine that does not state its own.
+_USUAL_BATCH_TOKENS = 2048
+# What each cost is multiplied by in one measured or predicted time, in the order of `Costs`.
+Terms = Sequence[float]
+
+
+class Mix(msgspec.Struct, frozen=True):
+    """The mean lengths of some requests."""
+
+    input_tokens: float
+    output_tokens: float
+    # The part of the input that the prefix cache holds.
+    cached_tokens: float = 0.0
+
+
+class Slo(NamedTuple):
+    """Limits on the 95th percentiles, in seconds."""
+
+    ttft: float | None = None
+    tpot: float | None = None
+    e2e: float | None = None
+
+
+class Costs(msgspec.Struct, frozen=True):
+    """In seconds. The first two are shared by a batch, and the rest add up over its requests."""
+
+    # What a request spends outside the engine's steps, in the network and the tokenizer.
+    delay: float = 0.0
+    step: float = 0.0
+    request: float = 0.0
+    prefill_token: float = 0.0
+    # For each pair of a prompt token and a token before it.
+    attention: float = 0.0
+    # For each decoding sequence in a step, and for each token in that sequence's KV cache.
+    sequence: float = 0.0
+    cached_token: float = 0.0
+
+
+class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
+    costs: Costs = Costs()
+    # Each row is an independent way in which the costs may be off by one standard deviation.
+    uncertainty: list[list[float]] = []
+    # The relative error that no amount of data removes, since the model is simpler than an engine.
+    model_error: float = 0.15
+    slots: int | None = None
+    kv_tokens: int | None = None
+    context_tokens: int | None = None
+    batch_tokens: int | None = None
+    # While `slots` is unknown, it is at least this.
+    largest_batch: int = 1
+
+    def seconds(self, terms: Terms) -> float:
+        return dot(msgspec.structs.astuple(self.costs), terms)
+
+    def deviation(self, terms: Terms) -> float:
+        return math.hypot(*(dot(row, terms) for row in self.uncertainty))
+
+    def service_time(self, mix: Mix, batch: float) -> float:
+        return self.seconds(service_terms(mix, batch, self.batch_tokens))
+
+
+class Estimate(msgspec.Struct, kw_only=True):
+    """A worker's capacity for its present traffic."""
+
+    requests_per_second: float | None = None
+    low: float | None = None
+    high: float | None = None
+    # The arrival rate over `requests_per_second`. It is above 1 while a queue grows.
+    utilization: float | None = None
+    limited_by: str | None = None
+    # calibration, traffic or both.
+    basis: str | None = None
+    workload: Mix | None = None
+    model: PerformanceModel | None = None
+
+
+def dot(one: Sequence[float], other: Sequence[float]) -> float:
+    return float(sum(map(operator.mul, one, other)))
+
+
+def added(*parts: Terms) -> Terms:
+    return tuple(map(sum, zip(*parts, strict=True)))
+
+
+def overhead_terms(steps: float, delay: float = 1.0) -> Terms:
+    return (delay, steps, 0, 0, 0, 0, 0)
+
+
+def prefill_terms(mix: Mix, requests: float = 1.0) -> Terms:
+    """The work of computing so many prompts."""
+    new = requests * _new_tokens(mix)
+    return (0, 0, requests, new, new * (mix.input_tokens + mix.cached_tokens) / 2, 0, 0)
+
+
+def decode_terms(mix: Mix, tokens: float) -> Terms:
+    """The work of generating so many tokens, at the mean context of a reply."""
+    return (0, 0, 0, 0, 0, tokens, tokens * (mix.input_tokens + mix.output_tokens / 2))
+
+
+def prefill_steps(mix: Mix, batch_tokens: int | None, requests: float = 1.0) -> float:
+    """It is below 1 if the prompts leave room in a step."""
+    return requests * _new_tokens(mix) / (batch_tokens or _USUAL_BATCH_TOKENS)
+
+
+def decode_steps(mix: Mix) -> float:
+    """The first token comes with the prefill."""
+    return max(0.0, mix.output_tokens - 1)
+
+
+# The control server asks thousands of twins' models about the same requests.
+@functools.lru_cache(maxsize=64)
+def service_terms(mix: Mix, batch: float, batch_tokens: int | None) -> Terms:
+    """A request's time in a batch: its own steps, and one request's work for each member."""
+    own_steps = max(1.0, prefill_steps(mix, batch_tokens)) + decode_steps(mix)
+    return added(
+        overhead_terms(max(own_steps, prefill_steps(mix, batch_tokens, batch))),
+        prefill_terms(mix, batch),
+        decode_terms(mix, batch * decode_steps(mix)),
+    )
+
+
+def _new_tokens(mix: Mix) -> float:
+    return max(1.0, mix.input_tokens - mix.cached_tokens)

@@ -1,0 +1,67 @@
+"""What a sidecar sends to the control server, and the answer."""
+
+from typing import Annotated
+
+import msgspec
+
+from agent.schema.histogram import Count, Histogram
+from agent.schema.scrape import CoarseHistogram
+from agent.schema.status import LiveStatus, RepeatedFault
+
+REPORT_VERSION = 1
+MAX_LABELS, MAX_LABEL_KEY, MAX_LABEL_VALUE = 64, 64, 256
+WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
+
+# The last part keeps $ from matching before a final line break.
+WorkerId = Annotated[str, msgspec.Meta(pattern=rf"^{WORKER_ID}$(?!\n)")]
+# Bounded so that whatever decodes also fits a date.
+UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
+
+
+class Incident(RepeatedFault, kw_only=True):
+    """A fault with its repeats. A later report may refine it under the same number."""
+
+    number: Count
+    # When the sidecar read it.
+    time: UnixTime | None = None
+    # It was already in the log when the sidecar started.
+    historical: bool = False
+
+
+class Report(msgspec.Struct):
+    """Cumulative: it replaces the earlier reports of its epoch, except for their incidents."""
+
+    version: int
+    worker: WorkerId
+    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+    sequence: Count
+    time: UnixTime
+    status: LiveStatus
+    histograms: dict[str, Histogram] = {}
+    incidents: list[Incident] = []
+    # Seconds until the next report is due.
+    interval: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] = 5.0
+    # Latencies from the engine's own metrics, on its own bounds.
+    scraped_histograms: dict[str, CoarseHistogram] = {}
+    # The sidecar was stopped in order, and this is its last report.
+    goodbye: bool = False
+
+
+class Rejection(msgspec.Struct):
+    index: int
+    reason: str
+
+
+class Command(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Repeated in each receipt while it applies. The worker's own settings decide what happens."""
+
+    # pause_calibration or recalibrate. A sidecar ignores a kind that it does not know.
+    kind: str
+    worker: str | None = None
+    id: str | None = None
+
+
+class Receipt(msgspec.Struct):
+    accepted: int
+    rejected: list[Rejection] = []
+    requests: list[Command] = []

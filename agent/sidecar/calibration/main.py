@@ -1,0 +1,32 @@
+"""The sidecar's calibration child. It reads a plan on stdin and writes progress on stdout."""
+
+import asyncio
+import os
+import sys
+import threading
+
+import msgspec
+
+from agent.loadtest.calibrate.plan import Done, Plan, Progress
+from agent.loadtest.calibrate.run import calibrate
+
+
+def _write(progress: Progress) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(progress) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _die_with_parent() -> None:
+    """Load must not outlive the process that watches for other traffic."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    _write(Done(asyncio.run(calibrate(plan, _write))))
+
+
+if __name__ == "__main__":
+    main()

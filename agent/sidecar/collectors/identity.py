@@ -1,0 +1,49 @@
+"""Whether the server on the log's port is the engine that writes the log.
+
+With `docker run -p 8001:8000` the log says 8000, and the host's port 8000 may be anyone's.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from agent.engines.dialect import Description
+from agent.host.discovery import commands, processes
+from agent.host.machine import writes_to
+from agent.reading.engine_run import EngineRun
+from agent.tail.finished import expand
+from parsers.redact import redact
+
+
+def is_another_engine(process: psutil.Process, patterns: Sequence[Path]) -> bool:
+    """True only for an engine's process whose output is known to go to other files."""
+    if commands.recognise(process.pid, processes.command_line(process.pid)) is None:
+        return False
+    logs = [path for pattern in patterns for path in expand(str(pattern))]
+    return bool(logs) and all(writes_to(process, log) is False for log in logs[-8:])
+
+
+def contradiction(run: EngineRun, server: Description) -> str | None:
+    """What the server says of itself that the log says otherwise."""
+    if run.reloads or server.role == "router":  # it loads models as it runs
+        return None
+    logged_model = run.model if server.backend == "tgi" else run.served_model
+    facts = {
+        "model": (server.model and redact(server.model), logged_model),
+        "version": (_release(server.version), _release(run.engine_version)),
+        "number of slots": (server.concurrency, run.capacity.concurrency),
+    }
+    if server.backend not in ("llamacpp", "tgi"):  # others count them otherwise in their logs
+        del facts["number of slots"]
+    for name, (said, logged) in facts.items():
+        if said and logged and said != logged:
+            return f"its {name} is {said}, not {logged}"
+    return None
+
+
+def _release(version: str | None) -> str | None:
+    """Without what only one of the two may print, such as "v", "+cpu" or a commit."""
+    found = re.search(r"\d+(?:\.\d+){0,2}", version or "")
+    return found[0] if found else None

@@ -1,0 +1,108 @@
+"""The process that `run` becomes, or that the engine's parent keeps running."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import NoReturn
+
+import msgspec
+
+from agent import logging_setup, secrets
+from agent.errors import CommandError
+from agent.net.addresses import address_of
+from agent.sidecar.settings import Secrets, Settings
+from agent.sidecar.systemd import ServiceManager
+from agent.supervisor import pid1
+from agent.supervisor.parent import LIFELINE
+
+logger = logging.getLogger(__name__)
+
+HANDOFF = "ENGINEWATCH_HANDOFF"
+# Tells the engine's parent that the log was not read to its end.
+_INTERRUPTED = 75
+
+
+class Handoff(msgspec.Struct):
+    settings: Settings
+    listener: int
+
+
+def read_secrets(settings: Settings) -> Secrets:
+    return Secrets(
+        secrets.read_secret(secrets.TOKEN),
+        secrets.read_secret(secrets.ENGINE_API_KEY),
+        secrets.read_secret(secrets.MASTER_TOKEN) if settings.vast else None,
+    )
+
+
+def _run() -> int:
+    pid1.stop_on_sigterm()
+    pid1.release_sigterm()
+    from agent.sidecar.http_server import HttpServer
+    from agent.sidecar.loop import Sidecar
+
+    manager = ServiceManager()
+    handoff = msgspec.json.decode(os.environ.pop(HANDOFF), type=Handoff)
+    settings, listener = handoff.settings, socket.socket(fileno=handoff.listener)
+    known = read_secrets(settings)
+    if settings.watches_all:
+        return _run_all(settings, known, listener, manager)
+    sidecar = Sidecar(settings, known)
+    HttpServer(listener, known.token, sidecar)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sidecar.stop())
+
+    def stop_with_parent() -> None:
+        os.read(int(os.environ[LIFELINE]), 1)
+        sidecar.stop(log_is_complete=True)
+
+    if settings.supervised:
+        threading.Thread(target=stop_with_parent, daemon=True).start()
+    logger.info(
+        "Worker %s serves %s/status and keeps its state in %s",
+        *(sidecar.worker, address_of(listener).url, settings.state_dir),
+    )
+    manager.ready()
+    log_ended = sidecar.run(manager)
+    return _INTERRUPTED if settings.supervised and not log_ended else 0
+
+
+def _run_all(
+    settings: Settings, known: Secrets, listener: socket.socket, manager: ServiceManager
+) -> int:
+    from agent.sidecar.all_engines import AllEngines
+    from agent.sidecar.http_server import HttpServer
+
+    engines = AllEngines(settings, known)
+    HttpServer(listener, known.token, workers=engines)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: engines.stop())
+    logger.info(
+        "The sidecar serves %s/status and keeps its state in %s",
+        *(address_of(listener).url, settings.state_dir),
+    )
+    manager.ready()
+    engines.run(manager)
+    return 0
+
+
+def main() -> NoReturn:
+    logging_setup.configure(blocking=False)
+    try:
+        status = _run()
+    except CommandError as error:
+        logger.error("%s", error)
+        status = error.exit_status
+    except Exception:
+        logger.exception("The sidecar stopped because of a bug in enginewatch. Please report this:")
+        status = 1
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

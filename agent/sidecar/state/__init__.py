@@ -1,0 +1,1 @@
+"""What a sidecar keeps across its restarts."""

@@ -1,0 +1,84 @@
+"""Keeps a state that needs action, and its age, when the sidecar restarts."""
+
+import time
+
+from agent.analysis.health.timers import HealthTimers
+from agent.analysis.health.verdict import NEEDS_ACTION
+from agent.analysis.traffic.limits import LimitWatch
+from agent.schema.status import Health
+from agent.sidecar.state.checkpoint import Checkpoint, Trouble
+
+# Only time can show these again.
+_SLOW_TO_SHOW = ("stalled", "stuck", "degraded")
+
+
+class TroubleMemory:
+    def __init__(self, checkpoint: Checkpoint, window: float) -> None:
+        self._checkpoint, self._state = checkpoint, checkpoint.engine
+        self._began, self._progress = time.time(), checkpoint.engine.progress
+        trouble = checkpoint.trouble
+        is_slow = trouble is not None and trouble.health.state in _SLOW_TO_SHOW
+        is_old = (
+            trouble and trouble.health.state == "degraded" and trouble.seen < self._began - window
+        )
+        # Until it is handed back to what had found it.
+        self._carried = trouble if is_slow and not is_old else None
+        self._has_been_well = False
+
+    def carry(self, health: Health) -> Health:
+        """Before its first verdict the sidecar knows no better than it did before."""
+        if self._carried and self._holds(self._carried):
+            return self._carried.health if health.state in ("ok", "unknown") else health
+        return health
+
+    def hand_back(
+        self, timers: HealthTimers, limits: LimitWatch, last_progress: float | None, now: float
+    ) -> None:
+        """Once the log has been read. `last_progress` is the log's own date, for a start."""
+        trouble = self._carried if self._carried and self._holds(self._carried) else None
+        offset = now - time.time()
+        if trouble and trouble.health.state == "stuck":
+            last_progress = trouble.since
+        elif trouble and trouble.health.state == "stalled":
+            timers.stall.resume((trouble.since or self._began) + offset, now)
+        elif trouble and trouble.is_of_traffic:
+            limits.resume(trouble.health.reason or "")
+        if last_progress is not None and self._state.phase == "loading":
+            timers.backdate_progress(self._state, min(now, last_progress + offset))
+
+    def update(
+        self, health: Health, timers: HealthTimers, now: float, *, is_of_traffic: bool
+    ) -> None:
+        """Takes a settled verdict."""
+        self._carried, known = None, self._checkpoint.trouble
+        if health.state not in NEEDS_ACTION:
+            self._checkpoint.trouble, self._has_been_well = None, True
+            return
+        is_same = known is not None and known.health.state == health.state
+        is_same_start = known is not None and known.start == self._state.starts
+        if known and is_same and (is_same_start or health.state == "crash_looping"):
+            since = known.since
+        else:
+            since = self._date(health.state, timers, now)
+        start = self._state.starts
+        self._checkpoint.trouble = Trouble(health, start, since, time.time(), is_of_traffic)
+
+    def since(self, health: Health) -> float | None:
+        trouble = self._checkpoint.trouble
+        return trouble.since if trouble and trouble.health.state == health.state else None
+
+    def _holds(self, trouble: Trouble) -> bool:
+        has_moved = self._state.progress != self._progress and trouble.health.state != "degraded"
+        return trouble.start == self._state.starts and not has_moved
+
+    def _date(self, name: str, timers: HealthTimers, now: float) -> float | None:
+        """None for what was already so at the first look, and has no date."""
+        if name == "stalled" and timers.stall.since is not None:
+            return round(time.time() - (now - timers.stall.since), 3)
+        if name == "stuck" and timers.stuck_for is not None:
+            return round(time.time() - timers.stuck_for, 3)
+        current = self._state.faults.current
+        fault = current.incident if current else None
+        if name == "failed" and fault and fault.time is not None and fault.time < self._began:
+            return fault.time
+        return round(time.time(), 3) if self._has_been_well else None

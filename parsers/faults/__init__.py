@@ -1,0 +1,1 @@
+"""Finds crashes in a log, and names their causes."""

@@ -1,0 +1,391 @@
+"""The one reader of tracebacks, aborts, panics and bad flags.
+
+It only recognises lines. `parsers.faults.diagnosis` names their cause, and the lifecycle decides whether
+the engine has failed. Several processes write one log, so each writer has its own traceback.
+"""
+
+import functools
+import re
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from parsers.events import Certainty, Diagnosis
+from parsers.faults import frames
+from parsers.faults.quoting import checksums
+from parsers.patterns import regex
+from parsers.rules import Rules
+
+MAX_FRAMES = 3
+_MAX_WRITERS = 32
+_MAX_SOURCE_WORDS = 80
+# The lines after an exception that may still be part of its message.
+_MAX_MESSAGE_LINES = 40
+
+# [rank0]: text   or an exception group's margin:     | text
+_MARGIN = regex(r"(?P<rank>(?:\[(?:rank|default)\d{1,5}\]: ?){0,2})(?: {0,12}[|+] )?")
+# Traceback (most recent call last):   This can end a record, and Rich draws a box around it.
+_HEADER = regex(r"Traceback (?:of [\w ,]{1,40})?\(most recent call last\)[: ─╮]*$")
+_CHAINED = (
+    "During handling of the above exception",
+    "The above exception was the direct cause",
+    "+-+----",
+    "+-------",
+)
+_FRAME = regex(
+    #   File "/opt/env/vllm/engine.py", line 40, in step   loguru marks one frame with ">".
+    r'[ >]*File "(?P<path>[^"]{1,500})", line (?P<line>\d{1,9})(?P<comma>,)?(?: in (?P<function>[\w<>.:]{1,100}))?'
+    # │ /srv/webui/server.py:240 in load_model                │
+    r"| *│ (?P<boxed>\S{1,500}\.py):(?P<boxed_line>\d{1,9}) in (?P<boxed_function>[\w<>]{1,100})"
+)
+# 	github.com/ollama/ollama/runner/runner.go:412 +0x1c5
+_GO_FRAME = regex(r"\s+(?P<path>[\w./@-]{1,300}\.go):(?P<line>\d{1,9})(?: \+0x|$)")
+# torch.OutOfMemoryError: CUDA out of memory.   or   MemoryError   or   RuntimeError('CUDA error')
+_EXCEPTION = regex(
+    r"(?P<module>(?:\w{1,60}\.){0,12})(?P<type>[A-Z]\w{0,60}|\w{0,20}error)(?:\(\w{1,60}\))?"
+    r"(?::(?: |$)|$|(?=\(['\"]))"
+)
+_EXCEPTION_NAME = regex(r"\w+(?:Error|Exit|Interrupt|Iteration|Group)|\w*Exception")
+# RuntimeError: Worker failed with error 'CUDA out of memory.', please check the stack trace above
+_WRAPPING = regex(
+    r"(?:Worker failed with error ['\"]|Error in model execution[^:]{0,200}: |Call to \w+ method failed: "
+    r"|Capture [\w ]{0,40}graph failed: |(?:\[[\d:]{8}\] \S+ )?(?:\w+Error: )?Check failed: .{0,300}? is false: |(?<=\()['\"](?=[A-Z]))+"
+)
+# The reason is on the lines that follow.
+_UNFINISHED = regex(r"(?:^|:|validation errors? for \w+)$")
+# These come before tracebacks that the process survives.
+_SURVIVED = regex(
+    r"Exception (?:ignored|in ASGI|in callback|occurred during)|--- Logging error"
+    r"|(?:Task|Future) exception was never retrieved"
+)
+_HANDLED = regex(
+    r"(?i:ignor(?:e|ing)|fall(?:ing|s)? ?back|skipping|retry|failed to import|deprecat)|[Ww]arning\b|WARN"
+)
+# [rank1]:[E1104 09:00:36.104100200 ProcessGroupNCCL.cpp:607] [Rank 1] Watchdog caught ...
+# :0:rocdevice.cpp :3586: 4637341784 us:  Callback: Queue 0x7f5b aborting with error : ...
+_NATIVE = regex(
+    r"\[?[EF]\d{3,4} [\d :.]{1,40}[\w.]{1,60}:\d+\] |\.*:\d:\w+\.cpp *:|\S{0,100} \[\d+\] .{0,80}NCCL WARN "
+    r"|\.*(?:LLVM ERROR|ptxas|nvcc fatal|rocBLAS error|radv/|Memory access fault|/usr/bin/ld:|OMP: Error)"
+    r"|\S{1,300}:\d+:(?:\d+:)? (?:fatal )?error: |\S{1,400}:\d+: \S{1,200} block: \["
+)
+_DETAIL, _DEATH, _SYMPTOM = Certainty.DETAIL, Certainty.DEATH, Certainty.SYMPTOM
+# Each row: a pattern whose group "own" no client can have written, what was raised, and its rank.
+_ABORTS = tuple(
+    (regex(pattern), raised, certainty)
+    for pattern, raised, certainty in (
+        # /src/ggml.c:1925: GGML_ASSERT(a->ne[0] == b->ne[0]) failed
+        (r"(?:\S*[/\\])?(?P<own>[\w.-]+:\d+: GGML_ASSERT\(.*\) failed)", "assertion", _DETAIL),
+        # GGML_ASSERT: /src/ggml.c:1925: a->ne[0] == b->ne[0]
+        (r"\.*GGML_ASSERT: (?:\S*[/\\])?(?P<own>[\w.-]+:\d+: .*)", "assertion", _DETAIL),
+        # ollama: sampling.cpp:660: void apply(llama_sampler*): Assertion `found' failed.
+        (
+            r"\S+: (?:\S*/)?(?P<own>[\w.-]+:\d+: (?!.*block: \[).*: Assertion [`'].*' failed\.)",
+            "assertion",
+            _DETAIL,
+        ),
+        # Assertion failed: (found), function apply, file sampling.cpp, line 660.
+        (r"(?P<own>Assertion failed: .*, file \S+, line \d+)", "assertion", _DETAIL),
+        # /src/ggml-cuda.cu:97: ROCm error   or   ggml-metal-context.m:246: fatal error
+        (
+            r"(?:\S*[/\\])?(?P<own>[\w.-]+:\d+: (?:fatal|CUDA|ROCm|MUSA|SYCL|CANN) error)$",
+            "assertion",
+            _DEATH,
+        ),
+        # terminate called after throwing an instance of 'std::runtime_error'
+        (
+            r"\.*(?P<own>terminate called(?: [a-z ]{1,40}(?:'[\w:]{1,100}')?)?)",
+            "terminate",
+            _SYMPTOM,
+        ),
+        #   what():  vk::Queue::submit: ErrorDeviceLost
+        (r" *(?P<own>what\(\):) ", "terminate", _DETAIL),
+        # libc++abi: terminating due to uncaught exception of type std::out_of_range: vector
+        (
+            r"\.*libc\+\+abi\S* (?P<own>terminating (?:due to|with) uncaught exception of type [\w:]+\w)",
+            "terminate",
+            _DETAIL,
+        ),
+        # Fatal Python error: Segmentation fault
+        (
+            r"(?P<own>Fatal Python error: (?:Segmentation fault|Aborted|Bus error|Illegal instruction"
+            r"|Floating.point exception|\w+:)?)",
+            "signal",
+            _DEATH,
+        ),
+        # SIGSEGV: segmentation violation   or, on Windows,   Exception 0xc0000005 0x0 0x0
+        (
+            r"(?P<own>SIG(?:SEGV|ABRT|ILL|BUS|FPE|TRAP): [a-z -]{1,40}|Exception 0xc[0-9a-f]{7})",
+            "signal",
+            _DEATH,
+        ),
+        # panic: runtime error: index out of range [5] with length 3
+        (
+            r"(?P<own>(?:panic|fatal error):(?: runtime error: [a-z\d \[\]:-]+)?)(?: |$)",
+            "panic",
+            _DETAIL,
+        ),
+        # thread 'main' panicked at router/src/main.rs:212:14:
+        (
+            r"(?P<own>thread 'main' (?:\(\d+\) )?panicked at(?: [\w./-]+\.rs:\d+)?)",
+            "panic",
+            _DETAIL,
+        ),
+    )
+)
+# ggml's backends and some CUDA libraries print this and then abort.
+# CUDA error: an illegal memory access was encountered   or   CUDA error (flash_fwd.h:191): ...
+_DEVICE_ERROR = regex(r"[ .]{0,200}(?P<own>(?:CUDA|ROCm|MUSA|SYCL|CANN) error)(?::| \(| \d+ at )")
+# /src/llama-graph.cpp:1210: missing result_norm tensor   This is GGML_ABORT, or a mere warning.
+_SOURCE_LINE = regex(r"(?:[A-Za-z]:)?\S*[/\\](?P<own>[\w-]+\.(?:cpp|c|cu|m):\d+:) ")
+# A flag's value is never kept: it may be a key that lost its flag.
+_BAD_FLAG = regex(
+    # vllm serve: error: argument --dtype: invalid choice: 'x'
+    r"(?P<program>[\w./ -]{1,80}): error: (?:unrecognized arguments|ambiguous option"
+    r"|argument [\w/-]{1,80}(?:: (?:invalid \w+(?: value)?|expected [a-z ]+|not allowed with argument))?"
+    r"|--[\w-]{1,60}(?: was removed in \w{1,20} [\d.]{0,9}\d)?"
+    r"|(?:the following|one of the) arguments(?: are required)?)"
+    # error: invalid argument: --log-format   or   error: unexpected argument '--modell' found
+    r"|error: (?:(?:invalid|unknown|unexpected) (?:argument|parameter|value)|a value is required"
+    r"|the following required arguments)"
+    # error while handling argument "-c": stoi   or   Error: unknown flag: --port
+    r'|error while handling (?:argument|environment variable)(?: "[\w-]{1,60}")?'
+    r"(?:: (?:error: )?(?:(?:unknown|invalid) value(?: for --[\w-]{1,60})?|expected value))?"
+    r"|Error: (?:unknown (?:shorthand )?flag|unknown command|No such option)"
+)
+_FLAG_NAME = regex(r"(?<![\w-])(?:--[a-z][\w.-]{0,60}|-[a-z]{1,5}\b)")
+# Every built-in rule for a line outside a traceback has one of these words.
+_TROUBLE = regex(
+    r"err|fail|fatal|abort|assert|can(?:not|'t)|could(?:n't| not)|unable|invalid|out of|not |no |"
+    r"insufficient|kill|terminat|die[ds]|dead|lost|sig|\bfault|except|panic|denied|unsupp|missing|"
+    r"time(?:out|d out)|interrupt|cancel|exit|illegal|unknown|mismatch|stop|crash|must|requires|"
+    r"alloc|duplicate|what\(\)|hangup|deactivated|oom|exceed|less than|at least|ended"
+)
+
+Form = Literal["exception", "reason", "abort", "device", "arguments", "native", "line", "frame"]
+
+
+@functools.lru_cache(maxsize=4)
+def mentions_trouble(text: str) -> bool:
+    """A cheap test that spares most lines the rules."""
+    return _TROUBLE.search(text.lower()) is not None
+
+
+class Traceback(msgspec.Struct, omit_defaults=True):
+    """A chain of Python exceptions. It is stored, so it holds no message that is not masked."""
+
+    # Tells this chain from others.
+    number: int
+    indent: int = 0
+    tags: list[str] = []
+    frames: list[str] = []
+    # Checksums of the words in the innermost frame's source lines.
+    source: list[int] = []
+    # The latest exception's type, and the lines since. None while its frames are being read.
+    raised: str | None = None
+    further_lines: int = 0
+    # The next header goes on with this chain.
+    chained: bool = False
+    # The message goes on in the next line.
+    unfinished: bool = False
+    best: Diagnosis | None = None
+
+    def has(self, *tags: str) -> bool:
+        return any(tag in self.tags for tag in tags)
+
+    def tag(self, *tags: str | None) -> None:
+        self.tags += [tag for tag in tags if tag and tag not in self.tags]
+
+
+class Finding(NamedTuple):
+    form: Form
+    text: str
+    certainty: Certainty = Certainty.DETAIL
+    # An exception's type, or the sort of abort.
+    raised: str = ""
+    # The start of the message, as far as no client can have written it.
+    own: str = ""
+    # Where the message begins in the text, after the type and any wrapping.
+    start: int = 0
+    traceback: Traceback | None = None
+    # A warning, or a line that says that the engine works round an error.
+    handled: bool = False
+
+
+class CrashReader(msgspec.Struct, omit_defaults=True):
+    tracebacks: dict[str, Traceback] = {}
+    chains: int = 0
+    # How many more lines may begin a traceback that the engine has handled.
+    handled_for: int = 0
+    # How many more frames to take from the stack dump that follows an abort.
+    dump_frames: int = 0
+
+    def end_messages(self) -> None:
+        """An ordinary record: no exception's message goes on after it."""
+        self.handled_for = 0
+        if self.tracebacks:
+            self.tracebacks = {w: each for w, each in self.tracebacks.items() if not each.raised}
+
+    def expect_handled(self) -> None:
+        self.handled_for = 3
+
+    def mark_handled(self) -> None:
+        """Of the traceback that has just begun."""
+        for chain in self.tracebacks.values():
+            chain.tag("handled" if chain.number == self.chains else None)
+
+    def read(self, line: str, writer: str, rules: Rules) -> Finding | None:
+        """None for a line that is only part of a traceback's structure."""
+        margin = _MARGIN.match(line)
+        assert margin is not None  # every part is optional
+        writer += margin["rank"].rstrip()
+        text = line[margin.end() :].rstrip()
+        body = text.lstrip()
+        if not body:
+            return None
+        indent, chain = len(text) - len(body), self.tracebacks.get(writer)
+        was_handled, self.handled_for = self.handled_for > 0, max(0, self.handled_for - 1)
+        if "Traceback " in body and (header := _HEADER.search(body)):
+            is_new = chain is None or not (chain.chained or chain.unfinished or "Script" in body)
+            chain = self._begin(writer, None if is_new else chain, indent)
+            before = body[: header.start()].strip("╭─ ").removesuffix("Exception Group")
+            chain.tag("handled" if was_handled else None, "nested" if margin["rank"] else None)
+            return self._line(before) if before else None
+        if frame := _FRAME.match(text):
+            return self._frame(frame, writer, chain, indent, rules)
+        if chain is None:
+            return self._outside(text, body, rules)
+        if body.startswith(_CHAINED):
+            chain.chained = True
+            return None
+        if chain.raised is None and (indent > chain.indent or body[0] in "│╰❱"):
+            chain.source = [*chain.source, *checksums(body)][:_MAX_SOURCE_WORDS]
+            chain.tag("import" if body.startswith(("import ", "from ")) else None)
+            return None
+        if chain.raised is None or chain.chained:
+            return _exception(body, chain) or self._interleaved(text, body, writer, rules)
+        return self._reason(text, body, writer, chain, rules)
+
+    def _begin(self, writer: str, chain: Traceback | None, indent: int) -> Traceback:
+        if chain is None:
+            self.chains += 1
+            self.tracebacks.pop(writer, None)
+            chain = self.tracebacks[writer] = Traceback(self.chains)
+            if len(self.tracebacks) > _MAX_WRITERS:
+                del self.tracebacks[next(iter(self.tracebacks))]
+        chain.indent, chain.frames, chain.source, chain.raised = indent, [], [], None
+        chain.further_lines, chain.chained, chain.unfinished = 0, False, False
+        return chain
+
+    def _frame(
+        self, frame: re.Match[str], writer: str, chain: Traceback | None, indent: int, rules: Rules
+    ) -> Finding | None:
+        path = (frame["path"] or frame["boxed"]).replace("\\", "/")
+        function = frame["function"] or frame["boxed_function"] or ""
+        described = frames.describe(path, frame["line"] or frame["boxed_line"], function)
+        if frame["function"] and not frame["comma"]:  # faulthandler's, innermost first
+            return self._dumped(described)
+        if chain is None or chain.raised:
+            # The log has lost the header, or Ray has put the remote frames inside the message.
+            chain = self._begin(writer, chain, max(0, indent - 2))
+        if not chain.frames:
+            chain.tag(frames.outermost_tag(path, function))
+        chain.tag(*frames.tags_of(path, function), "own" if rules.is_own_program(path) else None)
+        chain.tag("client" if "bench" in path.rpartition("/")[2] and not chain.has("own") else None)
+        chain.frames, chain.source = [*chain.frames, described][-MAX_FRAMES:], []
+        return None
+
+    def _dumped(self, frame: str) -> Finding | None:
+        if not self.dump_frames:
+            return None
+        self.dump_frames -= 1
+        return Finding("frame", frame)
+
+    def _interleaved(self, text: str, body: str, writer: str, rules: Rules) -> Finding | None:
+        """Another process's line in the middle of a traceback, or what follows a cut one."""
+        chain = self.tracebacks[writer]
+        chain.further_lines += 1
+        if chain.further_lines > _MAX_MESSAGE_LINES:
+            del self.tracebacks[writer]
+        return self._outside(text, body, rules)
+
+    def _reason(
+        self, text: str, body: str, writer: str, chain: Traceback, rules: Rules
+    ) -> Finding | None:
+        if chain.has(*frames.CLIENT_TEXT) and not chain.has(*frames.STARTUP):
+            self._interleaved("", "", writer, rules)
+            return None  # the message may be a client's text, with its line breaks
+        found = self._interleaved(text, body, writer, rules)
+        if chain.unfinished and (found is None or found.form != "abort"):
+            return Finding("reason", body, raised=chain.raised or "", traceback=chain)
+        if found and found.form == "exception" and not chain.has("panic"):
+            # Ranks that share a stream print their frames at once, and their exceptions in a row.
+            return found._replace(traceback=chain)
+        if found and found.form in ("line", "device") and not found.handled:
+            return found._replace(traceback=chain)
+        return found
+
+    def _outside(self, text: str, body: str, rules: Rules) -> Finding | None:
+        if body.startswith(("Current thread 0x", "goroutine ", "Thread 0x")):
+            is_first = body.startswith("Current") or body.endswith(("[running]:", "[syscall]:"))
+            self.dump_frames = MAX_FRAMES if is_first else 0
+            return None
+        if self.dump_frames and (frame := _GO_FRAME.match(text)):
+            is_own = "runtime/" not in frame["path"] and "_cgo_" not in frame["path"]
+            return (
+                self._dumped(frames.describe(frame["path"], frame["line"], "")) if is_own else None
+            )
+        if not (mentions_trouble(body) or _SOURCE_LINE.match(body)):
+            return Finding("line", body, handled=True)
+        if flag := _BAD_FLAG.match(body):
+            names = [name for name in _FLAG_NAME.findall(body[flag.end() :]) if name not in flag[0]]
+            own = ": ".join(filter(None, (flag[0], " ".join(names[:5]))))
+            is_own = not flag["program"] or rules.is_own_program(flag["program"])
+            return Finding("arguments", body, Certainty.CAUSE, "arguments", own, handled=not is_own)
+        for pattern, raised, certainty in _ABORTS:
+            if abort := pattern.match(body):
+                return self._abort(abort, raised, certainty)
+        if device := _DEVICE_ERROR.match(body):
+            return Finding("device", body[device.start("own") :], own=device["own"])
+        if native := _NATIVE.match(body):
+            return Finding("native", body, start=native.end())
+        if source := _SOURCE_LINE.match(body):
+            return Finding("native", body, Certainty.CLUE, "assertion", source["own"], source.end())
+        return (text == body and _exception(body, None)) or self._line(body)
+
+    def _abort(self, abort: re.Match[str], raised: str, certainty: Certainty) -> Finding:
+        own, start = abort["own"], abort.start("own")
+        text, chain = abort.string[start:], None
+        if own.startswith("thread") and text.endswith(":"):  # Rust's message is on the next line
+            chain = self._begin("", None, 0)
+            chain.raised, chain.unfinished = raised, True
+            chain.tag("panic", "main")
+        message = len(text) - len(text[len(own) :].lstrip(": "))
+        if wrapping := _WRAPPING.match(text, message):
+            message = wrapping.end()
+        return Finding("abort", text, certainty, raised, own, message, chain)
+
+    def _line(self, body: str) -> Finding:
+        if _SURVIVED.search(body, 0, 100):
+            self.expect_handled()
+            return Finding("line", body, handled=True)
+        handled = _HANDLED.search(body, 0, 400) is not None
+        self.handled_for = max(self.handled_for, int(handled))
+        return Finding("line", body, handled=handled)
+
+
+def _exception(body: str, chain: Traceback | None) -> Finding | None:
+    found = _EXCEPTION.match(body)
+    if found is None or not (
+        _EXCEPTION_NAME.fullmatch(found["type"]) or (found["module"] and chain)
+    ):
+        return None
+    start = found.end() + body.startswith("(", found.end())
+    if chain is not None:
+        chain.raised, chain.chained, chain.further_lines = found["type"], False, 0
+        is_colon_only = body.endswith(":") and start == len(body)
+        chain.unfinished = is_colon_only or bool(body[start:] and _UNFINISHED.search(body[-60:]))
+    if wrapping := _WRAPPING.match(body, start):
+        start = wrapping.end()
+    skipped = found.start("type")
+    name = found["type"]
+    return Finding("exception", body[skipped:], _DETAIL, name, name, start - skipped, chain)

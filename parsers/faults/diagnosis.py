@@ -1,0 +1,317 @@
+"""Names the cause that a finding shows, in words that may leave the machine."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from parsers.events import Certainty, Diagnosis, ErrorKind
+from parsers.faults import frames, quoting
+from parsers.faults.crashes import Finding, Traceback, mentions_trouble
+from parsers.patterns import regex
+from parsers.redact import redact_failure, redact_quotation
+from parsers.rules import PLACEHOLDER, Advice, Fault, Hit, Rules, compiled
+
+_DEVICE_KINDS = ("oom", "cuda", "nccl")
+# Libraries raise these with their own words. A ValueError's or a template's may be a client's.
+_RAISED_BY_LIBRARIES = regex(
+    r"(?:\w*Runtime|\w*OutOfMemory|Accelerator|Dist\w+|TVM|Internal|OS|Timeout|Memory|Inductor"
+    r"|Compilation|EngineDead|MQEngineDead|AsyncEngineDead|Ray\w+|Actor\w+|Import|ModuleNotFound)Error"
+    r"|Exception|OutOfResources|KeyboardInterrupt|SystemExit|CancelledError|terminate|panic"
+)
+_TAGS_BEFORE = regex(
+    # ./start.sh: line 9:  4711 text
+    r"\S{1,300}: line \d+: +\d+ "
+    # ggml_vulkan: text   or   srv  load_model: text   or   [12:00:00] [host] text
+    r"|[\s.*!]*(?:(?:\[[^\]]{0,80}\]|(?:\w{3,4} +)?[\w./()@-]{1,80}:) *){0,4}"
+)
+_QUOTE = regex(r"""(?<!\w)['"]""")
+
+
+class Situation(NamedTuple):
+    """What the lifecycle knows when a line arrives."""
+
+    # No request can have supplied the text.
+    quotable: bool
+    starting: bool
+    stage: str | None
+    line: int | None
+    # The kind of a fault that nothing else classifies.
+    default: ErrorKind | None = None
+
+
+class Verdict(NamedTuple):
+    diagnosis: Diagnosis
+    # That of the most severe rule that matched, if any did.
+    severity: str | None = None
+    inferred: bool = False
+    # The rule is the user's or the engine's own, so it holds for any line.
+    is_specific: bool = False
+
+
+def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | None:
+    """None for an ordinary line."""
+    stages = _stages(finding.traceback, situation)
+    if verdict := _by_user_rule(finding, situation, stages, rules):
+        return verdict
+    if finding.handled and finding.form == "line":
+        if not mentions_trouble(finding.text):
+            return None
+        hits = [hit for hit in rules.own.search(finding.text) if hit[0].severity != "suspect"]
+    else:
+        hits = [*rules.own.search(finding.text), *rules.shared.search(finding.text)]
+    hits = [
+        hit
+        for hit in hits
+        if _applies(hit[0], situation, stages) and _is_credible(hit, finding, situation, rules)
+    ]
+    if not hits:
+        is_known_form = bool(finding.own) or finding.form == "reason" or situation.default
+        return Verdict(_unclassified(finding, situation, stages, rules)) if is_known_form else None
+    rule, found = max(hits, key=lambda hit: hit[0].certainty)
+    # "fatal" holds only where the engine put the words, not in the middle of a sentence.
+    decisive = (
+        each
+        for severity in ("ignore", "stop", "fatal", "request")
+        for each, where in hits
+        if each.severity == severity and (severity == "ignore" or _leads(where, finding))
+    )
+    severe = next(decisive, None)
+    has_numbers = not _has_client_frames(finding)
+
+    def masked(span: tuple[int, int]) -> str:
+        return quoting.by_rule(finding.text, rule, span, numbers=has_numbers)
+
+    if situation.quotable and rule.quote and finding.form != "arguments":
+        message = _excerpt(finding, found)
+        group = _quoted_group(found)
+    else:
+        message = _joined(finding.own, masked(found.span()))
+        if finding.form == "arguments":  # its own words have all of the flags' names
+            message = finding.own
+        group = lambda name: masked(found.span(name)).split(" (")[0][: len(found[name])]  # noqa: E731
+    hint = _filled(rule.hint or "{unknown_cause}", found, group, rules)
+    diagnosis = _diagnosis(rule.kind, message, hint, rule.certainty, finding, situation, rule.id)
+    return Verdict(
+        diagnosis,
+        severe.severity if severe else "suspect",
+        inferred=bool(severe and severe.inferred),
+        is_specific=rule in rules.own.faults,
+    )
+
+
+def advise(text: str, situation: Situation, rules: Rules) -> Iterator[tuple[str, str]]:
+    """Each rule's id with its advice, which is empty where the line cancels it."""
+    candidates = rules.advice_at_startup if situation.starting else rules.advice_while_serving
+    for rule, compile in candidates:
+        if found := compile(rule.match).search(text):
+            yield rule.id, _advice(rule, found, situation, rules)
+        elif rule.unless and compile(rule.unless).search(text):
+            yield rule.id, ""
+
+
+def outranks(new: Diagnosis, old: Diagnosis, rules: Rules) -> bool:
+    """The earliest specific cause wins. A later line can only say the same more exactly."""
+    if old.certainty == Certainty.DEATH and new.certainty < Certainty.CAUSE:
+        return False  # other processes raise exceptions because one has died
+    if new.certainty == old.certainty and new.kind == old.kind:
+        return new.certainty != Certainty.SYMPTOM and rules.precedes(new.rule, old.rule)
+    return new.certainty > old.certainty
+
+
+def best_in_chain(chain: Traceback, new: Diagnosis, finding: Finding, rules: Rules) -> Diagnosis:
+    """Takes in a further exception of a chain, or a further line of its message."""
+    old, is_reason = chain.best, finding.form == "reason"
+    if is_reason:
+        # Pydantic names a field on one line, and says what is wrong with it on the next.
+        chain.unfinished = " " not in finding.text and chain.further_lines < 3
+    if old is None or outranks(new, old, rules):
+        chain.best = new
+    elif is_reason and old.certainty < Certainty.CAUSE:
+        text = new.message.removeprefix(finding.raised).lstrip(": ")
+        chain.best = replace(old, message=redact_failure(f"{old.message} {text}"))
+    elif finding.form == "exception" and new.certainty == old.certainty == Certainty.DETAIL:
+        # Either may be the one that explains it. The outer frames say more about the stage.
+        is_repeat = old.message.partition(": ")[2][:60] in new.message
+        message = new.message if is_repeat else f"{new.message[:220]} (after {old.message[:160]})"
+        is_vaguer = not new.rule and bool(old.rule or new.kind == "crash" != old.kind)
+        if not chain.has("joined"):
+            chain.best = replace(old if is_vaguer else new, message=message)
+        chain.tag(None if is_repeat else "joined")
+    return chain.best or new
+
+
+def _stages(chain: Traceback | None, situation: Situation) -> set[str]:
+    """The frames know better than the log's last stage line."""
+    tags = set(chain.tags) if chain else set()
+    if not tags & (frames.STARTUP - {"startup"}) and situation.starting and situation.stage:
+        tags.add(situation.stage)
+    return tags
+
+
+def _applies(rule: Fault, situation: Situation, stages: set[str]) -> bool:
+    is_time = rule.during in (None, "startup" if situation.starting else "serving")
+    return is_time and (not rule.stages or not stages.isdisjoint(rule.stages))
+
+
+def _has_client_frames(finding: Finding) -> bool:
+    return finding.traceback is not None and finding.traceback.has(*frames.CLIENT_TEXT)
+
+
+def _is_credible(hit: Hit, finding: Finding, situation: Situation, rules: Rules) -> bool:
+    """False if a client's text may have supplied the match."""
+    rule, found = hit
+    is_own_words = finding.form in ("abort", "arguments") and found.end() <= len(finding.own)
+    if situation.quotable or found.start() == 0 or is_own_words:
+        return True
+    if finding.traceback and finding.traceback.has("text"):
+        return False
+    if finding.raised and not _RAISED_BY_LIBRARIES.fullmatch(finding.raised):
+        is_device = rule.kind in _DEVICE_KINDS and rule not in rules.own.faults
+        if finding.form != "native" and (is_device or rule.severity == "fatal"):
+            return False
+    if _has_client_frames(finding):
+        return found.start() <= finding.start
+    return (
+        _QUOTE.search(finding.text, finding.start, found.start()) is None or finding.form == "abort"
+    )
+
+
+def _leads(found: re.Match[str], finding: Finding) -> bool:
+    if finding.form != "line":
+        return True
+    tags = _TAGS_BEFORE.match(finding.text)
+    return tags is not None and found.start() <= tags.end()
+
+
+def _by_user_rule(
+    finding: Finding, situation: Situation, stages: set[str], rules: Rules
+) -> Verdict | None:
+    is_private = _has_client_frames(finding) and not situation.quotable
+    for rule, found in rules.user.search(finding.raised if is_private else finding.text):
+        if not _applies(rule, situation, stages):
+            continue
+        if situation.quotable and rule.quote and finding.form != "arguments":
+            message = _excerpt(finding, found)
+            group = _quoted_group(found)
+        else:
+            shown = {k: quoting.number_or_gap(v) for k, v in found.groupdict("").items()}
+            numbers = ", ".join(f"{k} = {v}" for k, v in shown.items() if v != quoting.GAP)
+            message = f"A line matched the rule {rule.id}" + f" ({numbers})" * bool(numbers)
+            group = shown.__getitem__
+        hint = _filled(rule.hint or "{unknown_cause}", found, group, rules)
+        diagnosis = _diagnosis(
+            rule.kind, message, hint, rule.certainty, finding, situation, rule.id
+        )
+        return Verdict(diagnosis, rule.severity, rule.inferred, is_specific=True)
+    return None
+
+
+def _unclassified(
+    finding: Finding, situation: Situation, stages: set[str], rules: Rules
+) -> Diagnosis:
+    chain = finding.traceback
+    if finding.form == "arguments":
+        message = finding.own
+    elif situation.quotable:
+        message = _excerpt(finding, None)
+    elif chain is None or _has_client_frames(finding):
+        rest = "" if chain else quoting.by_source(finding.text[finding.start :], ())
+        message = _joined(
+            finding.own or finding.raised, rest if finding.form == "exception" else ""
+        )
+    else:
+        rest = quoting.by_source(finding.text[finding.start :], chain.source)
+        message = _joined(finding.own or finding.raised, rest)
+    if chain and chain.frames and not chain.unfinished and finding.form == "exception":
+        message = f"{redact_failure(message)[:230]} (at {chain.frames[-1]})"
+    during = "startup" if situation.starting else "serving"
+    fallback = next(
+        each
+        for each in rules.fallbacks
+        if each.during in (None, during)
+        and (not each.stages or not stages.isdisjoint(each.stages))
+        and (not each.raised or compiled(each.raised).fullmatch(finding.raised))
+    )
+    kind, hint = fallback.kind, fallback.hint
+    if situation.default and not finding.raised:
+        kind = situation.default
+    hint = _filled(hint, None, str, rules)
+    return _diagnosis(
+        kind,
+        message or "The engine reported an error",
+        hint,
+        finding.certainty,
+        finding,
+        situation,
+        None,
+    )
+
+
+def _excerpt(finding: Finding, found: re.Match[str] | None) -> str:
+    """The line, shortened in front if the cause would otherwise be cut off."""
+    text = finding.text
+    if finding.form == "native" and not finding.own:
+        start = min(finding.start, found.start()) if found and text[0] in "[EF" else 0
+        text = text[start:].lstrip(".")
+    elif finding.form == "reason" or (finding.form == "line" and finding.traceback):
+        text = f"{finding.traceback.raised}: {text}" if finding.traceback else text
+    whole = redact_quotation(text)
+    if found and found[0][:40] not in whole:
+        # Redact first: a cut could part a secret from the name that gives it away.
+        rest = redact_quotation(text, limit=len(text))
+        if (position := rest.find(found[0][:40])) > 0:
+            return f"{rest[:60]}{quoting.GAP} {rest[position:]}"
+    return whole
+
+
+def _joined(own: str, rest: str) -> str:
+    if not own or not rest or rest in own:
+        return own or rest
+    return rest if rest.startswith(own) else f"{own.rstrip(':')}: {rest}"
+
+
+def _diagnosis(
+    kind: ErrorKind,
+    message: str,
+    hint: str,
+    certainty: Certainty,
+    finding: Finding,
+    situation: Situation,
+    rule: str | None,
+) -> Diagnosis:
+    innermost = tuple(finding.traceback.frames) if finding.traceback else ()
+    return Diagnosis(
+        kind, redact_failure(message), hint, certainty, rule, situation.line, innermost
+    )
+
+
+def _advice(rule: Advice, found: re.Match[str], situation: Situation, rules: Rules) -> str:
+    if situation.quotable:
+        return _filled(rule.text, found, _quoted_group(found), rules)
+    return _filled(rule.text, found, lambda name: quoting.number_or_gap(found[name]), rules)
+
+
+def _quoted_group(found: re.Match[str]) -> Callable[[str], str]:
+    """Gives a group's text for a hint. Alone it lacks the name that shows it to be a secret."""
+
+    def group(name: str) -> str:
+        line = found.string
+        text = redact_quotation(found[name])
+        is_shown = text in redact_quotation(line, limit=len(line))
+        return text if is_shown else quoting.number_or_gap(found[name])
+
+    return group
+
+
+def _filled(
+    template: str, found: re.Match[str] | None, group: Callable[[str], str], rules: Rules
+) -> str:
+    def value(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        if found is None or name not in found.re.groupindex:
+            return rules.remedies[name]
+        return redact_failure(group(name))[:100] if found[name] else quoting.GAP
+
+    return " ".join(PLACEHOLDER.sub(value, template).split())

@@ -1,0 +1,128 @@
+"""Cuts a message down to what is provably the program's own, for text that may hold a request.
+
+docs/concepts/privacy.md states the rule.
+"""
+
+import functools
+import re
+import zlib
+from collections.abc import Callable, Collection
+
+from parsers.patterns import regex
+from parsers.rules import Advice, Fault
+
+GAP = "…"
+_WORD = regex(r"0x[0-9a-f]+|\d+(?:\.\d+)?(?!\w)|lib[\w+-]+\.so(?:\.\d+)*|\w+")
+# Sizes, counts and error codes. Longer numbers may be a customer's.
+_NUMBER = regex(r"\d{1,9}(?:\.\d{1,6})?|0x[0-9a-f]{1,16}")
+_PUNCTUATION = regex(r"""[ .,:;()\[\]<>='"`/*!#+-]{0,6}""")
+# In a rule's match these are names from the program, whatever the rule's samples have.
+_CONSTANT = regex(
+    r"lib[\w+-]+\.so(?:\.\d+)*|(?:CUBLAS|CUDNN|CUSOLVER|HIPBLAS|HSA|CUDA|UR_RESULT|PI)_[A-Z_]+|SIG[A-Z]+"
+)
+_NAME = r"'[\w.<>]{1,80}'"
+_SHAPE = r"\[[\d, -]{0,60}\]"
+# The interpreter's and PyTorch's own messages, in which only the program's names and sizes vary.
+_TEMPLATE = regex(
+    rf"(?:type object {_NAME}|{_NAME} object|module {_NAME}) has no attribute {_NAME}"
+    rf"|{_NAME} object (?:is not (?:subscriptable|iterable|callable)|does not support item assignment"
+    r"|cannot be interpreted as an integer)"
+    rf"|name {_NAME} is not defined|No module named {_NAME}|cannot import name {_NAME} from {_NAME}"
+    rf"|(?:cannot access )?(?:local|free) variable {_NAME} (?:referenced before assignment|where it is not associated with a value)"
+    rf"|[\w.<>]{{1,120}}\(\) (?:got (?:an unexpected keyword argument|multiple values for argument) {_NAME}"
+    rf"|missing \d+ required [a-z-]+ arguments?: (?:{_NAME}[, and]*)+"
+    r"|takes (?:from )?\d+(?: to \d+)? positional arguments? but \d+ (?:were|was) given)"
+    rf"|unsupported operand type\(s\) for \S{{1,3}}: {_NAME} and {_NAME}"
+    rf"|'[<>=]{{1,2}}' not supported between instances of {_NAME} and {_NAME}"
+    rf"|object of type {_NAME} has no len\(\)|cannot unpack non-iterable \w+ object|unhashable type: {_NAME}"
+    r"|(?:list|tuple|string|deque|pop)(?: assignment)? index out of range|pop from (?:an )?empty \w+"
+    r"|(?:too many|not enough) values to unpack \(expected \d+(?:, got \d+)?\)"
+    r"|(?:integer |float )?(?:division|modulo)(?: or modulo)? by zero|maximum recursion depth exceeded"
+    r"|\[Errno -?\d{1,3}\] (?:No such (?:file or directory|device|process)|(?:Is|Not) a directory"
+    r"|Permission denied|Operation not (?:permitted|supported)|File exists|Invalid argument|Broken pipe"
+    r"|Connection (?:refused|timed out|reset by peer)|Bad file descriptor|Name or service not known)"
+    r"|(?:dictionary|Set) changed size during iteration|list\.remove\(x\): x not in list"
+    r"|The (?:expanded )?size of (?:the )?tensor (?:a )?\(\d+\) must match the (?:size of tensor b|existing size)"
+    r" \(\d+\) at non-singleton dimension \d+"
+    rf"|shape '{_SHAPE}' is invalid for input of size \d+"
+    r"|mat1 and mat2 shapes cannot be multiplied \(\d+x\d+ and \d+x\d+\)"
+    r"|Expected all tensors to be on the same device|expected scalar type \w{1,20} but found \w{1,20}"
+)
+
+
+def checksums(text: str) -> list[int]:
+    """Of a source line's words, which can be stored without storing the line."""
+    return [_checksum(word) for word in _WORD.findall(text[:300]) if not word[0].isdigit()]
+
+
+def _checksum(word: str) -> int:
+    return zlib.crc32(word.lower().encode(errors="replace"))
+
+
+def by_source(message: str, source: Collection[int]) -> str:
+    """What the interpreter's templates, or the line that raised it, prove of a message."""
+    if template := _TEMPLATE.match(message):
+        return template[0]
+    kept = _masked(message, lambda word: _checksum(word) in source, numbers=True)
+    return kept if re.search("[A-Za-z]", kept) else ""
+
+
+@functools.lru_cache(maxsize=32)  # a flood of errors repeats a few lines
+def by_rule(text: str, rule: Fault | Advice, span: tuple[int, int], *, numbers: bool) -> str:
+    """A rule's match and what follows it, as far as they have the words of the rule itself."""
+    known, (start, end) = _vocabulary(rule), span
+
+    def is_known(word: str) -> bool:
+        return word.lower() in known or _CONSTANT.fullmatch(word) is not None
+
+    for word in _WORD.finditer(text, start):
+        if word.start() >= end and not (word[0].lower() in known or _NUMBER.fullmatch(word[0])):
+            break
+        end = max(end, word.end())
+    end += len(closing[0]) if (closing := re.match(r"""[.')"\]]{1,3}""", text[end:])) else 0
+    return _masked(text[start:end], is_known, numbers=numbers)
+
+
+def number_or_gap(text: str) -> str:
+    return text if re.fullmatch(r"-?[\d,]{1,15}(?:\.\d{1,9})?", text) else GAP
+
+
+@functools.cache
+def _vocabulary(rule: Fault | Advice) -> frozenset[str]:
+    pattern = re.sub(r"\\[A-Za-z]|\?P<\w+>|\[[^\]]*\]", " ", rule.match)
+    words = _WORD.findall(" ".join((pattern, *rule.samples)))
+    return frozenset(word.lower() for word in words if not word[0].isdigit())
+
+
+def _masked(text: str, is_known: Callable[[str], bool], *, numbers: bool) -> str:
+    words = list(_WORD.finditer(text))
+    known = [is_known(word[0]) for word in words]
+    kept = known.copy()
+    for index, word in enumerate(words if numbers else ()):
+        if _NUMBER.fullmatch(word[0]):
+            # A number counts only near the program's words, so a run of token ids does not.
+            nearest_before = next(
+                (i for i in range(index - 1, -1, -1) if not _is_number(words[i])), None
+            )
+            nearest_after = next(
+                (i for i in range(index + 1, len(words)) if not _is_number(words[i])), None
+            )
+            first = -1 if nearest_before is None else nearest_before
+            last = len(words) if nearest_after is None else nearest_after
+            sides = [known[i] for i in (nearest_before, nearest_after) if i is not None]
+            longest_run = 3 if nearest_after is not None else 2
+            kept[index] = all(sides) and last - first - 1 <= longest_run
+    pieces, position, in_gap = [], 0, False
+    for word, keep in zip(words, kept, strict=True):
+        between = text[position : word.start()]
+        if keep:
+            pieces += [between if _PUNCTUATION.fullmatch(between) else " ", word[0]]
+        elif not in_gap:
+            pieces += [between if _PUNCTUATION.fullmatch(between) else " ", GAP]
+        position, in_gap = word.end(), not keep
+    rest = text[position:]
+    return "".join((*pieces, rest if _PUNCTUATION.fullmatch(rest) else "")).strip()
+
+
+def _is_number(word: re.Match[str]) -> bool:
+    return word[0][0].isdigit()

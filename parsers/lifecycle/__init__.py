@@ -1,0 +1,1 @@
+"""An engine's phase, starts and faults, from what its parser tells."""

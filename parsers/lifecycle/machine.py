@@ -1,0 +1,444 @@
+"""The one state machine: an engine's phase, its starts, its faults, and what may be quoted.
+
+Parsers and the health probe report what they see, and these rules then hold for every engine:
+
+- A fault after a clean stop belongs to a new start, even if no banner was printed.
+- An error that a start survives costs nothing: no failure, no lost capacity.
+- A failure that was only inferred is withdrawn when the engine goes on. A lost device is not.
+- The earliest specific cause wins over later symptoms, whichever process printed it.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec.structs import replace
+
+from parsers import events
+from parsers.events import Certainty, Diagnosis, ErrorKind, Event
+from parsers.faults.crashes import MAX_FRAMES, Finding, Traceback
+from parsers.faults.diagnosis import Situation, Verdict, advise, best_in_chain, diagnose, outranks
+from parsers.lifecycle import effects
+from parsers.lifecycle.effects import Level, situation_of
+from parsers.lifecycle.state import AdviceScope, Effect, Fault, Phase, State
+from parsers.lifecycle.writers import Writers
+from parsers.rules import Rules
+
+# A cause is named early in its line. This bounds the work on a huge one.
+_MAX_TEXT = 2000
+_MAX_ADVICE = 32
+_PHASE_SHOWN: dict[Phase, Literal["unknown", "loading", "ready"]] = {
+    "unknown": "unknown",
+    "loading": "loading",
+    "serving": "ready",
+    "stopping": "unknown",
+}
+
+
+class Lifecycle:
+    def __init__(self, rules: Rules, state: State | None = None) -> None:
+        self.rules, self.state = rules, state or State()
+        # What has happened since the reader last took them.
+        self.events: list[Event] = []
+        self.emit = self.events.append
+        # The number of the line being read, if the reader knows it.
+        self.line: int | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return self.state.phase
+
+    @property
+    def writers(self) -> Writers:
+        return self.state.writers
+
+    @property
+    def failed(self) -> bool:
+        return self.state.failed
+
+    @property
+    def has_certainly_failed(self) -> bool:
+        fault = self.state.fault
+        return fault is not None and fault.effect == "certain"
+
+    @property
+    def is_starting(self) -> bool:
+        """A start's facts count even after a fault, which the start may survive."""
+        return self.state.phase in ("unknown", "loading")
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state.phase == "serving" and not self.failed
+
+    @property
+    def is_untroubled(self) -> bool:
+        """A further success would change nothing here."""
+        state = self.state
+        return state.phase == "serving" and state.fault is None and state.suspect is None
+
+    @property
+    def ignores_chatter(self) -> bool:
+        """An ordinary line that no shipped rule matches would change nothing here."""
+        crashes, user = self.state.crashes, self.rules.user
+        return not (crashes.tracebacks or crashes.handled_for or user.faults or user.advice)
+
+    def worded(self, hint: str) -> str:
+        """The hint with the flags of the version that the log shows."""
+        return self.rules.worded_for(self.state.version, hint)
+
+    def banner(
+        self, name: str, time: float | None, *, may_be_late: bool = False, process: str = ""
+    ) -> bool:
+        """A line that is printed once a start. True if a new start begins with it.
+
+        `may_be_late` is for a process that can announce itself after another has failed.
+        """
+        state = self.state
+        is_late = may_be_late and state.writers.is_new_start and bool(state.banners)
+        is_new = (
+            state.phase != "loading"
+            or state.reloading
+            or name in state.banners
+            or (self.has_certainly_failed and not is_late)
+        )
+        if state.phase == "unknown" or not is_new:
+            self._withdraw()
+        if is_new:
+            self.start(time)
+        self.state.banners.append(name)
+        self.writers.add_starting(process)
+        return is_new
+
+    def start(self, time: float | None) -> None:
+        old = self.state
+        self.state = State(
+            "loading", old.writers, stage="config", lines=old.lines, crashes=old.crashes
+        )
+        self.writers.begin_start()
+        self.events += (events.Starting(time), events.Stage("config", time))
+        # Some warnings are printed before the banner.
+        for rule, (text, scope) in old.advice.items():
+            if scope == "next start":
+                self.advise(rule, text)
+
+    def load(self, time: float | None) -> None:
+        """The server begins to load a model. After a failure this is a new attempt."""
+        state = self.state
+        if state.fault is not None and state.fault.effect == "inferred" and not state.reloading:
+            self._withdraw()
+        if state.phase != "loading" or state.reloading or self.failed:
+            state.reloading, state.retrying = True, state.retrying or self.failed
+            self.emit(events.Reloading(time))
+        state.phase, state.fault, state.suspect = "loading", None, None
+        kept = {rule: each for rule, each in state.advice.items() if each[1] != "load"}
+        if kept != state.advice:
+            state.advice = kept
+            self._emit_advice()
+        state.stage = "weights"
+        self.emit(events.Stage("weights", time))
+
+    def stage(self, stage: events.Stage) -> None:
+        state = self.state
+        if state.phase == "unknown":
+            state.phase = "loading"
+            state.writers.begin_start()
+        if stage.name != state.stage:
+            self._withdraw()
+            state.stage, state.suspect = stage.name, None
+        self.emit(stage)
+
+    def listening(self) -> None:
+        """A port may be open, so a request's text may be in the log from here on."""
+        self.state.writers.open_port()
+
+    def ready(self, time: float | None, *, implied: bool = False) -> None:
+        self._withdraw()
+        state = self.state
+        state.phase, state.has_served, state.stage, state.stopped_from = "serving", True, None, None
+        state.reloading = state.retrying = False
+        state.writers.open_port()
+        state.fault = state.suspect = None
+        self.emit(events.Ready(time, implied))
+
+    def served(self, time: float | None = None) -> None:
+        """A request succeeded, or the engine took a step for one."""
+        state, fault = self.state, self.state.fault
+        if state.phase == "serving":
+            state.suspect = None
+            if fault is not None and fault.effect == "request":
+                state.fault = None
+            elif fault is not None:
+                self._withdraw()
+        # After a stop line the open requests still finish, so that is not taken back.
+        elif state.phase == "loading" or (state.stopped_from and not self.failed):
+            self.ready(time, implied=True)  # also after a failed load: another model may serve
+        else:
+            self.answered(time)
+
+    def answered(self, time: float | None = None) -> None:
+        """The server is up, which it can also be after its engine has died."""
+        if self.is_starting and not self.has_certainly_failed:
+            self.ready(time, implied=True)
+
+    def survived(self) -> None:
+        """The engine says, or its further output shows, that the last error did not end it."""
+        self._withdraw()
+        self.state.suspect = None
+
+    def tries_again(self, time: float | None) -> None:
+        """The server repeats a failed load by itself, so that fault has cost no request."""
+        if (fault := self.state.fault) is not None:
+            fault.effect, fault.final = "request", True
+            self._emit_fault(fault, time, new=False)
+        self.ready(time, implied=True)
+
+    def resume(self) -> None:
+        """A program that has no banner is running again after a crash."""
+        self.start(None)
+        self.state = State(lines=self.state.lines)
+        self.emit(events.Withdrawn("unknown"))
+
+    def stop(self, *, inferred: bool = False) -> None:
+        state, fault = self.state, self.state.fault
+        if fault is not None and inferred:
+            if fault.diagnosis.certainty < Certainty.DETAIL:
+                self._withdraw()  # an interrupt raises other exceptions on its way out
+        elif fault is not None and state.phase == "serving" and not fault.is_own:
+            self._withdraw()  # an engine that shuts down in order has survived it
+        if state.phase != "stopping" or not inferred:
+            state.stopped_from = state.phase if inferred else None
+        state.phase, state.suspect = "stopping", None
+        if self.failed and state.fault and state.fault.effect == "inferred":
+            state.fault.effect = "certain"
+        elif not self.failed:
+            state.fault = None
+        self.emit(events.Stopped())
+
+    def exited(self, text: str, *, requested: bool, succeeded: bool, logged: bool = True) -> None:
+        """The process is gone. Unless it was asked to go or said so, that is a failure."""
+        state = self.state
+        said_so = state.phase == "stopping" and bool(
+            state.has_served or succeeded or state.stopped_from
+        )
+        if not (requested or (said_so and not self.failed)):
+            finding = Finding("line", text, Certainty.DEATH, "signal", text)
+            verdict = diagnose(
+                finding, situation_of(self.state, self.line)._replace(quotable=True), self.rules
+            )
+            assert verdict is not None  # the finding has its own words
+            is_first = not self.failed
+            self._record(verdict.diagnosis, "certain", None, None)
+            assert state.fault is not None
+            state.fault.unlogged = is_first and not logged
+        if self.failed and state.fault:
+            state.fault.effect, state.fault.final = "certain", True
+            self._emit_fault(state.fault, None, new=False)
+        self.stop()
+        # A parent outlives all of its engine's starts, but a probe sees only the latest one.
+        if logged:
+            self.writers.end_all()
+        else:
+            self.writers.end_latest()
+
+    def fail(
+        self,
+        text: str,
+        time: float | None,
+        kind: ErrorKind = "crash",
+        *,
+        own: str = "",
+        certainty: Certainty = Certainty.DETAIL,
+        fatal: bool = True,
+        of_a_load: bool = False,
+    ) -> None:
+        """The engine's own report of a failure, in a record that only its parser can read.
+
+        `own` is the part that no client can have written. Unless `fatal`, a rule must say that it is.
+        `of_a_load` says that the text is from a process which failed before it had any request.
+        """
+        if self.state.phase != "stopping" or self.failed:
+            finding = Finding("line", text[:_MAX_TEXT], certainty, own=own)
+            situation = situation_of(self.state, self.line, kind=kind)
+            if of_a_load:
+                situation = situation._replace(quotable=True)
+            verdict = diagnose(finding, situation, self.rules)
+            if verdict is not None and verdict.severity != "ignore":
+                fatal = fatal or verdict.severity == "fatal"
+                self._record(verdict.diagnosis, "certain" if fatal else "suspect", None, time)
+
+    def request_failed(self, own: str, time: float | None, *, new: bool = True) -> None:
+        """One request or batch failed inside the engine. The lines that follow may say why."""
+        state = self.state
+        if state.phase == "stopping":
+            return
+        if new and not self.failed:
+            state.fault = None
+        hint = self.rules.remedies["request_failed"]
+        diagnosis = Diagnosis("server_error", own, hint, Certainty.SYMPTOM, line=self.line)
+        self._record(diagnosis, "request", None, time)
+
+    def advise(self, rule: str, text: str) -> None:
+        state, text = self.state, self.worded(text)
+        earlier = state.advice.get(rule)
+        # The numbers in a warning about requests change with each one.
+        is_settled = earlier is not None and (
+            not earlier[0] or bool(text and state.phase == "serving")
+        )
+        if is_settled or len(state.advice) >= _MAX_ADVICE:
+            return
+        is_between = state.phase in ("unknown", "stopping") or self.failed
+        scope: AdviceScope = "load" if state.reloading else "next start" if is_between else "start"
+        state.advice[rule] = (text, scope)
+        if text != (earlier[0] if earlier else ""):
+            self._emit_advice()
+
+    def read_settings(self, settings: Mapping[str, object]) -> None:
+        """Shows the advice rules each allow-listed flag or figure, as "setting name=value"."""
+        situation = situation_of(self.state, self.line)._replace(quotable=True)
+        for name, value in settings.items():
+            for rule, advice in advise(f"setting {name}={value}", situation, self.rules):
+                self.advise(rule, advice)
+
+    def read(
+        self,
+        text: str,
+        time: float | None = None,
+        level: Level = None,
+        process: str = "",
+        source: str = "",
+    ) -> bool:
+        """Any line that is not about a request. True if it is part of a fault.
+
+        `process` names the line's writer, if the line does. `source` tells apart the tracebacks
+        of one process, whose lines may be interleaved.
+        """
+        state, text = self.state, text[:_MAX_TEXT]
+        state.lines += 1
+        finding: Finding | None = Finding("line", text, handled=True)
+        if level in ("INFO", "WARNING"):
+            state.crashes.end_messages()
+        elif (finding := state.crashes.read(text, process + source, self.rules)) is None:
+            return bool(text.strip())
+        assert finding is not None
+        if finding.form == "frame":
+            self._add_frame(finding.text)
+            return True
+        chain = finding.traceback
+        situation = situation_of(state, self.line, chain, process=process)
+        if finding.form == "line" and chain is None:
+            for rule, advice in advise(text, situation, self.rules):
+                self.advise(rule, advice)
+        if level == "INFO" and not self.rules.user.faults:
+            return False
+        verdict = diagnose(finding, situation, self.rules)
+        if verdict is not None:
+            self._judge(verdict, finding, situation, level, time)
+        return verdict is not None
+
+    def _judge(
+        self,
+        verdict: Verdict,
+        finding: Finding,
+        situation: Situation,
+        level: Level,
+        time: float | None,
+    ) -> None:
+        state, chain, diagnosis = self.state, finding.traceback, verdict.diagnosis
+        if verdict.severity == "ignore":
+            if finding.form == "line":
+                state.crashes.expect_handled()
+            return
+        if verdict.severity == "stop":
+            if not (chain and chain.has("client", "handled")):
+                self.stop(inferred=True)
+                if chain is not None and state.stopped_from == "loading":
+                    # If only one process was interrupted, the others will fail for that reason.
+                    state.suspect = Fault(diagnosis, "suspect", state.lines)
+            return
+        if finding.form == "line" and verdict.severity != "fatal" and chain is not None:
+            # A further line of a message counts only if it names a cause.
+            if diagnosis.certainty < Certainty.CAUSE:
+                return
+        elif finding.form == "line" and verdict.severity == "fatal":
+            chain, finding = None, finding._replace(traceback=None)
+        if chain is not None:
+            diagnosis = best_in_chain(chain, diagnosis, finding, self.rules)
+        effect = effects.effect_of(verdict, finding, situation, level, state)
+        if effect is None:
+            return
+        if effect == "request" and diagnosis.rule is None:
+            hint = self.rules.remedies["request_failed"]
+            diagnosis = replace(diagnosis, kind="server_error", hint=hint)
+        elif verdict.severity == "request" and state.fault is not None and not self.failed:
+            # A hang is reported again and again until a request succeeds.
+            is_hang = diagnosis.kind == state.fault.diagnosis.kind == "timeout"
+            state.fault = state.fault if is_hang else None
+        if effects.begins_a_start(effect, diagnosis, finding, state):
+            had_no_request = state.writers.is_new_start and state.phase == "loading"
+            self.start(time)
+            # No banner has shown that the lines which follow are a new process's.
+            self.writers.is_new_start = had_no_request
+            self.state.suspect = state.suspect
+            effect = "certain" if effect == "suspect" else effect
+        elif effects.is_part_of_shutdown(verdict, finding, state):
+            return
+        highest = effects.highest_certainty(effect, verdict, finding, self.state)
+        diagnosis = replace(diagnosis, certainty=min(diagnosis.certainty, highest))
+        self._record(diagnosis, effect, chain, time)
+
+    def _record(
+        self, diagnosis: Diagnosis, effect: Effect, chain: Traceback | None, time: float | None
+    ) -> None:
+        state = self.state
+        diagnosis = replace(diagnosis, hint=self.worded(diagnosis.hint))
+        new = Fault(diagnosis, effect, state.lines, chain.number if chain else None)
+        new.is_own = chain is not None and chain.has("own")
+        new.is_uncaught = chain is None or chain.has("main", "child")
+        if effect == "suspect" and not self.failed:
+            self._suspect(new)
+            return
+        fault = state.fault
+        if fault is not None and fault.effect == "request" and effect != "request":
+            is_other = fault.final and diagnosis.certainty == Certainty.CAUSE
+            is_other = is_other and diagnosis.kind != fault.diagnosis.kind
+            fault = fault if fault.is_recent(state.lines) and not is_other else None
+        before = fault and (fault.diagnosis, fault.effect, len(fault.evidence))
+        fault = state.fault = fault or self._opened(new)
+        fault.merge(new, self.rules)
+        if chain is not None and chain.has("main") and chain.has("own"):
+            fault.last_chain = chain.number
+        if before != (fault.diagnosis, fault.effect, len(fault.evidence)):
+            self._emit_fault(fault, time, new=before is None)
+
+    def _suspect(self, new: Fault) -> None:
+        old = self.state.recent_suspect
+        # Of errors that may have been survived, the one nearest to the death is the likeliest.
+        is_newer = old is not None and old.diagnosis.certainty <= Certainty.CLUE and new.chain
+        if old is None or is_newer or outranks(new.diagnosis, old.diagnosis, self.rules):
+            self.state.suspect = new
+
+    def _opened(self, new: Fault) -> Fault:
+        suspect, self.state.suspect = self.state.recent_suspect, None
+        if suspect is None or suspect.diagnosis.certainty < Certainty.CLUE:
+            return replace(new, evidence=[])
+        return replace(suspect, effect=new.effect, evidence=[suspect.diagnosis.message])
+
+    def _add_frame(self, frame: str) -> None:
+        fault = self.state.fault
+        if fault and fault.chain is None and len(fault.diagnosis.frames) < MAX_FRAMES:
+            fault.diagnosis = replace(fault.diagnosis, frames=(frame, *fault.diagnosis.frames))
+            self._emit_fault(fault, None, new=False)
+
+    def _withdraw(self) -> None:
+        state, fault = self.state, self.state.fault
+        if fault is not None and fault.effect == "inferred":
+            state.fault = None
+            self.emit(events.Withdrawn(_PHASE_SHOWN[state.phase]))
+
+    def _emit_fault(self, fault: Fault, time: float | None, *, new: bool) -> None:
+        evidence = (*fault.evidence, *(f"at {frame}" for frame in fault.diagnosis.frames))
+        fatal = fault.effect != "request"
+        self.emit(events.Error(fault.diagnosis, fatal, time, new, fault.final, evidence))
+
+    def _emit_advice(self) -> None:
+        texts = dict.fromkeys(text for text, _ in self.state.advice.values() if text)
+        self.emit(events.Advised(list(texts)))
