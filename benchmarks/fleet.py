@@ -23,8 +23,10 @@ from agent.reading.engine_state import EngineState
 from agent.schema.calibration import Calibration, Run, Sustained, Workload
 from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel
 from agent.schema.hardware import Gpu, Host, ProcessTree
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Fault
 from agent.schema.report import REPORT_VERSION, Report
-from agent.schema.status import Failure, Health, Latencies, LiveStatus, Recent
+from agent.schema.status import Latencies, LiveStatus, Recent
 from benchmarks.programs import TOKENS, Program, wait_for
 from parsers.events import Described, EngineLimits, Event, Finished, Load, Ready, Stage, Starting
 
@@ -87,7 +89,7 @@ def _template() -> bytes:
         gpus=[gpu, gpu],
         process=ProcessTree(1, 4, 2.1, 2**34),
         price_per_hour=4.0,
-        health=Health("ok", "serving"),
+        health=Health(HealthState.OK, "serving"),
         calibration=Calibration(runs=runs, sustained=held, workload=Workload(256, 64), time=1),
         recent=recent,
         last_minute=msgspec.structs.replace(recent, seconds=60),
@@ -170,8 +172,8 @@ def _fill(path: Path, template: bytes, gone: int) -> None:
 def _alert_delay(server: Program, name: str) -> float:
     status = LiveStatus(
         phase="failed",
-        health=Health("failed"),
-        failure=Failure("oom"),
+        health=Health(HealthState.FAILED),
+        failure=Fault("oom"),
         estimate_note="The engine is not serving.",
     )
     report = Report(REPORT_VERSION, name, "epoch", 1, time.time(), status)

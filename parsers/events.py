@@ -21,6 +21,7 @@ ErrorKind = Literal[
     "invalid_request",
     "cancelled",
 ]
+Phase = Literal["unknown", "loading", "ready", "failed", "stopped"]
 Setting = str | int | float | bool
 
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from agent.analysis.health.verdict import NEEDS_ACTION
 from agent.control.fleet import models
 from agent.control.fleet.groups import Case, Group, by_cause, open_cases
 from agent.control.fleet.latency import MergedLatency
 from agent.control.fleet.records import WorkerView
 from agent.control.storage import history, workers
+from agent.schema.health import traits_of
 
 INCIDENT_SECONDS = 86400
 
@@ -50,7 +50,7 @@ def incident_cases(
             times=int(case.trouble.state == "silent"),
         )
         for case in open_cases(views)
-        if case.trouble.state in NEEDS_ACTION
+        if traits_of(case.trouble.state).needs_action
     ]
     return cases + [
         Case(known[each.worker].subject, *each[1:]) for each in past if each.worker in known

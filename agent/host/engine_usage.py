@@ -1,14 +1,11 @@
 """The CPU, memory and GPUs that an engine's processes use."""
 
 import contextlib
-import os
 import time
-from pathlib import Path
 
 import psutil
 
-from agent.host.gpus.nvidia import Gpus
-from agent.host.gpus.visibility import granted_to, visible_to
+from agent.host.gpus.driver import GpuDriver
 from agent.schema.hardware import Gpu, ProcessTree
 
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -49,9 +46,11 @@ class EngineUsage:
             ],
         )
 
-    def mark_used(self, gpus: list[Gpu], driver: Gpus) -> None:
+    def mark_used(self, gpus: list[Gpu], driver: GpuDriver) -> None:
         """Marks the GPUs visible to the engine, or those it runs on if the driver shows any."""
-        visible = self._visible(gpus)
+        visible = None
+        with contextlib.suppress(psutil.Error):  # another user's environment is hidden
+            visible = driver.visible_to(self.process.environ(), gpus, self.process.pid)
         for gpu in gpus:
             if driver.pids_on(gpu) & self._cpu_seconds.keys():
                 self._seen_on.add(gpu.id)
@@ -62,15 +61,3 @@ class EngineUsage:
                 gpu.used = gpu.id in self._seen_on
             elif visible is not None:
                 gpu.used = any(gpu is each for each in visible)
-
-    def _visible(self, gpus: list[Gpu]) -> list[Gpu] | None:
-        try:
-            environment = self.process.environ()
-        except psutil.Error:
-            return None  # another user's
-        granted = granted_to(environment, os.environ, gpus)
-        # A runtime can also hand a container its devices without a word in its environment.
-        device_files = list(Path(f"/proc/{self.process.pid}/root/dev").glob("nvidia[0-9]*"))
-        if granted is None or 0 < len(device_files) < len(granted):
-            return None
-        return visible_to(environment, granted)

@@ -109,7 +109,7 @@ def seed_lifecycle(engine: EngineState) -> State:
     state.advice = {f"stored {n}": (text, "start") for n, text in enumerate(run.advice)}
     if current is not None and (engine.phase == "failed" or not current.settled):
         incident = current.incident
-        diagnosis = Diagnosis(incident.kind, incident.message, incident.hint, current.certainty)  # type: ignore[arg-type]
+        diagnosis = Diagnosis(incident.kind, incident.message, incident.hint, current.certainty)
         state.fault = Fault(diagnosis, "certain" if incident.fatal else "request")
         state.fault.evidence, state.fault.final = incident.evidence.copy(), current.settled
         state.fault.unlogged = current.key is None

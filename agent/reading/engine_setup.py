@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import asdict
 
-from agent.reading.engine_run import EngineRun
-from agent.render.formatting import CAPACITY_TITLES
+from agent.render.describe import CAPACITY_TITLES
+from agent.schema.setup import EngineSetup
 from parsers.events import Setting
 
 # Present once the command line has been read, so that a flag that is absent was not given.
@@ -15,16 +15,17 @@ _CACHE_NOISE = 0.05
 _KV_TOKENS = CAPACITY_TITLES["kv_tokens"]
 
 
-def setup_of(run: EngineRun) -> dict[str, Setting]:
-    """By the name that an operator would read. What is unknown is left out."""
-    known: dict[str, Setting | None] = {"version": run.engine_version}
+def by_name(setup: EngineSetup, *, loads_models: bool) -> dict[str, Setting]:
+    """Return what is known of a set-up, under the names that an operator would read."""
+    known: dict[str, Setting | None] = {"version": setup.version}
     # A server that loads models as it runs has no one model or capacity.
-    if run.reloads <= 1:
-        known["model"] = run.model
-        known |= {CAPACITY_TITLES[name]: value for name, value in asdict(run.capacity).items()}
-    known |= {f"setting {name}": value for name, value in run.settings.items()}
-    if run.flags is not None:
-        known |= {_HAS_FLAGS: True, **{f"flag {name}": value for name, value in run.flags.items()}}
+    if not loads_models:
+        known["model"] = setup.model
+        known |= {CAPACITY_TITLES[name]: value for name, value in asdict(setup.limits).items()}
+    known |= {f"setting {name}": value for name, value in setup.settings.items()}
+    if setup.flags is not None:
+        known[_HAS_FLAGS] = True
+        known |= {f"flag {name}": value for name, value in setup.flags.items()}
     return {name: value for name, value in known.items() if value is not None}
 
 

@@ -1,18 +1,24 @@
 """All that is known of an engine. `EngineState.apply` is the only way to change it."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec.structs import asdict, astuple, replace
 
 from agent.engines.catalog import GENERIC
 from agent.reading import inputs
 from agent.reading.engine_run import EngineRun
-from agent.reading.engine_setup import describe_changes, setup_of
-from agent.reading.engine_totals import EngineTotals, Phase
+from agent.reading.engine_setup import by_name, describe_changes
+from agent.reading.engine_totals import EngineTotals
 from agent.reading.timeline import Timeline
+from agent.schema.hardware import Gpu
+from agent.schema.histogram import latency_of
+from agent.schema.problems import Fault
 from agent.schema.scrape import successes_in
-from agent.schema.status import Failure, Fault, Latencies, Lines, Status
+from agent.schema.setup import EngineSetup
+from agent.schema.status import Latencies, Lines, Status
 from parsers import events
-from parsers.events import EngineLimits, Facts, Load, Setting
+from parsers.events import EngineLimits, Facts, Load, Phase, Setting
 
 STABLE_AFTER = 600.0
 UNKNOWN_LINES_FOR_BLIND = 20
@@ -175,23 +181,33 @@ class EngineState(EngineTotals):
                 self.ledger.most_arrivals = max(self.ledger.most_arrivals, shown.arrivals or 0)
 
     @property
-    def failure(self) -> Failure | None:
+    def failure(self) -> Fault | None:
         if self.phase != "failed" or self.faults.current is None:
             return None
-        current = self.faults.current
-        fields = {name: getattr(current.incident, name) for name in Fault.__struct_fields__}
-        return Failure(**fields, line=current.line)
+        incident = self.faults.current.incident
+        return Fault(*astuple(incident)[: len(Fault.__struct_fields__)])
 
     @property
     def failures_in_a_row(self) -> int:
         return (0 if self.run.stable else self.bad_starts) + (self.phase == "failed")
 
+    def setup(self, gpus: Sequence[Gpu] = ()) -> EngineSetup:
+        run = self.run
+        return EngineSetup(
+            self.backend, run.engine_version, run.model, run.settings, run.flags, run.capacity, gpus
+        )
+
+    @property
+    def named_setup(self) -> dict[str, Setting]:
+        return by_name(self.setup(), loads_models=self.run.reloads > 1)
+
     def status(self) -> Status:
         """It shares parts with the state, so encode it before the next input."""
         run = self.run
-        latencies = {name: each.summary() for name, each in self.histograms.items()}
-        for name, scraped in self.scraped_histograms.items():
-            latencies[name] = scraped.summary(self.histograms.get(name))
+        latencies = {
+            name: latency_of(self.histograms.get(name), self.scraped_histograms.get(name))
+            for name in Latencies.__struct_fields__
+        }
         return Status(
             backend=self.backend,
             **{name: getattr(run, name) for name in Facts.__struct_fields__},
@@ -233,7 +249,7 @@ class EngineState(EngineTotals):
     def _restart_changes(self) -> list[str]:
         """A start that is still loading has not shown all of its set-up."""
         is_whole = self.previous_setup and self.phase != "loading"
-        return describe_changes(self.previous_setup, setup_of(self.run)) if is_whole else []
+        return describe_changes(self.previous_setup, self.named_setup) if is_whole else []
 
     def _error(self, event: events.Error) -> None:
         run = self.run
@@ -259,7 +275,7 @@ class EngineState(EngineTotals):
             self.previous_served = self.run.served
         self.faults.close()
         if self.run.served:
-            self.previous_setup = setup_of(self.run)
+            self.previous_setup = self.named_setup
         self.phase, self.run = "loading", EngineRun(timeline=Timeline(began=time))
         self.progress += 1
 

@@ -1,7 +1,6 @@
 """The part of an engine's state that adds up requests, tokens and latencies."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 
@@ -10,13 +9,11 @@ from agent.reading.engine_run import EngineRun
 from agent.reading.fault_counter import FaultCounter
 from agent.reading.ledger import Ledger
 from agent.reading.outcomes import EMBEDDED, FINISHED, Outcomes
-from agent.schema.histogram import Histogram
-from agent.schema.scrape import CoarseHistogram, Scrape
+from agent.schema.histogram import CoarseHistogram, Histogram
+from agent.schema.scrape import Scrape
 from agent.schema.status import Latencies, Requests
 from parsers import events
-from parsers.events import Load
-
-Phase = Literal["unknown", "loading", "ready", "failed", "stopped"]
+from parsers.events import Load, Phase
 
 
 class EngineTotals(msgspec.Struct):
@@ -60,7 +57,8 @@ class EngineTotals(msgspec.Struct):
             total = getattr(self.requests, name) or 0
             setattr(self.requests, name, total if is_own else total + gain.tokens[name])
         for name in () if is_own else run.scraped & gain.histograms.keys():
-            self.scraped_histograms.setdefault(name, CoarseHistogram()).add(gain.histograms[name])
+            whole = self.scraped_histograms.setdefault(name, CoarseHistogram())
+            whole.add(gain.histograms[name].coarse)
         run.baseline = scrape.remembering(before)
 
     @property

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from agent.reading.incidents import describe
-from agent.schema.report import Incident
+from agent.reading.incidents import incident_of
+from agent.schema.problems import Incident
 from parsers.events import Certainty, Error
 
 _KINDS_OF_REQUESTS = ("server_error", "timeout", "overloaded", "invalid_request", "cancelled")
@@ -17,7 +17,6 @@ class _Open(msgspec.Struct):
     incident: Incident
     certainty: Certainty
     settled: bool = False
-    line: int | None = None
     # Parser state 1 stored None here for a fault that was seen from outside the log.
     key: int | None = 0
 
@@ -75,9 +74,17 @@ class FaultCounter(msgspec.Struct):
         ):
             self.close()
             self.opened += 1
-            current = _Open(Incident(fault.kind, number=self.opened), fault.certainty)
-        self.current, current.certainty, current.line = current, fault.certainty, fault.line
-        incident = current.incident = replace(current.incident, **describe(error))
+            current = _Open(incident_of(error, self.opened), fault.certainty)
+        earlier = current.incident
+        incident = replace(
+            incident_of(error, earlier.number),
+            count=earlier.count,
+            time=earlier.time,
+            historical=earlier.historical,
+        )
+        current.incident = incident
+        current.certainty = fault.certainty
+        self.current = current
         if error.fatal:
             self.last_fatal = incident
         elif self.last_fatal is not None and self.last_fatal.number == incident.number:

@@ -1,45 +1,45 @@
 """Every fault in a log, for `inspect`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from agent.schema.status import Fault, RepeatedFault, Status
+from agent.schema.problems import Incident
+from agent.schema.status import Status
 from parsers.events import Error
 
 MAX_INCIDENTS = 50
 
 
-class LoggedIncident(RepeatedFault):
-    """A fault and its repeats. The line is that of the first."""
-
-    line: int | None = None
-    # Only when several files were read.
-    file: str | None = None
-
-
 class Inspection(Status):
-    incidents: list[LoggedIncident] = []
+    incidents: list[Incident] = []
     # How many further faults did not fit in the list.
     incidents_omitted: int = 0
 
 
 class Excerpt(NamedTuple):
-    incident: LoggedIncident
+    incident: Incident
     # Raw log lines, by their number in the file.
     lines: dict[int, str]
 
 
-def describe(error: Error) -> dict[str, Any]:
-    """The fields of a `RepeatedFault`."""
-    names = set(Fault.__struct_fields__) - {"evidence"}
-    fields = {name: getattr(error.diagnosis, name) for name in names}
-    return fields | {"evidence": list(error.evidence), "fatal": error.fatal}
+def incident_of(error: Error, number: int) -> Incident:
+    fault = error.diagnosis
+    return Incident(
+        kind=fault.kind,
+        message=fault.message,
+        hint=fault.hint,
+        evidence=list(error.evidence),
+        rule=fault.rule,
+        line=fault.line,
+        number=number,
+        fatal=error.fatal,
+    )
 
 
 class IncidentHistory:
     def __init__(self) -> None:
-        self._closed: dict[tuple[str, str, bool], LoggedIncident] = {}
+        self._closed: dict[tuple[str, str, bool], Incident] = {}
         # The latest fault can still be refined or withdrawn.
         self._open: Error | None = None
         # How many faults did not fit.
@@ -53,23 +53,24 @@ class IncidentHistory:
     def withdraw(self) -> None:
         self._open = None
 
-    def incidents(self) -> list[LoggedIncident]:
+    def incidents(self) -> list[Incident]:
         """In the order of their first occurrence."""
         merged = {key: msgspec.structs.replace(each) for key, each in self._closed.items()}
         if self._open is not None:
             _merge(merged, self._open, limit=MAX_INCIDENTS)
+        for number, incident in enumerate(merged.values(), 1):
+            incident.number = number
         return list(merged.values())
 
 
 def _merge(
-    incidents: dict[tuple[str, str, bool], LoggedIncident],
+    incidents: dict[tuple[str, str, bool], Incident],
     error: Error,
     limit: int = MAX_INCIDENTS - 1,
 ) -> int:
     """Returns the count of an incident that made room: the oldest, and survived ones first."""
-    fault = error.diagnosis
-    new = LoggedIncident(**describe(error), count=0, line=fault.line)
-    incidents.setdefault((fault.kind, fault.message, error.fatal), new).count += 1
+    new = msgspec.structs.replace(incident_of(error, 0), count=0, historical=True)
+    incidents.setdefault((new.kind, new.message, new.fatal), new).count += 1
     if len(incidents) <= limit:
         return 0
     return incidents.pop(min(incidents, key=lambda key: incidents[key].fatal)).count

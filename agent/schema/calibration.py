@@ -1,8 +1,10 @@
 """A calibration's result, as it is printed, cached and reported."""
 
+from typing import Literal
+
 import msgspec
 
-from agent.schema.capacity import PerformanceModel
+from agent.schema.capacity import LimitedBy, PerformanceModel
 from agent.schema.histogram import Latency
 
 # Repeats that differ by more than this say too little to compare workers by.
@@ -62,7 +64,7 @@ class Run(Throughput, kw_only=True):
 
 class Sustained(Throughput, kw_only=True):
     concurrency: int
-    limited_by: str = ""
+    limited_by: LimitedBy | Literal[""] = ""
     # The throughput each time that this load was measured. The rate above is their median.
     repeats: list[float] = []
     # Their standard deviation over their mean.

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +12,22 @@ import msgspec
 _USUAL_BATCH_TOKENS = 2048
 # What each cost is multiplied by in one measured or predicted time, in the order of `Costs`.
 Terms = Sequence[float]
+# What keeps an engine from taking more, or what ended a calibration's search.
+LimitedBy = Literal[
+    "prefill",
+    "decode",
+    "engine_concurrency",
+    "kv_tokens",
+    "ttft",
+    "tpot",
+    "e2e",
+    "throughput",
+    "errors",
+    "client",
+    "budget",
+    "max_concurrency",
+]
+Basis = Literal["calibration", "traffic", "both"]
 
 
 class Mix(msgspec.Struct, frozen=True):
@@ -77,9 +93,8 @@ class Estimate(msgspec.Struct, kw_only=True):
     high: float | None = None
     # The arrival rate over `requests_per_second`. It is above 1 while a queue grows.
     utilization: float | None = None
-    limited_by: str | None = None
-    # calibration, traffic or both.
-    basis: str | None = None
+    limited_by: LimitedBy | None = None
+    basis: Basis | None = None
     workload: Mix | None = None
     model: PerformanceModel | None = None
 

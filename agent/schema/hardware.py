@@ -1,8 +1,26 @@
 """What is known of a worker's hardware. Power is in watts and temperature in degrees Celsius."""
 
-from typing import NamedTuple
-
 import msgspec
+
+from agent.schema.problems import Problem
+
+RESET = (
+    "Stop the engine and the sidecar, then reset the GPU or reboot. "
+    "On NVIDIA, 'nvidia-smi --gpu-reset' resets it. If the error returns, have the GPU inspected."
+)
+REBOOT = "Reboot the machine. If the error returns, have its power, cooling and GPU inspected."
+# A limit or a clock counts as lowered below this share of the usual one.
+_LOWERED = 0.9
+_BUSY = 0.5
+# The reasons for throttling that a healthy GPU never has, in words that can follow "slowed by".
+SLOWDOWNS = {
+    "thermal": "overheating",
+    "power_brake": "the power supply's brake signal",
+    "hardware_slowdown": "its protection against heat or power faults",
+    "clock_setting": "a clock setting",
+    "board_limit": "a board limit",
+}
+_OF_THE_CLOCK = ("clock_setting", "board_limit")
 
 
 class Host(msgspec.Struct):
@@ -29,6 +47,19 @@ class ProcessTree(msgspec.Struct):
     in_disk_wait: list[int] = []
 
 
+class GpuError(msgspec.Struct):
+    """An error that a GPU's driver has reported."""
+
+    # The vendor's name for it, such as "Xid 79".
+    code: str
+    meaning: str = ""
+    hint: str = ""
+    # It is a fault of the hardware, and not of a program. Time does not clear it.
+    is_fault: bool = False
+    # It happened in the last ten minutes.
+    is_recent: bool = False
+
+
 class Gpu(msgspec.Struct):
     uuid: str | None = None
     name: str | None = None
@@ -52,7 +83,9 @@ class Gpu(msgspec.Struct):
     # Since the driver was loaded.
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
-    # The driver's error codes of the last ten minutes.
+    # The most serious comes first.
+    errors: list[GpuError] = []
+    # NVIDIA's codes of the errors of the last ten minutes.
     xids: list[int] | None = None
     pcie_generation: int | None = None
     pcie_generation_max: int | None = None
@@ -106,185 +139,54 @@ def own_gpus(gpus: list[Gpu] | None) -> list[Gpu]:
     return candidates if len(candidates) == 1 else [gpu for gpu in candidates if gpu.used]
 
 
-class GpuFault(NamedTuple):
-    # One of: lost, remap_failed, needs_reset, needs_reboot, xid, remap_pending.
-    id: str
-    message: str
-    hint: str
-
-
-class _XidClass(NamedTuple):
-    codes: frozenset[int]
-    meaning: str
-    hint: str
-    is_fault: bool = False
-
-
-OFF_THE_BUS = 79
-_RESET = (
-    "Stop the engine and the sidecar, then reset the GPU with 'nvidia-smi --gpu-reset' or reboot. "
-    "If the error returns, have the GPU inspected."
-)
-_REBOOT = "Reboot the machine. If the error returns, have its power, cooling and GPU inspected."
-# Grouped by the first action in NVIDIA's Xid catalogue.
-_XID_CLASSES = (
-    _XidClass(frozenset({OFF_THE_BUS}), "the GPU has fallen off the bus", _REBOOT, True),
-    _XidClass(frozenset({151}), "an error that needs a reboot", _REBOOT, True),
-    _XidClass(frozenset({48, 64, 95, 140}), "a memory error that needs a reset", _RESET, True),
-    _XidClass(
-        frozenset({46, 62, 110, 119, 120, 136, 143, 155, 156, 158}),
-        "an error that needs a reset",
-        _RESET,
-        True,
-    ),
-    _XidClass(
-        frozenset({54, 74}),
-        "a problem with the GPU's power or links",
-        "Have the GPU, its power cables and its NVLink connections inspected.",
-        True,
-    ),
-    # The catalogue says to reset for 109, but programs cause it too, and NVIDIA's own Kubernetes
-    # plugin ignores it. Whether 144 to 150 are serious depends on a sub-code that NVML omits.
-    _XidClass(frozenset({109}), "a context switch timed out", "If it returns, reset the GPU."),
-    _XidClass(
-        frozenset(range(144, 151)),
-        "an NVLink error",
-        "The kernel log (dmesg) shows whether it was fatal.",
-    ),
-    _XidClass(
-        frozenset({142}),
-        "an error of the video encoder, which inference does not use",
-        "If it returns, have the GPU inspected.",
-    ),
-    _XidClass(
-        frozenset({154}),
-        "the driver has changed the action that the GPU needs to recover",
-        "'nvidia-smi --query' shows it under GPU Recovery Action.",
-    ),
-    _XidClass(
-        frozenset({94}),
-        "a memory error that affected only the running program",
-        "Restart the engine.",
-    ),
-    _XidClass(
-        frozenset(
-            {8, 11, 13, 25, 31, 32, 39, 40, 41, 60, 75, 76, 77, 80, 88, 89, 139}.union(
-                range(68, 73), range(82, 87), range(96, 106), range(126, 136)
-            )
-        ),
-        "an error that is usually caused by the program, not the hardware",
-        "Restart the engine.",
-    ),
-    _XidClass(frozenset({45}), "the driver cleaned up after a program ended or failed", ""),
-    _XidClass(
-        frozenset(
-            {37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161}
-        ),
-        "an event that needs no action by itself",
-        "",
-    ),
-)
-_OTHER_XID = _XidClass(frozenset(), "a driver error", "Look it up in NVIDIA's Xid catalogue.")
-# A limit or a clock counts as lowered below this share of the usual one.
-_LOWERED = 0.9
-_BUSY = 0.5
-
-
-def _xid_class(xid: int) -> _XidClass:
-    return next((each for each in _XID_CLASSES if xid in each.codes), _OTHER_XID)
-
-
-def is_hardware_xid(xid: int) -> bool:
-    return _xid_class(xid).is_fault
-
-
-def _title(gpu: Gpu) -> str:
+def title_of(gpu: Gpu) -> str:
     name = gpu.uuid or gpu.id
     return "A GPU" if name is None else name if name.startswith("GPU") else f"GPU {name}"
 
 
-def gpu_fault(gpu: Gpu) -> GpuFault | None:
-    """The GPU's most serious hardware fault. Errors that programs cause do not count."""
-    title = _title(gpu)
+def gpu_fault(gpu: Gpu) -> Problem | None:
+    """Return the GPU's most serious hardware fault. Errors that programs cause do not count."""
+    title = title_of(gpu)
     if gpu.lost:
-        return GpuFault("lost", f"{title} has fallen off the bus.", _REBOOT)
+        return Problem("lost", f"{title} has fallen off the bus.", REBOOT)
     if gpu.remap_failed:
-        message = f"{title} has faulty memory that could not be remapped."
-        return GpuFault("remap_failed", message, "Take the GPU out of service and replace it.")
+        text = f"{title} has faulty memory that could not be remapped."
+        return Problem("remap_failed", text, "Take the GPU out of service and replace it.")
     if gpu.needs_reboot:
-        return GpuFault("needs_reboot", f"{title} cannot recover without a reboot.", _REBOOT)
+        return Problem("needs_reboot", f"{title} cannot recover without a reboot.", REBOOT)
     if gpu.needs_reset:
-        return GpuFault("needs_reset", f"{title} cannot be used until it is reset.", _RESET)
-    faults = fault_xids(gpu)
-    for kind in _XID_CLASSES:
-        if kind.is_fault and (xids := faults & kind.codes):
-            return GpuFault("xid", f"{title} reported Xid {min(xids)}: {kind.meaning}.", kind.hint)
+        return Problem("needs_reset", f"{title} cannot be used until it is reset.", RESET)
+    for error in gpu.errors:
+        if error.is_fault:
+            return Problem("error", f"{title} reported {error.code}: {error.meaning}.", error.hint)
     if gpu.remap_pending:
-        message = f"{title} has faulty memory that will be remapped at its next reset."
-        return GpuFault("remap_pending", message, _RESET)
+        text = f"{title} has faulty memory that will be remapped at its next reset."
+        return Problem("remap_pending", text, RESET)
     return None
 
 
-def engine_fault(gpus: list[Gpu] | None) -> GpuFault | None:
-    """A hardware fault that is certain to be on one of the engine's GPUs."""
-    faults = [gpu_fault(gpu) for gpu in engine_gpus(gpus)]
-    if faults and all(faults):
-        return faults[0]
-    return next(filter(None, map(gpu_fault, own_gpus(gpus))), None)
-
-
-def host_fault(gpus: list[Gpu] | None) -> GpuFault | None:
-    """A hardware fault on a GPU that may be the engine's, or may be another program's."""
-    if engine_fault(gpus):
-        return None
-    fault = next(filter(None, map(gpu_fault, engine_gpus(gpus))), None)
-    return fault and fault._replace(
-        message=f"The host has a faulty GPU, which this engine may not be using. {fault.message}"
-    )
-
-
-def all_xids(gpu: Gpu) -> set[int]:
-    return {*(gpu.fault_xids or ()), *(gpu.xids or ())}
-
-
-def fault_xids(gpu: Gpu) -> set[int]:
-    """Its Xids without those that programs cause."""
-    if not (seen := all_xids(gpu)):
-        return set()
-    return {xid for kind in _XID_CLASSES if kind.is_fault for xid in seen & kind.codes}
+def throttled_for(gpu: Gpu) -> list[str]:
+    """Return its reasons for throttling, without a limit on a clock that is not low."""
+    is_busy = (gpu.utilization or 0) >= _BUSY
+    is_clock_low = is_busy and _is_lowered(gpu.clock, gpu.clock_max)
+    reasons = gpu.throttle_reasons or ()
+    return [reason for reason in reasons if is_clock_low or reason not in _OF_THE_CLOCK]
 
 
 def gpu_slowdown(gpu: Gpu) -> str | None:
-    """Why the GPU is slower than a healthy one, as words that can follow "slowed by".
-
-    A healthy GPU reaches its default power limit under load, so that does not count.
-    """
-    reasons = gpu.throttle_reasons or ()
-    if "thermal" in reasons:
-        return "overheating" + (f" ({gpu.temperature:.0f} °C)" if gpu.temperature else "")
-    if "power_brake" in reasons:
-        return "the power supply's brake signal"
-    if "hardware_slowdown" in reasons:
-        return "its protection against heat or power faults"
-    clock, most, is_busy = gpu.clock, gpu.clock_max, (gpu.utilization or 0) >= _BUSY
-    is_clock_low = bool(is_busy and clock and most and clock < _LOWERED * most)
+    """Return why the GPU is slower than a healthy one, in words that can follow "slowed by"."""
+    reasons = throttled_for(gpu)
+    reason = next((name for name in SLOWDOWNS if name in reasons), None)
+    if reason == "thermal" and gpu.temperature:
+        return f"{SLOWDOWNS[reason]} ({gpu.temperature:.0f} °C)"
+    if reason and reason not in _OF_THE_CLOCK:
+        return SLOWDOWNS[reason]
+    # A healthy GPU reaches its default power limit under load, so that does not count.
     limit, default = gpu.power_limit, gpu.power_limit_default
-    if "power_cap" in reasons and limit and default and limit < _LOWERED * default:
+    if "power_cap" in reasons and _is_lowered(limit, default):
         return f"a power limit of {limit:.0f} W (the default is {default:.0f} W)"
-    if "clock_setting" in reasons and is_clock_low:
-        return f"a clock setting of {clock} MHz (the maximum is {most} MHz)"
-    if "board_limit" in reasons and is_clock_low:
-        return f"a limit of its board, to {clock} MHz (the maximum is {most} MHz)"
-    return None
+    return reason and f"{SLOWDOWNS[reason]} of {gpu.clock} MHz (the maximum is {gpu.clock_max} MHz)"
 
 
-def xid_evidence(gpus: list[Gpu] | None) -> list[str]:
-    """Lines to attach to a crash: the recent Xids on the engine's GPUs, hardware faults first."""
-    found = [(gpu, xid, _xid_class(xid)) for gpu in engine_gpus(gpus) for xid in gpu.xids or ()]
-    own = own_gpus(gpus)
-    lines = []
-    for gpu, xid, kind in sorted(found, key=lambda each: not each[2].is_fault):
-        doubt = "" if gpu in own else "The engine may not be using this GPU."
-        line = f"{_title(gpu)} reported Xid {xid} in the last ten minutes: {kind.meaning}."
-        lines.append(" ".join(filter(None, (line, kind.hint, doubt))))
-    return lines
+def _is_lowered(figure: float | None, usual: float | None) -> bool:
+    return bool(figure and usual and figure < _LOWERED * usual)

@@ -1,6 +1,7 @@
-"""The one histogram: exponential buckets that merge by addition."""
+"""Latency histograms that merge by addition. Every percentile comes from a `Histogram`."""
 
-from math import ceil, log2
+from collections import Counter
+from math import ceil, inf, log2
 from typing import Annotated
 
 import msgspec
@@ -11,6 +12,9 @@ _ZERO_BUCKET = -30 * BUCKETS_PER_DOUBLING  # a nanosecond or less
 _SMALLEST = 2.0**-30
 # Bounded so that whatever decodes also fits a database column.
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+# A lower bound, an upper one (None for no bound) and a count.
+_Bucket = tuple[float, float | None, Count]
+_POINTS_PER_BUCKET = 32
 
 
 class Latency(msgspec.Struct, omit_defaults=True):
@@ -79,12 +83,13 @@ class Histogram(msgspec.Struct):
         last = power_of_two * BUCKETS_PER_DOUBLING
         return sum(count for index, count in self.buckets.items() if index <= last)
 
-    def summary(self) -> Latency | None:
+    def summary(self, *, approximate: bool = False) -> Latency | None:
         count = self.count
         if not count:
             return None
         p50, p90, p95, p99 = (self._ranked(ceil(count * p / 100)) for p in (50, 90, 95, 99))
-        return Latency(count, round(self.sum, 9), round(self.sum / count, 9), p50, p90, p95, p99)
+        mean = round(self.sum / count, 9)
+        return Latency(count, round(self.sum, 9), mean, p50, p90, p95, p99, approximate)
 
     def _ranked(self, rank: int) -> float:
         for index in sorted(self.buckets):
@@ -92,6 +97,60 @@ class Histogram(msgspec.Struct):
             if rank <= 0:
                 break
         return float(f"{_middle(index):.5g}")
+
+
+class CoarseHistogram(msgspec.Struct):
+    """A histogram on an engine's own bounds, which may change with the engine's version."""
+
+    buckets: list[_Bucket] = []
+    sum: float = 0.0
+
+    def add(self, other: "CoarseHistogram") -> None:
+        counts = Counter[tuple[float, float | None]]()
+        for low, high, count in (*self.buckets, *other.buckets):
+            counts[low, high] += count
+        buckets = [(low, high, count) for (low, high), count in counts.items()]
+        self.buckets = sorted(buckets, key=lambda bucket: inf if bucket[1] is None else bucket[1])
+        self.sum += other.sum
+
+    def refined(self) -> Histogram:
+        """Return its values, spread over the part of each bucket that the sum allows."""
+        fine = Histogram(sum=self.sum)
+        for low, high, count in _narrowed(self.buckets, self.sum):
+            points = min(count, _POINTS_PER_BUCKET)
+            for point in range(points):
+                index = bucket_of(low + ((high or low) - low) * (point + 0.5) / points)
+                share = (point + 1) * count // points - point * count // points
+                fine.buckets[index] = fine.buckets.get(index, 0) + share
+        return fine
+
+
+def latency_of(logged: Histogram | None, scraped: CoarseHistogram | None) -> Latency | None:
+    """Summarise what logs and engines' metrics have given, in different starts or workers."""
+    whole = scraped.refined() if scraped else Histogram()
+    is_approximate = bool(whole.buckets)
+    whole.add(logged or Histogram())
+    return whole.summary(approximate=is_approximate)
+
+
+def _narrowed(buckets: list[_Bucket], total: float) -> list[_Bucket]:
+    """The part of each bucket in which evenly spread values would add up to the total.
+
+    vLLM's first bucket of queue times ends at 300 ms, and its values are often microseconds.
+    """
+    above_lows = total - sum(low * count for low, _, count in buckets)
+    room = sum((high - low) * count for low, high, count in buckets if high is not None)
+    unbounded = sum(count for _, high, count in buckets if high is None)
+    # Where the mean lies in each bucket. Values without a bound take what the middles leave.
+    mean = min(max(0.0, above_lows) / room, 0.5 if unbounded else 1.0) if room else 0.5
+    start, end = max(0.0, 2 * mean - 1), min(1.0, 2 * mean)
+    excess = max(0.0, above_lows - mean * room) / (unbounded or 1)
+    return [
+        (low + excess, None, count)
+        if high is None
+        else (low + start * (high - low), low + end * (high - low), count)
+        for low, high, count in buckets
+    ]
 
 
 def bucket_of(seconds: float) -> int:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-from agent.schema.histogram import Count, Histogram
-from agent.schema.scrape import CoarseHistogram
-from agent.schema.status import LiveStatus, RepeatedFault
+from agent.schema.histogram import CoarseHistogram, Count, Histogram
+from agent.schema.problems import Incident, UnixTime
+from agent.schema.status import LiveStatus
 
 REPORT_VERSION = 1
 MAX_LABELS, MAX_LABEL_KEY, MAX_LABEL_VALUE = 64, 64, 256
@@ -14,18 +14,6 @@ WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
 
 # The last part keeps $ from matching before a final line break.
 WorkerId = Annotated[str, msgspec.Meta(pattern=rf"^{WORKER_ID}$(?!\n)")]
-# Bounded so that whatever decodes also fits a date.
-UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
-
-
-class Incident(RepeatedFault, kw_only=True):
-    """A fault with its repeats. A later report may refine it under the same number."""
-
-    number: Count
-    # When the sidecar read it.
-    time: UnixTime | None = None
-    # It was already in the log when the sidecar started.
-    historical: bool = False
 
 
 class Report(msgspec.Struct):

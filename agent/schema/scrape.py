@@ -1,21 +1,17 @@
 """Figures from an engine's own metrics, for what its log lacks."""
 
-import math
 from collections.abc import Mapping
 
 import msgspec
 
-from agent.schema.histogram import BUCKETS_PER_DOUBLING, Count, Histogram, Latency, bucket_of
+from agent.schema.histogram import CoarseHistogram
 from parsers.events import Load
 
 # SGLang runs a probe only when it is idle, and this is the bound of its first real bucket.
 _MAX_PROBE_WAIT = 0.1
 # More than this is likely to be a slow reader, whose wait comes after its first token.
 _MAX_HTTP_DELAY = 0.05
-_POINTS_PER_BUCKET = 10
 _MAX_MISSING_PARTS = 512
-# A lower bound, an upper one (None for no bound) and a count.
-_Bucket = tuple[float, float | None, int]
 
 
 class Buckets(msgspec.Struct):
@@ -37,18 +33,10 @@ class Buckets(msgspec.Struct):
         counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
         return Buckets(self.bounds, counts, self.sum + other.sum)
 
-    def refined(self) -> Histogram:
-        """Its values, spread over the part of each bucket that the sum allows."""
+    @property
+    def coarse(self) -> CoarseHistogram:
         edges = zip([0.0, *self.bounds], [*self.bounds, None], self.counts, strict=True)
-        buckets = [each for each in edges if each[2]]
-        fine = Histogram(sum=self.sum)
-        for low, high, count in _narrowed(buckets, self.sum):
-            points = min(count, _POINTS_PER_BUCKET)
-            for point in range(points):
-                index = bucket_of(low + ((high or low) - low) * (point + 0.5) / points)
-                share = (point + 1) * count // points - point * count // points
-                fine.buckets[index] = fine.buckets.get(index, 0) + share
-        return fine
+        return CoarseHistogram(list(edges), self.sum)
 
     def without_shortest(self, surplus: int) -> "Buckets":
         """Drops up to `surplus` of the values that are as short as a health probe's wait."""
@@ -144,7 +132,7 @@ class Scrape(msgspec.Struct, omit_defaults=True):
         return all(total >= before.get(name, 0) for name, total in self._all_totals().items())
 
     def http_delay(self) -> float | None:
-        """Of a gain: how much longer a request took in the web server than in the engine.
+        """Return how much longer this gain's requests took in the web server than in the engine.
 
         None unless both have timed the same requests. Only the web server times an invalid or
         cancelled one, and the engine times each prompt of a batch.
@@ -172,66 +160,3 @@ def successes_in(counters: Mapping[str, float]) -> int | None:
     if "ended" in counters:
         return max(0, round(counters["ended"] - counters.get("failed", 0)))
     return round(counters["finished"]) if "finished" in counters else None
-
-
-class CoarseHistogram(msgspec.Struct):
-    """Adds up scraped histograms, whose bounds may change with the engine's version."""
-
-    # Each is a bucket's lower bound, its upper one (None for no bound) and its count.
-    buckets: list[tuple[float, float | None, Count]] = []
-    sum: float = 0.0
-
-    def add(self, gain: Buckets) -> None:
-        counts = {(low, high): count for low, high, count in self.buckets}
-        edges = zip([0.0, *gain.bounds], [*gain.bounds, None], strict=True)
-        for edge, count in zip(edges, gain.counts, strict=True):
-            counts[edge] = counts.get(edge, 0) + count
-        self.buckets = sorted(((*edge, n) for edge, n in counts.items()), key=_upper_bound)
-        self.sum += gain.sum
-
-    def summary(self, logged: Histogram | None) -> Latency | None:
-        """Together with what the log gave in other starts."""
-        logged = logged or Histogram()
-        width = 1 / BUCKETS_PER_DOUBLING
-        fine = [(2 ** ((i - 1) * width), 2 ** (i * width), n) for i, n in logged.buckets.items()]
-        buckets = sorted([*self.buckets, *fine], key=_upper_bound)
-        count, total = sum(n for _, _, n in buckets), self.sum + logged.sum
-        if not count:
-            return None
-        buckets = _narrowed(buckets, total)
-        p50, p90, p95, p99 = (_interpolate(buckets, count * p / 100) for p in (50, 90, 95, 99))
-        mean = round(total / count, 9)
-        return Latency(count, round(total, 9), mean, p50, p90, p95, p99, approximate=True)
-
-
-def _upper_bound(bucket: _Bucket) -> float:
-    return math.inf if bucket[1] is None else bucket[1]
-
-
-def _narrowed(buckets: list[_Bucket], total: float) -> list[_Bucket]:
-    """The part of each bucket in which evenly spread values would add up to the total.
-
-    vLLM's first bucket of queue times ends at 300 ms, and its values are often microseconds.
-    """
-    above_lows = total - sum(low * count for low, _, count in buckets)
-    room = sum((high - low) * count for low, high, count in buckets if high is not None)
-    unbounded = sum(count for _, high, count in buckets if high is None)
-    # Where the mean lies in each bucket. Values without a bound take what the middles leave.
-    mean = min(max(0.0, above_lows) / room, 0.5 if unbounded else 1.0) if room else 0.5
-    start, end = max(0.0, 2 * mean - 1), min(1.0, 2 * mean)
-    excess = max(0.0, above_lows - mean * room) / (unbounded or 1)
-    return [
-        (low + excess, None, count)
-        if high is None
-        else (low + start * (high - low), low + end * (high - low), count)
-        for low, high, count in buckets
-    ]
-
-
-def _interpolate(buckets: list[_Bucket], rank: float) -> float:
-    """Linear within a bucket, as in Prometheus."""
-    for low, high, count in buckets:
-        if count and rank <= count:
-            return round(low if high is None else low + (high - low) * rank / count, 7)
-        rank -= count
-    return buckets[-1][0]

@@ -5,8 +5,11 @@ import msgspec
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate
 from agent.schema.hardware import Gpu, Host, Probe, ProcessTree
-from agent.schema.histogram import Count, Latency
-from parsers.events import EngineLimits, Facts, Load, Setting
+from agent.schema.health import Health
+from agent.schema.histogram import Latency
+from agent.schema.problems import Fault, Problem
+from agent.schema.setup import EngineSetup
+from parsers.events import EngineLimits, Facts, Load, Phase, Setting
 
 
 class StageTime(msgspec.Struct):
@@ -47,26 +50,6 @@ class Latencies(msgspec.Struct):
     time_per_token: Latency | None = None
 
 
-class Fault(msgspec.Struct):
-    """A fault, as every document shows it."""
-
-    kind: str
-    message: str = ""
-    hint: str = ""
-    evidence: list[str] = []
-    # The id of the rule that matched.
-    rule: str | None = None
-
-
-class Failure(Fault):
-    line: int | None = None
-
-
-class RepeatedFault(Fault):
-    fatal: bool = False
-    count: Count = 1
-
-
 class Lines(msgspec.Struct):
     read: int = 0
     unreadable: int = 0
@@ -78,7 +61,7 @@ class Status(Facts):
     """What a log alone can tell."""
 
     backend: str | None = None
-    phase: str = "unknown"
+    phase: Phase = "unknown"
     starts: int = 0
     startup: Startup = msgspec.field(default_factory=Startup)
     capacity: EngineLimits = msgspec.field(default_factory=EngineLimits)
@@ -86,7 +69,7 @@ class Status(Facts):
     requests: Requests = msgspec.field(default_factory=Requests)
     latency: Latencies = msgspec.field(default_factory=Latencies)
     errors: dict[str, int] = {}
-    failure: Failure | None = None
+    failure: Fault | None = None
     lines: Lines = msgspec.field(default_factory=Lines)
     settings: dict[str, Setting] = {}
     # What the start shows to be slow or unintended.
@@ -97,11 +80,6 @@ class Status(Facts):
     restart_changes: list[str] = []
     # Requests that lost their place in the KV cache, and were run again.
     preemptions: int | None = None
-
-
-class Health(msgspec.Struct, frozen=True):
-    state: str = "unknown"
-    reason: str | None = None
 
 
 class Recent(msgspec.Struct):
@@ -129,16 +107,6 @@ class Recent(msgspec.Struct):
     kv_usage: float | None = None
     # The share of prompt tokens that came from the prefix cache.
     cache_hit_ratio: float | None = None
-
-
-class Finding(msgspec.Struct):
-    """Why the worker is slower or failing now."""
-
-    id: str
-    text: str = ""
-    hint: str = ""
-    # Unix time, by the worker's clock.
-    since: float | None = None
 
 
 class LiveStatus(Status):
@@ -174,9 +142,15 @@ class LiveStatus(Status):
     # The same over at most a minute, which is what the control server's history keeps.
     last_minute: Recent | None = None
     # The most important first.
-    findings: list[Finding] = []
+    findings: list[Problem] = []
     # The worker fails nearly every request.
     fails_most_requests: bool = False
     # Its capacity for its present traffic, or why that is not known.
     estimate: Estimate | None = None
     estimate_note: str | None = None
+
+    @property
+    def setup(self) -> EngineSetup:
+        return EngineSetup(
+            self.backend, self.engine_version, self.model, self.settings, self.flags, self.capacity
+        )

@@ -1,15 +1,11 @@
 """Keeps the estimate of the worker's capacity up to date."""
 
-import hashlib
-
-import msgspec
-
 from agent.analysis.capacity.estimate import estimate
 from agent.analysis.capacity.traffic import TrafficFit, slowdown
 from agent.analysis.traffic.interval import Interval
 from agent.reading.engine_state import EngineState
 from agent.schema.calibration import Calibration
-from agent.schema.capacity import Estimate, PerformanceModel, Slo
+from agent.schema.capacity import Estimate, PerformanceModel
 from agent.schema.hardware import Gpu
 from agent.schema.status import Recent
 from agent.sidecar.settings import Settings
@@ -17,8 +13,9 @@ from agent.sidecar.settings import Settings
 
 class Estimator:
     def __init__(self, settings: Settings, state: EngineState, fit: TrafficFit) -> None:
-        limits = settings.limits
-        self._state, self._fit, self._slo = state, fit, Slo(limits.ttft, limits.tpot, limits.e2e)
+        self._state = state
+        self._fit = fit
+        self._slo = settings.limits
         self.estimate: Estimate | None = None
         # Why there is none.
         self.note: str | None = None
@@ -28,14 +25,8 @@ class Estimator:
 
     def observe(self, interval: Interval, gpus: list[Gpu] | None, scrape_age: float) -> None:
         """`gpus` is None while the engine's set-up is not yet known."""
-        run = self._state.run
-        setup = (
-            (self._state.backend, run.engine_version, run.model, run.settings, run.flags),
-            (run.capacity.concurrency, run.capacity.context_tokens),
-            sorted((gpu.id or "", gpu.power_limit or 0) for gpu in gpus or ()),
-        )
-        digest = hashlib.sha256(msgspec.json.encode(setup, order="sorted")).hexdigest()[:16]
-        self._fit.observe(interval, None if gpus is None else digest, scrape_age=scrape_age)
+        key = None if gpus is None else self._state.setup(gpus).timing_key()
+        self._fit.observe(interval, key, scrape_age=scrape_age)
 
     def update(
         self, calibration: Calibration | None, recent: Recent | None, *, is_usual: bool

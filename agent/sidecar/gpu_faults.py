@@ -2,10 +2,10 @@
 
 import time
 
+from agent.analysis.checks.gpu_faults import crash_evidence, engine_fault, host_fault
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import EvidenceFound
-from agent.schema.hardware import GpuFault, engine_fault, host_fault, xid_evidence
-from agent.schema.status import Finding
+from agent.schema.problems import Problem
 from agent.sidecar.collectors.hardware_sampler import HardwareSampler
 
 
@@ -13,8 +13,8 @@ class GpuFaults:
     def __init__(self, state: EngineState, hardware: HardwareSampler) -> None:
         self._state, self._hardware = state, hardware
         # A fault of one of the engine's GPUs, and one of a GPU whose user is not known.
-        self.of_engine: Finding | None = None
-        self.of_host: Finding | None = None
+        self.of_engine: Problem | None = None
+        self.of_host: Problem | None = None
         # An engine that had failed before we started may have done so long before any Xid.
         self._saw_it_running = False
         self._phase = state.phase
@@ -28,13 +28,13 @@ class GpuFaults:
         self._phase = state.phase
         if state.phase != "failed":
             self._saw_it_running = state.phase in ("loading", "ready")
-        elif self._saw_it_running and (evidence := xid_evidence(gpus)):
+        elif self._saw_it_running and (evidence := crash_evidence(gpus)):
             state.apply(EvidenceFound(evidence))
         self.of_engine = _finding("gpu_fault", engine_fault(gpus), self.of_engine)
         self.of_host = _finding("host_gpu_fault", host_fault(gpus), self.of_host)
         return self.of_engine.text if self.of_engine else None
 
 
-def _finding(name: str, fault: GpuFault | None, before: Finding | None) -> Finding | None:
+def _finding(name: str, fault: Problem | None, before: Problem | None) -> Problem | None:
     since = before.since if before else time.time() // 1
-    return fault and Finding(name, fault.message, fault.hint, since)
+    return fault and Problem(name, fault.text, fault.hint, since)

@@ -11,10 +11,11 @@ from msgspec.structs import asdict, replace
 from agent import __version__
 from agent.analysis.health.stall import describe_processes, hint_for
 from agent.analysis.health.timers import HealthTimers
-from agent.analysis.health.verdict import SERVING, HealthInputs, evaluate, of_this_start
+from agent.analysis.health.verdict import HealthInputs, evaluate, of_this_start
 from agent.reading.inputs import IncidentsSeen, TotalsShown
+from agent.schema.health import Health, HealthState
 from agent.schema.report import Command, Report
-from agent.schema.status import Health, LiveStatus
+from agent.schema.status import LiveStatus
 from agent.sidecar import blind_spots
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.client_watch import ClientWatch
@@ -265,7 +266,9 @@ class Sidecar:
     def _commit_if_due(self, now: float) -> None:
         state, inputs, calibrator = self._state, self._inputs, self._calibrator
         health, run = self._health, state.run
-        settled = not (health.state == "unknown" and (inputs.catching_up or inputs.probe_pending))
+        settled = not (
+            health.state == HealthState.UNKNOWN and (inputs.catching_up or inputs.probe_pending)
+        )
         # What is sent at once. History and a verdict that is about to change are no news.
         kind = state.failure and state.failure.kind
         traffic = self._traffic.traffic
@@ -328,7 +331,9 @@ class Sidecar:
             last_request=self._store.checkpoint.attempts.last_request,
             health=health,
             health_since=self._troubles.since(health),
-            health_hint=hint_for(process) if health.state in ("stalled", "unreachable") else None,
+            health_hint=hint_for(process)
+            if health.state in (HealthState.STALLED, HealthState.UNREACHABLE)
+            else None,
             catching_up=self._inputs.catching_up,
             calibration=calibrator.shown,
             calibration_note=calibrator.note,
@@ -345,16 +350,22 @@ class Sidecar:
     def _snapshot(self, status: LiveStatus, now: float) -> Snapshot:
         state, health, probe = self._state, status.health.state, self._engine.probe
         # A launch script's chatter can make us blind before there is any engine.
-        is_up = state.phase == "ready" or bool(probe and not probe.problem) or health == "ok"
+        is_up = (
+            state.phase == "ready" or bool(probe and not probe.problem) or health == HealthState.OK
+        )
         # Between two crashes the engine serves, and traffic must be able to show that it is mended.
-        present = of_this_start(state, self._inputs).state if health == "crash_looping" else health
+        present = (
+            of_this_start(state, self._inputs).state
+            if health == HealthState.CRASH_LOOPING
+            else health
+        )
         return Snapshot(
             status=msgspec.json.encode(status),
             histograms=msgspec.json.encode((state.histograms, state.scraped_histograms)),
             settled_errors=dict(state.faults.settled),
             most_finished=state.most_finished,
             most_arrivals=state.ledger.most_arrivals,
-            ready=present in SERVING and is_up and not self._calibrator.holds_readiness(now),
+            ready=present.traits.is_serving and is_up and not self._calibrator.holds_readiness(now),
             health=health,
             unsent_reports=len(self._store.unsent_reports),
         )

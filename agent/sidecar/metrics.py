@@ -14,14 +14,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from agent.analysis.checks.causes import FINDING_IDS
-from agent.analysis.health.verdict import STATES
-from agent.reading.engine_totals import Phase
+from agent.analysis.checks.registry import FINDING_IDS
 from agent.schema.hardware import Gpu, engine_gpus, gpu_fault
-from agent.schema.histogram import Histogram
-from agent.schema.scrape import CoarseHistogram
+from agent.schema.health import HealthState
+from agent.schema.histogram import CoarseHistogram, Histogram
 from agent.schema.status import LiveStatus
-from parsers.events import ErrorKind
+from parsers.events import ErrorKind, Phase
 
 # Each row: the name, where its value is in the status document, and its help.
 _COUNTERS = (
@@ -129,7 +127,7 @@ _HISTOGRAMS = {
     "tpot": ("time_per_output_token_seconds", "Time per output token after the first."),
     "time_per_token": ("time_per_token_seconds", "TGI's time per token, prefill included."),
 }
-_FINDINGS = ("gpu_fault", "host_gpu_fault", *FINDING_IDS)
+_OWN_STATES = tuple(state for state in HealthState if state != HealthState.SILENT)
 # From 1 ms to 512 s. These are bounds of the histogram itself, so the counts are exact.
 _POWERS_OF_TWO = range(-10, 10)
 _decode_histograms = msgspec.json.Decoder(
@@ -149,6 +147,8 @@ class Snapshot(NamedTuple):
     unsent_reports: int
     most_finished: int = 0
     most_arrivals: int = 0
+    # Whether each collector's latest attempt worked.
+    collectors: Mapping[str, bool] = {}
 
 
 def exposition(snapshot: Snapshot) -> bytes:
@@ -194,14 +194,14 @@ class _SnapshotCollector(Collector):
         )
         info.add_metric([getattr(status, name) or "" for name in names], 1)
         yield info
-        yield _one_of("health", "state", STATES, status.health.state)
+        yield _one_of("health", "state", _OWN_STATES, status.health.state)
         yield _one_of("phase", "phase", get_args(Phase), status.phase)
         findings = GaugeMetricFamily(
             "enginewatch_finding",
             "1 for each cause that makes the worker slower or fail now.",
             labels=["id"],
         )
-        for name in _FINDINGS if status.recent or status.findings else ():
+        for name in FINDING_IDS if status.recent or status.findings else ():
             findings.add_metric([name], any(each.id == name for each in status.findings))
         yield findings
         errors = CounterMetricFamily(
@@ -219,6 +219,15 @@ class _SnapshotCollector(Collector):
             "Reports that the control server has not confirmed.",
             snapshot.unsent_reports,
         )
+        collectors = GaugeMetricFamily(
+            "enginewatch_collector_success",
+            "1 if the collector's latest attempt raised no error.",
+            labels=["collector"],
+        )
+        for name, has_worked in snapshot.collectors.items():
+            collectors.add_metric([name], has_worked)
+        if collectors.samples:
+            yield collectors
         yield from _gpus(engine_gpus(status.gpus))
         yield from _histograms(*_decode_histograms(snapshot.histograms))
 

@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from agent.analysis.traffic.limits import ServiceLimits
 from agent.engines.catalog import ENGINES
 from agent.loadtest.calibrate.plan import Options
+from agent.schema.capacity import Slo
 from agent.schema.hardware import Gpu, Probe
 from agent.sidecar.sinks.vast.settings import VastSettings
 from agent.tail.journal import is_container
@@ -76,13 +76,8 @@ class Settings(msgspec.Struct, kw_only=True):
         return min(4.0, self.interval, self.stall_after / 4, self.window / 30)
 
     @property
-    def limits(self) -> ServiceLimits:
-        return ServiceLimits(
-            ttft=self.calibration.slo_ttft,
-            tpot=self.calibration.slo_tpot,
-            e2e=self.slo_e2e,
-            error_ratio=self.slo_error_ratio,
-        )
+    def limits(self) -> Slo:
+        return Slo(self.calibration.slo_ttft, self.calibration.slo_tpot, self.slo_e2e)
 
     def when_to_calibrate(self, backend: str | None) -> CalibrateWhen:
         by_default = backend not in ENGINES or ENGINES[backend].calibrates_by_default

@@ -2,8 +2,8 @@
 
 import logging
 
-from agent.analysis.health.verdict import NEEDS_ACTION
-from agent.render.formatting import describe_sustained
+from agent.render.describe import describe_sustained
+from agent.schema.health import HealthState
 from agent.schema.status import LiveStatus
 
 logger = logging.getLogger(__name__)
@@ -25,10 +25,13 @@ class StatusLogger:
             return
         health, failure, result = status.health, status.failure, status.calibration
         # Progress and waiting times change the reason often, and are no news.
-        news = (health.state, health.reason if health.state == "unknown" else status.startup.stage)
+        news = (
+            health.state,
+            health.reason if health.state == HealthState.UNKNOWN else status.startup.stage,
+        )
         is_new = self._is_new("health", (news, failure and failure.message))
         if is_new and health.reason not in status.warnings:
-            level = logging.WARNING if health.state in NEEDS_ACTION else logging.INFO
+            level = logging.WARNING if health.state.traits.needs_action else logging.INFO
             hint = f" Try: {failure.hint}" if failure else ""
             self._log(level, "%s: %s.%s", health.state, str(health.reason).rstrip("."), hint)
         for finding in status.findings:
@@ -41,7 +44,7 @@ class StatusLogger:
                 "; ".join(status.restart_changes),
             )
         note = status.calibration_note
-        if health.state == "ok" and self._is_new("note", note) and note:
+        if health.state == HealthState.OK and self._is_new("note", note) and note:
             self._log(logging.INFO, "%s", note)
         if result and result.sustained and not result.stale and self._is_new("result", result.time):
             self._log(logging.INFO, "The engine sustains %s.", describe_sustained(result))

@@ -9,7 +9,6 @@ from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.recent import RecentTraffic
 from agent.analysis.traffic.waits import Timed
 from agent.engines.client import TIMEOUT
-from agent.reading.engine_setup import setup_of
 from agent.reading.outcomes import Outcomes
 from agent.reading.reader import Reader
 from agent.schema.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
@@ -27,7 +26,9 @@ _SHORTEST_WAIT = 0.05
 class TrafficWatch:
     def __init__(self, settings: Settings, reader: Reader, checkpoint: Checkpoint) -> None:
         self._reader, self._state = reader, reader.state
-        self.traffic = RecentTraffic(settings.window, settings.limits, checkpoint.baseline)
+        self.traffic = RecentTraffic(
+            settings.window, settings.limits, settings.slo_error_ratio, checkpoint.baseline
+        )
         self.estimator = Estimator(settings, reader.state, checkpoint.traffic_fit)
         self._meter, self._cpu = TrafficMeter(reader.state), CpuWait()
         # The start that is being measured, and when it was last looked at.
@@ -89,7 +90,7 @@ class TrafficWatch:
                 interval, self._parts = total(self._parts), []
                 slowdown = self._add_machine(interval, probe, own_gpus(gpus))
                 given = Circumstances(
-                    setup_of(state.run), self._reader.remedies, slowdown, self.estimator.compare
+                    state.named_setup, self._reader.remedies, slowdown, self.estimator.compare
                 )
                 self.traffic.add(interval, given)
                 is_known = not is_pending and (probe is None or probe.description is not None)

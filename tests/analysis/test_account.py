@@ -6,13 +6,14 @@ from agent.analysis.account.bookkeeper import Bookkeeper
 from agent.analysis.connections.exchange import Exchange
 from agent.analysis.connections.tracker import News
 from agent.analysis.traffic.interval import Interval
-from agent.analysis.traffic.limits import LimitWatch, ServiceLimits
+from agent.analysis.traffic.limits import LimitWatch
 from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.outage import NEARLY_ALL, OutageWatch
 from agent.engines.vllm import METRICS
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import OwnLoad, Scraped, Witnessed
 from agent.reading.outcomes import Outcomes
+from agent.schema.capacity import Slo
 from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.settings import Settings
 from agent.sidecar.state.checkpoint import Checkpoint
@@ -165,7 +166,7 @@ def test_an_outage_shows_within_seconds_at_one_request_a_second(pattern, limit, 
 
 
 def test_abandoned_requests_miss_a_latency_limit():
-    watch = LimitWatch(ServiceLimits(ttft=2, error_ratio=1), window=60)
+    watch = LimitWatch(Slo(ttft=2), max_error_ratio=1, window=60)
     interval = Interval(seconds=60, finished=0, abandoned=12)
     watch.update([interval], interval)
     assert watch.reason == (

@@ -8,9 +8,11 @@ from agent import __version__
 from agent.schema.calibration import Calibration, Run, Sustained, Workload
 from agent.schema.capacity import Estimate, Mix
 from agent.schema.hardware import Gpu
+from agent.schema.health import Health, HealthState
 from agent.schema.histogram import Latency
+from agent.schema.problems import Fault, Problem
 from agent.schema.report import REPORT_VERSION, Report
-from agent.schema.status import Failure, Finding, Health, Latencies, LiveStatus, Recent, Requests
+from agent.schema.status import Latencies, LiveStatus, Recent, Requests
 
 PROMPT_TOKENS = 256
 OUTPUT_TOKENS = 50
@@ -52,7 +54,7 @@ def serving(rate=None, gpu=None, spread=None, **fields):
         "engine_version": "0.32",
         "model": "chat",
         "phase": "ready",
-        "health": Health("ok"),
+        "health": Health(HealthState.OK),
         "gpus": [Gpu(**{"name": "H100", "power_limit": 700, "pcie_width": 16, **(gpu or {})})],
         "calibration": rate and _calibration(rate, spread),
         "recent": recent,
@@ -110,12 +112,12 @@ OOM = not_serving(
     backend="vllm",
     engine_version="0.32",
     phase="failed",
-    health=Health("failed", "oom: CUDA out of memory"),
-    failure=Failure("oom", "CUDA out of memory", "Lower it."),
+    health=Health(HealthState.FAILED, "oom: CUDA out of memory"),
+    failure=Fault("oom", "CUDA out of memory", "Lower it."),
 )
-FINDING = Finding("longer_prompts", "Prompts grew to 3,008 tokens.", "Cache them.")
+FINDING = Problem("longer_prompts", "Prompts grew to 3,008 tokens.", "Cache them.")
 DEGRADED = serving(
-    health=Health("degraded", "first-token p95 is 1.7 s"),
+    health=Health(HealthState.DEGRADED, "first-token p95 is 1.7 s"),
     recent=traffic(2, 1.7),
     findings=[FINDING],
 )

@@ -12,9 +12,7 @@ from agent.control.alerting.records import Alert
 from agent.control.alerting.webhooks import post_json
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.records import Subject
-from agent.schema.status import (
-    Health,
-)
+from agent.schema.health import Health, HealthState
 from tests.control.reports import OOM, post_of, report, serving
 from tests.support.programs import TOKEN, bearer, free_port, http, outside_program, wait_for
 
@@ -103,7 +101,7 @@ def test_an_alert_fires_is_refreshed_changes_its_cause_and_resolves(programs, se
     assert alert["generatorURL"] == "https://control.example/workers/worker"
     wait_for(lambda: any(each["endsAt"] > alert["endsAt"] for each in active()))
     wait_for(lambda: ("firing", cause) in routed)
-    post(2, serving(health=Health("stalled")))
+    post(2, serving(health=Health(HealthState.STALLED)))
     wait_for(lambda: {("resolved", cause), ("firing", "stalled")} <= set(routed))
     post(3, serving())
     wait_for(lambda: ("resolved", "stalled") in routed)

@@ -13,11 +13,8 @@ from agent.control.alerting import alerts, outbox
 from agent.control.alerting.webhooks import Webhook
 from agent.control.storage import outages, retirement, silences
 from agent.schema.hardware import Host
-from agent.schema.status import (
-    Health,
-    Requests,
-    Startup,
-)
+from agent.schema.health import Health, HealthState
+from agent.schema.status import Requests, Startup
 from parsers.events import Load
 from tests.control.reports import (
     DEGRADED,
@@ -30,7 +27,7 @@ from tests.control.reports import (
 )
 from tests.support.programs import wait_for
 
-LOADING = not_serving(health=Health("loading"))
+LOADING = not_serving(health=Health(HealthState.LOADING))
 
 
 class Fleet:
@@ -62,11 +59,13 @@ def fleet(store):
 
 def test_one_alert_for_a_whole_crash_loop_and_one_recovery(fleet):
     assert (
-        fleet.told_in(20, a=LOADING, idle=serving(), off=not_serving(health=Health("stopped")))
+        fleet.told_in(
+            20, a=LOADING, idle=serving(), off=not_serving(health=Health(HealthState.STOPPED))
+        )
         == []
     )
     assert fleet.told_in(10, a=OOM) == ["a is failed: oom: CUDA out of memory. Try: Lower it."]
-    for status in (LOADING, replace(OOM, health=Health("crash_looping")), LOADING):
+    for status in (LOADING, replace(OOM, health=Health(HealthState.CRASH_LOOPING)), LOADING):
         assert fleet.told_in(20, a=status) == []
     assert fleet.told_in(5, a=serving()) + fleet.told_in(20, a=OOM) == []
     assert fleet.told_in(30, a=serving()) == ["Resolved: a: oom."]
@@ -124,7 +123,7 @@ def test_webhooks_are_retried_in_order_and_text_stays_text(start_api, servers):
     url = servers.scripted(receive)
     hooks = (Webhook(f"{url}/plain"), Webhook(f"{url}/slack", is_slack=True))
     api = start_api(webhooks=hooks, alert_wait=0.1)
-    health = Health("failed", "<!channel> <http://a|b>")
+    health = Health(HealthState.FAILED, "<!channel> <http://a|b>")
     api.post(report(status=replace(OOM, health=health)))
     wait_for(lambda: posts["/plain"])
     api.post(report(2))
@@ -160,16 +159,16 @@ def test_a_notice_is_enough_to_act_on(fleet):
 @pytest.mark.parametrize(
     ("status", "evidence", "hint"),
     [
-        (serving(health=Health("stalled"), load=Load(running=3)), "3 running", "Restart"),
+        (serving(health=Health(HealthState.STALLED), load=Load(running=3)), "3 running", "Restart"),
         (
-            serving(health=Health("stuck"), startup=Startup(stage="weights")),
+            serving(health=Health(HealthState.STUCK), startup=Startup(stage="weights")),
             "weights",
             "--stuck-after",
         ),
-        (serving(health=Health("unreachable", "refused")), "refused", "--engine-url"),
+        (serving(health=Health(HealthState.UNREACHABLE, "refused")), "refused", "--engine-url"),
         (DEGRADED, FINDING.text, FINDING.hint),
         (
-            serving(health=Health("degraded", "p95 is 2 s")),
+            serving(health=Health(HealthState.DEGRADED, "p95 is 2 s")),
             "p95 is 2 s",
             "add workers",
         ),
@@ -207,7 +206,7 @@ def test_an_alert_is_updated_when_its_cause_changes(fleet):
 
 
 def test_a_fault_that_has_already_recovered_is_an_incident_and_no_notice(fleet):
-    stalled = serving(health=Health("stalled"))
+    stalled = serving(health=Health(HealthState.STALLED))
     assert fleet.told_in(5, a=stalled) + fleet.told_in(30, a=serving()) == []
     assert fleet.store.do(alerts.listed) == []
     (group,) = fleet.store.do(
@@ -219,7 +218,7 @@ def test_a_fault_that_has_already_recovered_is_an_incident_and_no_notice(fleet):
 
 
 def test_a_goodbye_raises_no_alert_and_ends_all_but_a_failure(fleet):
-    stalled = serving(health=Health("stalled"))
+    stalled = serving(health=Health(HealthState.STALLED))
     last = {"well": serving(), "stalled": stalled, "down": OOM, "slow": serving(600)}
     fleet.told_in(10, **last, b=serving(1000), c=serving(1000))
     for name, status in last.items():
@@ -233,7 +232,7 @@ def test_a_goodbye_raises_no_alert_and_ends_all_but_a_failure(fleet):
 
 
 def test_a_sidecar_that_restarts_during_a_stall_resolves_nothing(fleet):
-    stalled = serving(health=Health("stalled"))
+    stalled = serving(health=Health(HealthState.STALLED))
     fleet.told_in(10, worker=stalled)
     fleet.store.add(fleet.now, worker="worker", status=stalled, goodbye=True)
     fleet.told_in(40, worker=None)
@@ -242,7 +241,9 @@ def test_a_sidecar_that_restarts_during_a_stall_resolves_nothing(fleet):
 
 
 def test_trouble_is_as_old_as_the_sidecar_says(store):
-    store.add(5000, worker="worker", status=serving(health=Health("stuck"), health_since=1400))
+    store.add(
+        5000, worker="worker", status=serving(health=Health(HealthState.STUCK), health_since=1400)
+    )
     trouble = store.fleet(5000)["worker"].troubles["health"]
     assert trouble.since == 1400
     assert trouble.began_earlier is False
@@ -299,7 +300,7 @@ def test_a_model_with_too_few_workers_for_a_minute(fleet):
         (replace(OOM, model="chat"), 2, True),
         (None, 2, True),
         (replace(OOM, model="chat"), 0, False),
-        (serving(health=Health("stopped")), 2, False),
+        (serving(health=Health(HealthState.STOPPED)), 2, False),
     ],
 )
 def test_a_model_with_traffic_that_no_worker_serves(fleet, ending, arrivals, is_short):

@@ -10,7 +10,7 @@ from agent.control.context import Tokens
 from agent.control.fleet.digesting import digest_of
 from agent.control.storage import ingest
 from agent.control.storage.schema import worker_tokens
-from agent.schema.report import Incident
+from agent.schema.problems import Incident
 from tests.control.reports import (
     latency,
     report,
@@ -167,7 +167,7 @@ def test_nothing_in_one_report_can_spoil_the_fleet_s_view(api):
     timed = {"ttft": replace(latency(1e300, 1), count=huge), "e2e": latency(1, 0)}
     recent = {"seconds": 0, "failed": huge, "error_ratio": 1e308, "latency": timed}
     status |= {"recent": recent, "last_minute": recent}
-    incidents = [{"number": 1, "kind": nul, "message": nul}]
+    incidents = [{"number": 1, "kind": "oom", "message": nul}]
     histograms = {"e2e": {"buckets": {10**15: 1}}, "ttft": {"buckets": {-(10**15): 1, 3: 2**62}}}
     receipt = api.post(
         report(worker="odd", epoch=nul, status=status, incidents=incidents, histograms=histograms),

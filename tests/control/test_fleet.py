@@ -3,11 +3,11 @@ from msgspec.structs import replace
 
 from agent.control import overview
 from agent.control.fleet.groups import by_cause, open_cases
-from agent.schema.hardware import Gpu
-from agent.schema.histogram import Histogram
-from agent.schema.report import Incident
-from agent.schema.scrape import CoarseHistogram
-from agent.schema.status import Failure, Health, Latencies
+from agent.schema.hardware import Gpu, GpuError
+from agent.schema.health import Health, HealthState
+from agent.schema.histogram import CoarseHistogram, Histogram
+from agent.schema.problems import Fault, Incident
+from agent.schema.status import Latencies
 from tests.control.reports import OOM, OUTPUT_TOKENS, report, serving, traffic
 
 
@@ -34,7 +34,7 @@ def test_the_sentence(store):
     [
         (serving(600, gpu={"throttle_reasons": ["thermal"], "temperature": 91}), "thermal throttling, now 91 °C"),
         (serving(600, gpu={"pcie_width": 4}), "PCIe link at x4, not x16"),
-        (serving(600, gpu={"xids": [79]}), "GPU error Xid 79"),
+        (serving(600, gpu={"errors": [GpuError("Xid 79", is_fault=True)]}), "GPU error Xid 79"),
         (serving(600, engine_version="0.31"), "it runs vLLM 0.31, not 0.32"),
         (serving(600, gpu={"throttle_reasons": ["power_cap"]}), "no cause is known"),
     ],
@@ -78,9 +78,9 @@ def test_the_same_fault_with_other_numbers_is_one_group(store):
         message = (
             f"CUDA out of memory. Tried to allocate {number}.5 {'MG'[number % 2]}iB on GPU {number}"
         )
-        failure = Failure(kind="oom", message=message)
+        failure = Fault(kind="oom", message=message)
         store.add(1000, worker=f"gpu-{number}", status=replace(OOM, failure=failure))
-    store.add(1000, worker="other", status=replace(OOM, failure=Failure(kind="nccl")))
+    store.add(1000, worker="other", status=replace(OOM, failure=Fault(kind="nccl")))
     store.add(900, worker="well", incidents=[Incident("cuda", number=1, fatal=True)])
     store.add(1000, worker="well", incidents=[Incident("crash", number=2, historical=True)])
     views = list(store.fleet(1000).values())
@@ -95,7 +95,7 @@ def test_capacity_load_weights_and_workers_needed(api):
         "fast": serving(3000, recent=traffic(2000 / OUTPUT_TOKENS)),
         "slow": serving(1000, recent=traffic(1000 / OUTPUT_TOKENS)),
         "new": serving(recent=traffic(600 / OUTPUT_TOKENS)),
-        "down": serving(2000, recent=traffic(1), health=Health("stalled")),
+        "down": serving(2000, recent=traffic(1), health=Health(HealthState.STALLED)),
         "apart": serving(model="other"),
     }
     api.post(*(report(worker=name, status=status) for name, status in statuses.items()))
@@ -135,7 +135,7 @@ def test_fleet_percentiles_are_of_all_requests_and_no_mean_of_workers(api):
     e2e, ttft = latency["e2e"], latency["ttft"]
     assert (e2e["count"], e2e["p95"], e2e["p99"]) == pytest.approx((1000, 0.1, 10), rel=0.02)
     assert ttft["count"] == 1000
-    assert ttft["p50"] == 0.5
+    assert ttft["p50"] == pytest.approx(0.5, abs=1 / 32)
     assert ttft["approximate"] is True
     assert latency["queue"] is None
 

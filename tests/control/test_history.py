@@ -11,12 +11,9 @@ from agent.control import overview
 from agent.control.dashboard import charts
 from agent.control.storage import history, rollups, series
 from agent.control.storage.retention import prune
-from agent.schema.report import Incident
-from agent.schema.status import (
-    Health,
-    Latencies,
-    Requests,
-)
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Incident
+from agent.schema.status import Latencies, Requests
 from tests.control.reports import (
     DEGRADED,
     FINDING,
@@ -142,7 +139,7 @@ def test_a_degraded_worker_s_findings_are_its_evidence_and_sleep_ends_the_troubl
     trouble = store.fleet(START)["worker"].troubles["health"]
     assert trouble.evidence == [FINDING.text]
     assert trouble.hint == FINDING.hint
-    store.add(START, status=serving(health=Health("asleep")))
+    store.add(START, status=serving(health=Health(HealthState.ASLEEP)))
     assert store.fleet(START)["worker"].troubles == {}
 
 
@@ -151,7 +148,7 @@ def test_a_degraded_worker_s_findings_are_its_evidence_and_sleep_ends_the_troubl
     [
         (serving(), {"failing": 0, "other": 1}),
         (serving(fails_most_requests=True), {"failing": 0.5, "other": 0.5}),
-        (serving(health=Health("asleep")), {"failing": 1, "other": 0}),
+        (serving(health=Health(HealthState.ASLEEP)), {"failing": 1, "other": 0}),
     ],
 )
 def test_a_worker_that_fails_most_requests_has_no_weight_unless_all_do(store, other, weights):

@@ -8,11 +8,9 @@ from agent.control.alerting import alerts
 from agent.control.storage import commands, history, retirement, tokens, workers
 from agent.control.storage.retention import prune
 from agent.schema.calibration import Calibration, Sustained
-from agent.schema.report import Incident
-from agent.schema.status import (
-    Health,
-    Recent,
-)
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Incident
+from agent.schema.status import Recent
 from parsers.events import Load
 from tests.control.reports import (
     DEGRADED,
@@ -39,7 +37,7 @@ def groups_at(store, now):
 
 def test_workers_that_are_gone_count_in_no_sum_and_are_nobody_s_twin(store):
     store.add(NOW - 60, worker="silent", status=serving(9000))
-    store.add(NOW, worker="stopped", status=serving(9000, health=Health("stopped")))
+    store.add(NOW, worker="stopped", status=serving(9000, health=Health(HealthState.STOPPED)))
     store.add(NOW, worker="left", status=serving(9000, load=Load(running=50)), goodbye=True)
     store.add(NOW, status=serving(1000, recent=traffic(1600 / OUTPUT_TOKENS)))
     model = model_at(store, NOW)
@@ -92,7 +90,7 @@ def test_embeddings_are_not_counted_as_output_tokens(store):
 
 
 def test_a_worker_in_its_first_calibration_serves_by_no_count(store):
-    store.add(NOW, status=serving(health=Health("calibrating")))
+    store.add(NOW, status=serving(health=Health(HealthState.CALIBRATING)))
     assert store.fleet(NOW)["worker"].is_serving is False
     assert model_at(store, NOW).serving == 0
 
@@ -109,7 +107,9 @@ def test_retention_counts_from_the_day_of_retirement(store):
 @pytest.mark.parametrize("skew", [-2 * DAY, 2 * DAY])
 def test_a_wrong_clock_hides_no_fault_and_ages_nothing(store, skew):
     incident = Incident("oom", number=1, time=NOW + skew - 3)
-    status = serving(health=Health("stalled"), findings=[replace(FINDING, since=NOW + skew - 60)])
+    status = serving(
+        health=Health(HealthState.STALLED), findings=[replace(FINDING, since=NOW + skew - 60)]
+    )
     store.add(NOW, time=NOW + skew, status=status, incidents=[incident])
     worker = store.fleet(NOW)["worker"]
     assert worker.since == NOW
@@ -167,10 +167,10 @@ def test_a_degraded_spell_is_one_incident_although_its_finding_comes_later(store
 
 def test_a_crash_loop_keeps_its_evidence_and_its_age(store):
     failed = replace(OOM, failure=replace(OOM.failure, evidence=["a line"]))
-    looping = Health("crash_looping")
+    looping = Health(HealthState.CRASH_LOOPING)
     steps = (
         failed,
-        not_serving(health=Health("loading")),
+        not_serving(health=Health(HealthState.LOADING)),
         replace(failed, health=looping),
         not_serving(health=looping),
         serving(),
@@ -228,7 +228,7 @@ def test_a_request_to_recalibrate_is_followed_to_its_end(store):
     request = store.do(lambda each: each.exec_driver_sql("SELECT recalibrate FROM epochs").scalar())
     for status, expected in (
         (serving(100, calibration_note="It is off."), ("not_run", "It is off.")),
-        (serving(100, health=Health("calibrating")), ("running", None)),
+        (serving(100, health=Health(HealthState.CALIBRATING)), ("running", None)),
         (serving(110), ("done", None)),
     ):
         store.add(NOW + 5, status=replace(status, last_request=request))

@@ -3,7 +3,7 @@ import openapi_spec_validator
 
 from agent.control.app import make_app
 from agent.control.context import ServerSettings
-from agent.schema.report import Incident
+from agent.schema.problems import Incident
 from tests.control.reports import OOM, post_of, report, serving
 from tests.support.programs import ADMIN_TOKEN, TOKEN, wait_for
 

@@ -6,12 +6,9 @@ import pytest
 import requests
 
 from agent.control.context import Tokens
-from agent.schema.report import Incident
-from agent.schema.status import (
-    Failure,
-    Health,
-    LiveStatus,
-)
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Fault, Incident
+from agent.schema.status import LiveStatus
 from tests.control.reports import OOM, not_serving, report, serving
 from tests.support.programs import ADMIN_TOKEN, TOKEN
 
@@ -50,8 +47,8 @@ def test_log_text_stays_text(api):
     fault = {"message": SCRIPT, "hint": SCRIPT, "evidence": [SCRIPT]}
     status = not_serving(
         model=SCRIPT,
-        failure=Failure("oom", **fault),
-        health=Health("failed", SCRIPT),
+        failure=Fault("oom", **fault),
+        health=Health(HealthState.FAILED, SCRIPT),
         labels={SCRIPT: SCRIPT},
     )
     api.post(report(status=status, incidents=[Incident("oom", number=1, **fault)]))
@@ -105,7 +102,7 @@ def test_filters_and_order_on_the_page_and_as_csv(api, query, names):
     api.post(
         report(worker="a", status=serving(900, labels={"zone": "1"})),
         report(worker="b", status=serving(500, labels={"zone": "2"})),
-        report(worker="down", status=not_serving(health=Health("failed"))),
+        report(worker="down", status=not_serving(health=Health(HealthState.FAILED))),
     )
     table = api.get(f"/?{query}").text.partition('id="rows"')[2]
     rows = csv.DictReader(api.get(f"/workers.csv?{query}").text.splitlines())
@@ -115,7 +112,7 @@ def test_filters_and_order_on_the_page_and_as_csv(api, query, names):
 
 
 def test_log_text_is_no_formula_in_csv(api):
-    api.post(report(status=serving(model="=cmd()", health=Health("ok", " @SUM(1)"))))
+    api.post(report(status=serving(model="=cmd()", health=Health(HealthState.OK, " @SUM(1)"))))
     (row,) = csv.DictReader(api.get("/workers.csv").text.splitlines())
     assert row["model"] == "'=cmd()"
     assert row["reason"] == "' @SUM(1)"

@@ -14,7 +14,7 @@ from aiohttp import web
 from msgspec.structs import replace
 from sqlalchemy import make_url
 
-from agent.schema.report import Incident
+from agent.schema.problems import Incident
 from agent.schema.status import (
     Requests,
 )

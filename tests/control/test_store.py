@@ -9,12 +9,9 @@ from agent.control.storage.retention import INCIDENT_DAYS, prune
 from agent.control.storage.schema import metadata
 from agent.errors import CommandError
 from agent.schema.hardware import Host
-from agent.schema.report import Incident
-from agent.schema.status import (
-    Health,
-    StageTime,
-    Startup,
-)
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Incident
+from agent.schema.status import StageTime, Startup
 from parsers.events import Load
 from tests.control.reports import OOM, OUTPUT_TOKENS, not_serving, serving, traffic
 
@@ -33,7 +30,7 @@ def test_a_newer_database_is_refused(database, database_name):
 
 def test_stale_data_is_never_green(store):
     store.add(1000, status=serving(load=Load(running=3)))
-    store.add(1000, worker="wrecked", status=not_serving(health=Health("failed")))
+    store.add(1000, worker="wrecked", status=not_serving(health=Health(HealthState.FAILED)))
     fresh, stale = (store.fleet(now).values() for now in (1010, 1020))
     assert [(view.health.state, view.load.running) for view in fresh] == [
         ("ok", 3),
@@ -84,7 +81,7 @@ def test_calibration_is_no_demand(store):
         store.add(now, status=serving(load=load, recent=None, last_minute=None, **fields))
         return store.fleet(now)["worker"]
 
-    calibrating = view_after(1000, health=Health("calibrating"))
+    calibrating = view_after(1000, health=Health(HealthState.CALIBRATING))
     assert calibrating.demand.requests_per_second == 0
     assert calibrating.load == Load(running=0, waiting=0, output_tokens_per_second=0)
     assert view_after(1005, load_is_calibration=True).load == Load()
@@ -96,7 +93,7 @@ def test_calibration_is_no_demand(store):
     [
         (serving(recent=traffic(1), last_minute=traffic(2)), 2 * OUTPUT_TOKENS),
         (serving(last_minute=traffic(2), load=Load(output_tokens_per_second=7)), 7),
-        (serving(last_minute=traffic(2), health=Health("stalled")), None),
+        (serving(last_minute=traffic(2), health=Health(HealthState.STALLED)), None),
         (serving(recent=None, last_minute=None), None),
     ],
     ids=["not logged", "logged", "stalled", "just started"],
@@ -108,7 +105,7 @@ def test_the_rate_of_tokens_is_the_engine_s_own_or_else_the_last_minute_s(store,
 
 def test_a_worker_s_timeline(store):
     startup = Startup(seconds=9, stages=[StageTime("weights", 8)])
-    store.add(1000, status=not_serving(starts=1, health=Health("loading")))
+    store.add(1000, status=not_serving(starts=1, health=Health(HealthState.LOADING)))
     for now in (1010, 1020):
         store.add(now, status=serving(100, starts=1, startup=startup))
     store.add(1030, status=replace(OOM, starts=1), incidents=[Incident("oom", number=1, time=1029)])

@@ -1,5 +1,6 @@
 """These tests use a fake NVML. They need no GPU, and prove nothing about a real one."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -10,13 +11,15 @@ import psutil
 import pynvml
 import pytest
 
+from agent.analysis.checks.gpu_faults import crash_evidence
 from agent.host.engine_usage import EngineUsage
 from agent.host.gpus import nvidia as module
-from agent.host.gpus.nvidia import Gpus
-from agent.host.gpus.visibility import visible_to
+from agent.host.gpus import vendors
+from agent.host.gpus.nvidia import Driver
+from agent.host.gpus.xids import describe_xids
 from agent.host.machine import HostMeter
-from agent.render.formatting import describe_gpu
-from agent.schema.hardware import Gpu, gpu_fault, gpu_slowdown, xid_evidence
+from agent.render.describe import describe_gpu
+from agent.schema.hardware import Gpu, gpu_fault, gpu_slowdown
 from agent.schema.status import LiveStatus
 from agent.sidecar.collectors.hardware_sampler import HardwareSampler
 from agent.sidecar.metrics import Snapshot, exposition
@@ -25,23 +28,42 @@ from tests.support.programs import wait_for
 
 
 @pytest.fixture
-def driver(monkeypatch):
+def driver(monkeypatch, tmp_path):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/nvidiactl").touch()
+    monkeypatch.setattr(vendors, "ROOT", tmp_path)
     return FakeNvml(monkeypatch)
 
 
-def test_without_a_driver_the_gpus_are_unknown_and_ascend_s_go_by_host(monkeypatch, tmp_path):
+def visible_to(environment, gpus):
+    return Driver().visible_to(environment, gpus, os.getpid())
+
+
+def errors(*xids):
+    return describe_xids(xids, ())
+
+
+def test_without_a_working_driver_the_gpus_are_unknown(driver, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", failing(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
-    monkeypatch.setattr(module, "DEVICE_FILES", tmp_path)
-    assert Gpus().read() is None
+    opened = vendors.open_driver()
+    assert opened.read() is None
+    assert "no working NVIDIA driver" in opened.problem
+
+
+def test_the_device_files_choose_the_driver_and_ascend_s_go_by_host(monkeypatch, tmp_path):
+    monkeypatch.setattr(vendors, "ROOT", tmp_path)
+    assert vendors.open_driver().read() is None
+    (tmp_path / "dev").mkdir()
     for name in ("davinci4", "davinci2", "davinci_manager"):
-        (tmp_path / name).touch()
-    found = Gpus().read()
+        (tmp_path / "dev" / name).touch()
+    ascend = vendors.open_driver()
+    found = ascend.read()
     assert [(gpu.uuid, gpu.id.rpartition(":")[2]) for gpu in found] == [(None, "2"), (None, "4")]
-    assert visible_to({"ASCEND_RT_VISIBLE_DEVICES": "1"}, found) == found[1:]
+    assert ascend.visible_to({"ASCEND_RT_VISIBLE_DEVICES": "1"}, found, 1) == found[1:]
 
 
 def test_a_figure_that_a_device_lacks_is_unknown(driver):
-    first, second = Gpus().read()
+    first, second = Driver().read()
     assert (first.memory_used, first.utilization, first.power_limit) == (0, 0.97, 250)
     assert (first.throttle_reasons, first.xids) == (["power_cap", "thermal"], [])
     assert second == Gpu(
@@ -61,16 +83,18 @@ def test_a_figure_that_a_device_lacks_is_unknown(driver):
 
 @pytest.mark.parametrize(("xid", "value"), [(13, 0), (79, 1)])
 def test_the_fault_metric_leaves_out_errors_that_programs_cause(xid, value):
-    status = msgspec.json.encode(LiveStatus(gpus=[Gpu("GPU-aa", "Example", id="a", xids=[xid])]))
+    status = msgspec.json.encode(
+        LiveStatus(gpus=[Gpu("GPU-aa", "Example", id="a", errors=errors(xid))])
+    )
     metrics = exposition(Snapshot(status, b"[{},{}]", {}, False, "ok", 0)).decode()
     assert f'enginewatch_gpu_fault{{gpu="a"}} {value}' in metrics
 
 
 def test_memory_in_use_leaves_out_the_driver_s_reserve_where_the_driver_can(driver):
-    gpu = Gpus().read()[0]
+    gpu = Driver().read()[0]
     assert (gpu.memory_total, gpu.memory_used, gpu.memory_reserved) == (8, 0, 1)
     driver.is_old = True
-    gpu = Gpus().read()[0]
+    gpu = Driver().read()[0]
     assert (gpu.memory_used, gpu.memory_reserved, gpu.unified_memory) == (1, None, False)
 
 
@@ -82,26 +106,28 @@ def test_memory_in_use_leaves_out_the_driver_s_reserve_where_the_driver_can(driv
 def test_only_a_hardware_xid_is_a_fault_and_time_does_not_clear_it(
     driver, monkeypatch, xid, is_fault
 ):
-    gpus = Gpus()
+    gpus = Driver()
     gpus.read()
     driver.raise_xid("GPU-aa", xid)
     assert [gpus.read()[0].xids for _ in range(2)] == [[xid], [xid]]
-    (line,) = xid_evidence(gpus.read())
+    (line,) = crash_evidence(gpus.read())
     assert line.startswith(f"GPU-aa reported Xid {xid} ")
     monkeypatch.setattr(module, "_XID_SECONDS", 0)
     gpu = gpus.read()[0]
-    assert (gpu.xids, xid_evidence([gpu]), gpu_fault(gpu) is not None) == ([], [], is_fault)
+    assert (gpu.xids, crash_evidence([gpu]), gpu_fault(gpu) is not None) == ([], [], is_fault)
 
 
 def test_evidence_is_from_the_engine_s_gpus_and_begins_with_the_hardware():
-    lines = xid_evidence([Gpu("GPU-a", xids=[31, 48]), Gpu("GPU-b", used=False, xids=[79])])
+    lines = crash_evidence(
+        [Gpu("GPU-a", errors=errors(31, 48)), Gpu("GPU-b", used=False, errors=errors(79))]
+    )
     assert [line.split()[3] for line in lines] == ["48", "31"]
     assert ("reset" in lines[0], "caused by the program" in lines[1]) == (True, True)
 
 
 @pytest.mark.parametrize("how", ["lost", "unknown error", "unlisted", "count fails"])
 def test_a_gpu_that_falls_off_the_bus_keeps_its_identity_and_its_xid(driver, how):
-    gpus = Gpus()
+    gpus = Driver()
     before = gpus.read()[0]
     assert gpu_fault(before) is None
     driver.raise_xid("GPU-aa", 79)
@@ -118,13 +144,13 @@ def test_a_gpu_that_falls_off_the_bus_keeps_its_identity_and_its_xid(driver, how
         assert (lost.uuid, lost.id, lost.power_limit) == (before.uuid, before.id, 250)
         assert (lost.lost, lost.xids, lost.utilization) == (True, [79], None)
         assert (other.uuid, gpu_fault(other)) == ("GPU-bb", None)
-    assert gpu_fault(lost).message == "GPU-aa has fallen off the bus."
+    assert gpu_fault(lost).text == "GPU-aa has fallen off the bus."
     assert describe_gpu(lost) == "fallen off the bus, Xid 79"
 
 
 def test_a_gpu_that_was_lost_before_the_first_reading_is_a_fault_too(driver):
     driver.errors["GPU-aa"] = pynvml.NVML_ERROR_GPU_IS_LOST
-    found = Gpus().read()
+    found = Driver().read()
     assert (found[0].uuid, gpu_fault(found[0]).id, gpu_fault(found[1])) == (None, "lost", None)
     by_bus = {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     assert visible_to(by_bus, found) is None
@@ -141,7 +167,7 @@ def test_a_gpu_that_was_lost_before_the_first_reading_is_a_fault_too(driver):
 def test_a_refusal_is_a_fault_only_if_it_says_so_and_ends_when_the_gpu_answers(
     driver, error, fault
 ):
-    gpus = Gpus()
+    gpus = Driver()
     gpus.read()
     driver.errors["GPU-aa"] = error
     gpu, _ = gpus.read()
@@ -156,7 +182,7 @@ def test_a_refusal_is_a_fault_only_if_it_says_so_and_ends_when_the_gpu_answers(
 )
 def test_row_remaps(driver, rows, fault):
     driver.values["nvmlDeviceGetRemappedRows"] = rows
-    assert getattr(gpu_fault(Gpus().read()[0]), "id", None) == fault
+    assert getattr(gpu_fault(Driver().read()[0]), "id", None) == fault
 
 
 @pytest.mark.parametrize(
@@ -256,7 +282,7 @@ def test_the_engine_s_own_environment_counts(driver, programs, monkeypatch, list
     engine = programs.start(sys.executable, "-c", script, env={"CUDA_VISIBLE_DEVICES": listed})
     engine.says("up")
     driver.pids[runs_on] = [engine.process.pid]
-    usage, gpus = EngineUsage(psutil.Process(engine.process.pid)), Gpus()
+    usage, gpus = EngineUsage(psutil.Process(engine.process.pid)), Driver()
     tree, found = usage.read(), gpus.read()
     usage.mark_used(found, gpus)
     assert [gpu.used for gpu in found] == used
@@ -281,7 +307,7 @@ def test_a_container_numbers_only_the_gpus_that_it_was_given(
     engine = programs.start("sh", "-c", "echo up >&2; read line", env=env, stdin=subprocess.PIPE)
     engine.says("up")
     driver.pids[runs_on] = [engine.process.pid]
-    usage, gpus = EngineUsage(psutil.Process(engine.process.pid)), Gpus()
+    usage, gpus = EngineUsage(psutil.Process(engine.process.pid)), Driver()
     usage.read()
     found = gpus.read()
     usage.mark_used(found, gpus)
@@ -294,7 +320,7 @@ def test_a_container_numbers_only_the_gpus_that_it_was_given(
 def test_the_driver_s_own_verdict_is_a_fault(driver, action, fault):
     answer = pynvml.c_nvmlFieldValue_t(value=pynvml.c_nvmlValue_t(uiVal=action))
     driver.values["nvmlDeviceGetFieldValues"] = [answer]
-    found = gpu_fault(Gpus().read()[0])
+    found = gpu_fault(Driver().read()[0])
     assert (found and found.id) == fault
 
 
@@ -302,6 +328,6 @@ def test_a_driver_that_has_only_the_newer_calls(driver):
     del driver.values["nvmlDeviceGetCurrentClocksThrottleReasons"]
     driver.values["nvmlDeviceGetCurrentClocksEventReasons"] = 0x600
     driver.values["nvmlDeviceGetTemperatureV"] = 61
-    gpu = Gpus().read()[0]
+    gpu = Driver().read()[0]
     assert gpu.throttle_reasons == ["board_limit", "reliability"]
     assert gpu.temperature == 61

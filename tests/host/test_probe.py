@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from agent.errors import CommandError
-from agent.host.gpus.nvidia import Gpus
 from agent.host.gpus.probe import NEEDED_MEMORY, probe
+from agent.host.gpus.vendors import open_driver
 from agent.schema.hardware import Gpu
 from tests.support.programs import lacking
 
@@ -26,7 +26,7 @@ def torch():
 
 @pytest.fixture
 def no_gpu():
-    if Gpus().read():
+    if open_driver().read():
         pytest.skip("this machine has a GPU")
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from agent.host.gpus.nvidia import Gpus
+from agent.host.gpus.vendors import open_driver
 from tests.support.programs import wait_for
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ server.serve_forever()
 @pytest.fixture
 def uuid():
     """Of the first GPU that is not split by MIG."""
-    whole = [gpu.uuid for gpu in Gpus().read() or () if gpu.uuid and not gpu.mig_uuids]
+    whole = [gpu.uuid for gpu in open_driver().read() or () if gpu.uuid and not gpu.mig_uuids]
     if not whole or importlib.util.find_spec("torch") is None:
         pytest.skip("needs an NVIDIA GPU and torch: make test-slow EXTRAS=dev,gpu")
     return whole[0]

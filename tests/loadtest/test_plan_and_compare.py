@@ -13,7 +13,7 @@ from agent.loadtest.bench.compare import compare
 from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchResult
-from agent.loadtest.generator.statistics import LatencyLimits, summarise
+from agent.loadtest.generator.statistics import summarise
 from agent.schema.calibration import Calibration, Setup, Sustained
 from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel, Slo
 
@@ -35,7 +35,7 @@ def bench(pace=1.0, jitter=0.02, seed=0, failing=0, **fields):
         now += seconds
         error = "server_error" if index < failing else None
         replies.append(Reply(**times, ended=now, output_tokens=9, error=error))
-    run = summarise(replies, 1, ClientLoad(), LatencyLimits())
+    run = summarise(replies, 1, ClientLoad(), Slo())
     return BenchResult(backend="vllm", runs=[run], **fields)
 
 

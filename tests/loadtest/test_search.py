@@ -6,12 +6,13 @@ import pytest
 
 from agent.loadtest.calibrate.search import Search, Trial
 from agent.loadtest.generator.results import BenchRun
-from agent.loadtest.generator.statistics import LatencyLimits, distribution
+from agent.loadtest.generator.statistics import distribution
+from agent.schema.capacity import Slo
 
 
 def search(slots, limits=None, cap=1024, queues=True):
     """Past `slots`, requests wait their turn or, without `queues`, all slow down."""
-    limits, tried = limits or LatencyLimits(), []
+    limits, tried = limits or Slo(), []
 
     async def measure(concurrency):
         tried.append(concurrency)
@@ -42,11 +43,11 @@ def test_every_knee_is_found_within_a_tenth_and_without_a_flood():
 @pytest.mark.parametrize(
     ("limits", "queues", "highest", "limited_by"),
     [
-        (LatencyLimits(ttft=0.6), True, 18, "ttft"),
-        (LatencyLimits(tpot=0.03), False, 36, "tpot"),
+        (Slo(ttft=0.6), True, 18, "ttft"),
+        (Slo(tpot=0.03), False, 36, "tpot"),
         # A queue never lengthens the time per token, and this limit is out of reach.
-        (LatencyLimits(tpot=0.03), True, 12, "throughput"),
-        (LatencyLimits(ttft=500), True, 12, "throughput"),
+        (Slo(tpot=0.03), True, 12, "throughput"),
+        (Slo(ttft=500), True, 12, "throughput"),
     ],
 )
 def test_with_limits_it_finds_the_highest_load_within_them(limits, queues, highest, limited_by):

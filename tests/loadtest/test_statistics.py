@@ -10,10 +10,13 @@ from agent.loadtest.calibrate.plan import Options, Plan, size_workload
 from agent.loadtest.calibrate.plausibility import implausible
 from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
-from agent.loadtest.generator.statistics import LatencyLimits, distribution, missed_limit, summarise
+from agent.loadtest.generator.statistics import distribution, missed_limit, summarise
 from agent.loadtest.generator.steady import duration_at_full_load
 from agent.schema.calibration import Workload
+from agent.schema.capacity import Slo
 from agent.schema.hardware import Gpu
+from agent.schema.setup import EngineSetup
+from parsers.events import EngineLimits
 
 # Nine tokens in three chunks.
 QUICK = Reply(sent=0, ended=1, outputs=[0.2, 0.6, 1.0], prompt_tokens=20, output_tokens=9)
@@ -23,7 +26,7 @@ ENGINE = Description(backend="vllm", model="a", version="1", context_tokens=4096
 
 
 def test_the_figures_of_a_level():
-    run = summarise([QUICK, SLOW, FAILED], 3, ClientLoad(0.1), LatencyLimits(ttft=1))
+    run = summarise([QUICK, SLOW, FAILED], 3, ClientLoad(0.1), Slo(ttft=1))
     assert (run.succeeded, run.failed, run.errors) == (2, 1, {"cut_short": 1})
     assert (run.output_tokens_per_second, run.prompt_tokens_per_second) == (9, 20)
     assert (run.requests_per_second, run.goodput, run.client_bound) == (1, 0.5, False)
@@ -31,16 +34,16 @@ def test_the_figures_of_a_level():
 
 
 def test_a_count_that_the_engine_does_not_give_is_unknown():
-    run = summarise([replace(QUICK, prompt_tokens=None)], 1, ClientLoad(0.95), LatencyLimits())
+    run = summarise([replace(QUICK, prompt_tokens=None)], 1, ClientLoad(0.95), Slo())
     assert (run.prompt_tokens_per_second, run.client_bound) == (None, True)
 
 
 def test_one_request_in_twenty_may_miss_a_limit_but_none_may_fail():
-    limits = LatencyLimits(ttft=1)
+    limits = Slo(ttft=1)
     assert missed_limit([QUICK] * 19 + [SLOW], limits) is None
     assert missed_limit([QUICK] * 18 + [SLOW] * 2, limits) == "ttft"
-    assert missed_limit([QUICK], LatencyLimits(tpot=0.05)) == "tpot"
-    assert missed_limit([QUICK] * 99 + [FAILED], LatencyLimits()) == "errors"
+    assert missed_limit([QUICK], Slo(tpot=0.05)) == "tpot"
+    assert missed_limit([QUICK] * 99 + [FAILED], Slo()) == "errors"
 
 
 def test_the_workload_shrinks_only_to_fit():
@@ -53,7 +56,7 @@ def test_the_workload_shrinks_only_to_fit():
 
 def test_a_late_send_counts_in_the_latency_and_marks_the_client():
     late = Reply(planned=0, sent=0.5, ended=1, outputs=[0.6, 1.0], output_tokens=2)
-    run = summarise([late], None, ClientLoad(), LatencyLimits())
+    run = summarise([late], None, ClientLoad(), Slo())
     assert (run.ttft.mean, run.e2e.mean, run.send_delay.mean) == (0.6, 1, 0.5)
     assert run.client_bound
 
@@ -102,10 +105,8 @@ def test_ramp_and_drain_do_not_lower_the_rate(clients, slots, lead_in, requests)
 )
 def test_implausible_results(changes, words):
     sound = replace(QUICK, asked_tokens=9, cached_tokens=1)
-    assert implausible(summarise([sound], 1, ClientLoad(), LatencyLimits())) is None
-    assert words in implausible(
-        summarise([replace(sound, **changes)], 1, ClientLoad(), LatencyLimits())
-    )
+    assert implausible(summarise([sound], 1, ClientLoad(), Slo())) is None
+    assert words in implausible(summarise([replace(sound, **changes)], 1, ClientLoad(), Slo()))
 
 
 def test_the_fingerprint_follows_what_changes_speed_and_nothing_else():
@@ -119,11 +120,11 @@ def test_the_fingerprint_follows_what_changes_speed_and_nothing_else():
         **options,
     ):
         devices = [Gpu(uuid, power_limit=watts) for uuid in gpus]
-        return fingerprint(
-            Plan(url, None, engine, Options(**options)), model, settings or {}, devices
-        )
+        setup = EngineSetup(None, None, model, settings or {}, None, EngineLimits(), devices)
+        return fingerprint(Plan(url, None, engine, Options(**options)), setup)
 
     assert of() == of(url="http://b", gpus=("B", "A"), seed=3) == of(replace(ENGINE, kv_tokens=9))
+    assert of() == "b32976c938bd12f7"  # as release 0.1.0 stored it
     changed = [
         of(replace(ENGINE, version="2")),
         of(model="other"),

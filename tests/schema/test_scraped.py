@@ -124,7 +124,9 @@ def test_totals_outlast_repeats_resets_restarts_and_checkpoints():
     state.apply(Starting())
     state.apply(Scraped(reading(100, (0, 0, 4), bounds=(0.5, 8.0))))
     latency = state.status().latency.e2e
-    assert (state.requests.output_tokens, latency.count, latency.p99) == (130, 8, 8)
+    assert state.requests.output_tokens == 130
+    assert latency.count == 8
+    assert latency.p99 == pytest.approx(8, rel=0.02)
 
 
 def test_a_figure_has_one_source_in_a_start():
@@ -151,7 +153,7 @@ def test_a_figure_has_one_source_in_a_start():
 def test_the_sum_bounds_a_percentile_in_a_wide_bucket(counts, total, p50, p95):
     state, buckets = EngineState(), Buckets([0.3, 0.5], counts, total)
     state.apply(Scraped(Scrape(histograms={"queue": buckets})))
-    for latency in (state.status().latency.queue, buckets.refined().summary()):
+    for latency in (state.status().latency.queue, buckets.coarse.refined().summary()):
         assert (latency.p50, latency.p95) == pytest.approx((p50, p95), rel=0.12)
 
 

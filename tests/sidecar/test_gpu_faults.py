@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+from agent.host.gpus.xids import describe_xids
 from agent.reading.reader import Batch
 from agent.schema.hardware import Gpu
 from agent.sidecar.gpu_faults import GpuFaults
@@ -22,7 +23,10 @@ def watch(lines):
 
 def test_only_a_hardware_fault_of_the_engine_s_own_gpu_is_a_finding():
     _, hardware, faults = watch(serving("llamacpp"))
-    hardware.gpus = [Gpu("GPU-a", xids=[31]), Gpu("GPU-b", lost=True, used=False)]
+    hardware.gpus = [
+        Gpu("GPU-a", errors=describe_xids([31], [])),
+        Gpu("GPU-b", lost=True, used=False),
+    ]
     assert faults.update() is None
     assert faults.of_host is None
     hardware.gpus = [Gpu("GPU-a", lost=True)]
@@ -48,7 +52,7 @@ def test_an_xid_is_attached_once_to_the_crash_that_follows_it_and_not_to_an_old_
         ([*serving("llamacpp"), CRASH], [], 0),
     ):
         reader, hardware, faults = watch(lines)
-        hardware.gpus = [Gpu("GPU-a", xids=[31])]
+        hardware.gpus = [Gpu("GPU-a", errors=describe_xids([31], []))]
         reader.feed(Batch(later))
         faults.update(), faults.update()
         (incident,) = reader.state.faults.unreported.values()

@@ -11,7 +11,8 @@ from agent.control.storage import history, ingest, workers
 from agent.control.storage.database import open_database
 from agent.control.storage.retention import prune
 from agent.reading.reader import Batch
-from agent.schema.report import Incident, Report
+from agent.schema.problems import Incident
+from agent.schema.report import Report
 from agent.schema.status import LiveStatus, Requests
 from agent.sidecar.sinks.outbox import MAX_BYTES, MAX_REPORTS, Outbox
 from agent.sidecar.state.checkpoint import Checkpoint, StateFile

@@ -10,9 +10,9 @@ from agent.analysis.capacity.traffic import (
     fit_traffic,
     saturated_batch,
 )
-from agent.render.formatting import number
+from agent.render.units import number
 from agent.schema.calibration import Calibration
-from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo
+from agent.schema.capacity import Basis, Estimate, Mix, PerformanceModel, Slo
 from agent.schema.status import Recent
 from parsers.events import EngineLimits
 
@@ -71,7 +71,7 @@ def estimate(
 
 def _best_model(
     traffic: TrafficFit, calibrated: PerformanceModel | None, capacity: EngineLimits
-) -> tuple[PerformanceModel | None, str]:
+) -> tuple[PerformanceModel | None, Basis]:
     known = calibrated or PerformanceModel(largest_batch=_FEWEST_DEFAULT_SLOTS)
     samples = traffic.samples
     # TGI states how many requests it admits, which may be more than it runs together.

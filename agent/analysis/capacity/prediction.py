@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from agent.schema.capacity import (
+    LimitedBy,
     Mix,
     PerformanceModel,
     Slo,
@@ -33,6 +34,7 @@ _WAIT_FACTOR = 0.75
 # less than the 5% that a p95 allows: at 0.05, up to 12% of a simulated engine's requests missed.
 _TAIL = 0.015
 _NO_LIMITS = Slo()
+_LIMIT_NAMES: tuple[LimitedBy, ...] = ("ttft", "tpot", "e2e")
 
 
 class Prediction(NamedTuple):
@@ -41,8 +43,7 @@ class Prediction(NamedTuple):
     requests_per_second: float
     low: float
     high: float
-    # prefill, decode, engine_concurrency, kv_tokens, ttft, tpot or e2e.
-    limited_by: str
+    limited_by: LimitedBy
     # If not, the data say too little about this mix, and only `low` should be used.
     is_reliable: bool
 
@@ -111,7 +112,7 @@ def _relative_error(model: PerformanceModel, mix: Mix, batch: float) -> float:
     return math.hypot(2 * model.deviation(terms) / model.seconds(terms), model.model_error)
 
 
-def _bottleneck(model: PerformanceModel, mix: Mix, batch: float) -> str:
+def _bottleneck(model: PerformanceModel, mix: Mix, batch: float) -> LimitedBy:
     prefill = model.seconds(prefill_terms(mix, batch))
     decode = model.seconds(decode_terms(mix, batch * decode_steps(mix)))
     if prefill + decode < (1 - _STEP_SHARE) * model.service_time(mix, batch):
@@ -133,7 +134,7 @@ class _Queue:
         self._step, self._delay = factor * model.costs.step, factor * model.costs.delay
         self._prefill_steps = prefill_steps(mix, model.batch_tokens)
 
-    def highest_rate(self, slo: Slo) -> tuple[float, str | None]:
+    def highest_rate(self, slo: Slo) -> tuple[float, LimitedBy | None]:
         """The highest rate within the limits, and the limit that more would miss."""
         low, high, missed = 0.0, self._saturation, None
         for _ in range(12):
@@ -142,7 +143,7 @@ class _Queue:
                 high = rate
             elif over := [
                 name
-                for name, value, limit in zip(Slo._fields, p95, slo, strict=True)
+                for name, value, limit in zip(_LIMIT_NAMES, p95, slo, strict=True)
                 if value and limit and value > limit
             ]:
                 high, missed = rate, over[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from agent.analysis.traffic.interval import Interval, Mean
-from agent.render.formatting import duration, number
+from agent.render.units import duration, number
 
 # The most important first. The hints are the [remedies] of the same names in the rule files.
 FINDING_IDS = (

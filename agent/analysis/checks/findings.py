@@ -12,7 +12,7 @@ from agent.analysis.checks.baseline import Baseline
 from agent.analysis.checks.slowdown import Slowdown, find_slowdowns, still_slower
 from agent.analysis.traffic.interval import Interval, latest, total
 from agent.reading.engine_setup import describe_changes
-from agent.schema.status import Finding
+from agent.schema.problems import Problem
 from parsers.events import Setting
 
 _MIN_REQUESTS, _PARTS = 12, 3
@@ -45,7 +45,7 @@ class _Seen(NamedTuple):
 
 @dataclass
 class _Tracked:
-    finding: Finding
+    finding: Problem
     is_shown: bool = False
     age: float = 0.0
     unseen_for: float = 0.0
@@ -65,7 +65,7 @@ class FindingWatch:
         self._tracked: dict[str, _Tracked] = {}
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Problem]:
         held = (self._tracked.get(name) for name in causes.FINDING_IDS)
         return [each.finding for each in held if each and each.is_shown]
 
@@ -201,14 +201,14 @@ class FindingWatch:
         # An engine that has become very slow ends no request for long, and has not recovered.
         is_undecided = not last.requests and bool(last.running.value) and not found
         for name, (words, began, is_sure, ended) in found.items():
-            tracked = self._tracked.setdefault(name, _Tracked(Finding(name, since=began // 1)))
+            tracked = self._tracked.setdefault(name, _Tracked(Problem(name, since=began // 1)))
             since = datetime.fromtimestamp(tracked.finding.since or 0, UTC)
             day = since.strftime("%b %-d, ") * (tracked.age > 12 * 3600)
             text = f"Since {day}{since:%H:%M} UTC {words}."
             if ended is not None:
                 until = datetime.fromtimestamp(ended, UTC)
                 text = f"From {day}{since:%H:%M} to {until:%H:%M} UTC {words}. This has ended."
-            tracked.finding = Finding(name, text, remedies[name], tracked.finding.since)
+            tracked.finding = Problem(name, text, remedies[name], tracked.finding.since)
             has_lasted = tracked.age >= (_HOLD if is_sure else _LONG_HOLD) * self._window
             tracked.is_shown |= has_lasted and ended is None
             tracked.unseen_for = 0.0

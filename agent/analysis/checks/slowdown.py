@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agent.analysis.traffic.interval import Interval
 from agent.analysis.traffic.limits import LATENCY_NAMES
-from agent.render.formatting import duration
+from agent.render.units import duration
 from agent.schema.histogram import Histogram
 
 MIN_BASELINE_REQUESTS = 15

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from agent.render.formatting import duration
+from agent.render.units import duration, plural
 from agent.schema.hardware import ProcessTree
 
 # Fewer clients than this may simply have changed their minds.
@@ -87,8 +87,8 @@ class StallWatch:
     @property
     def reason(self) -> str:
         signs, waited = self._signs, duration(round(self._now - (self.since or 0), 1))
-        held = f"{signs.held} open request{'s' * (signs.held != 1)}"
-        waiting = f"{signs.clients.waiting} client{'s' * (signs.clients.waiting != 1)} waiting"
+        held = plural(signs.held, "open request")
+        waiting = f"{plural(signs.clients.waiting, 'client')} waiting"
         if signs.clients.waiting > signs.held:
             work = f", with {waiting}"
         elif signs.held:
@@ -177,5 +177,5 @@ def hint_for(process: ProcessTree | None) -> str | None:
             f"'kill -CONT {' '.join(map(str, process.stopped))}', or restart it."
         )
     if process and process.in_disk_wait:
-        return "Check the engine's disks and network mounts, and look for Xid errors in dmesg."
+        return "Check the engine's disks and network mounts, and look for GPU errors in dmesg."
     return None

@@ -4,28 +4,9 @@ import msgspec
 
 from agent.analysis.health.timers import HealthTimers
 from agent.reading.engine_state import EngineState
-from agent.render.formatting import duration, waiting_on
-from agent.schema.status import Health
-
-STATES = (
-    "ok",
-    "loading",
-    "stuck",
-    "calibrating",
-    "saturated",
-    "degraded",
-    "asleep",
-    "stalled",
-    "failed",
-    "crash_looping",
-    "stopped",
-    "unreachable",
-    "blind",
-    "unknown",
-)
-SERVING = ("ok", "degraded", "saturated", "blind", "calibrating")
-# In the order in which to look at them. Only the control server says "silent".
-NEEDS_ACTION = ("crash_looping", "failed", "stalled", "stuck", "unreachable", "silent", "degraded")
+from agent.render.describe import waiting_on
+from agent.render.units import duration
+from agent.schema.health import Health, HealthState
 
 
 class HealthInputs(msgspec.Struct, kw_only=True):
@@ -56,24 +37,28 @@ class HealthInputs(msgspec.Struct, kw_only=True):
 def evaluate(state: EngineState, inputs: HealthInputs) -> Health:
     early = inputs.early_verdict
     if inputs.catching_up:
-        return early or Health("unknown", "the sidecar is reading the existing log")
+        return early or Health(HealthState.UNKNOWN, "the sidecar is reading the existing log")
     health = _of_current_log(state, inputs)
-    return early if early and inputs.probe_pending and health.state == "unknown" else health
+    return (
+        early if early and inputs.probe_pending and health.state == HealthState.UNKNOWN else health
+    )
 
 
 def by_health_route(problem: str | None) -> Health:
     """The verdict while the end of the log has yet to be read."""
     behind = "the totals are still catching up with the log"
     if problem:
-        return Health("unreachable", f"{problem.rstrip('.')}; {behind}")
-    return Health("ok", f"the health route answers; {behind}")
+        return Health(HealthState.UNREACHABLE, f"{problem.rstrip('.')}; {behind}")
+    return Health(HealthState.OK, f"the health route answers; {behind}")
 
 
 def _of_current_log(state: EngineState, inputs: HealthInputs) -> Health:
     if inputs.timers.is_looping:
         last = state.faults.last_fatal
         cause = f"; the last failure was {last.kind}: {last.message}" if last else ""
-        return Health("crash_looping", f"{state.failures_in_a_row} starts in a row failed{cause}")
+        return Health(
+            HealthState.CRASH_LOOPING, f"{state.failures_in_a_row} starts in a row failed{cause}"
+        )
     return of_this_start(state, inputs)
 
 
@@ -81,48 +66,57 @@ def of_this_start(state: EngineState, inputs: HealthInputs) -> Health:
     """The verdict apart from a crash loop."""
     timers, failure = inputs.timers, state.failure
     if failure:
-        return Health("failed", f"{failure.kind}: {failure.message}")
+        return Health(HealthState.FAILED, f"{failure.kind}: {failure.message}")
     if state.phase == "stopped":
-        return Health("stopped", "the engine was shut down")
+        return Health(HealthState.STOPPED, "the engine was shut down")
     if state.phase == "loading":
         return _starting(state, timers)
     if state.run.is_asleep and state.phase == "ready":
-        return Health("asleep", "the engine was put to sleep or paused")
+        return Health(HealthState.ASLEEP, "the engine was put to sleep or paused")
     if timers.stall.has_victims and (inputs.probe_hangs or not inputs.probe_problem):
-        return Health("stalled", timers.stall.reason)
+        return Health(HealthState.STALLED, timers.stall.reason)
     # On an overloaded host the health route can time out while requests go on finishing.
     is_only_slow = inputs.probe_hangs and timers.has_moved_lately
     if inputs.probe_problem and (state.backend or not inputs.has_log) and not is_only_slow:
         if inputs.process_problem:
             return Health(
-                "unreachable", f"{inputs.probe_problem.rstrip('.')}; {inputs.process_problem}"
+                HealthState.UNREACHABLE,
+                f"{inputs.probe_problem.rstrip('.')}; {inputs.process_problem}",
             )
-        return Health("unreachable", inputs.probe_problem)
+        return Health(HealthState.UNREACHABLE, inputs.probe_problem)
     if state.phase == "unknown":
         reason = inputs.source_problem or _why_unknown(state)
         if not inputs.has_log:
-            return Health("unknown", "the engine's API has not described it yet")
-        return Health("blind", timers.blindness) if timers.blindness else Health("unknown", reason)
+            return Health(HealthState.UNKNOWN, "the engine's API has not described it yet")
+        return (
+            Health(HealthState.BLIND, timers.blindness)
+            if timers.blindness
+            else Health(HealthState.UNKNOWN, reason)
+        )
     if inputs.probe_pending:
-        return Health("unknown", "the log says ready, and the first health probe is pending")
+        return Health(
+            HealthState.UNKNOWN, "the log says ready, and the first health probe is pending"
+        )
     return _serving(inputs)
 
 
 def _serving(inputs: HealthInputs) -> Health:
     timers = inputs.timers
     if timers.stall.is_stalled:
-        return Health("stalled", timers.stall.reason)
+        return Health(HealthState.STALLED, timers.stall.reason)
     if inputs.canary_problem:
-        return Health("stalled", inputs.canary_problem)
+        return Health(HealthState.STALLED, inputs.canary_problem)
     if inputs.calibrating:
-        return Health("calibrating", "a load test is measuring the engine's capacity")
+        return Health(HealthState.CALIBRATING, "a load test is measuring the engine's capacity")
     if inputs.degradation:
-        return Health("degraded", inputs.degradation)
+        return Health(HealthState.DEGRADED, inputs.degradation)
     if timers.blindness:
-        return Health("blind", timers.blindness)
+        return Health(HealthState.BLIND, timers.blindness)
     if timers.saturation:
-        return Health("saturated", timers.saturation)
-    return Health("ok", f"no fault is seen, but {inputs.unseen}" if inputs.unseen else "serving")
+        return Health(HealthState.SATURATED, timers.saturation)
+    return Health(
+        HealthState.OK, f"no fault is seen, but {inputs.unseen}" if inputs.unseen else "serving"
+    )
 
 
 def _starting(state: EngineState, timers: HealthTimers) -> Health:
@@ -131,11 +125,12 @@ def _starting(state: EngineState, timers: HealthTimers) -> Health:
     behind = f", {waiting_on(startup.waiting_on)}" if startup.waiting_on else ""
     if timers.stuck_for is None:
         done = "" if startup.progress is None else f", {startup.progress:.0%}"
-        return Health("loading", f"in stage {stage}{done}{behind}")
+        return Health(HealthState.LOADING, f"in stage {stage}{done}{behind}")
     if not behind and (startup.ranks or 1) > 1:
         behind = "; the log does not show which rank is behind"
     return Health(
-        "stuck", f"no progress in stage {stage} for {duration(round(timers.stuck_for))}{behind}"
+        HealthState.STUCK,
+        f"no progress in stage {stage} for {duration(round(timers.stuck_for))}{behind}",
     )
 
 

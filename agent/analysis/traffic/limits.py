@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from agent.analysis.traffic.interval import Interval, latest, total
 from agent.analysis.traffic.outage import describe_failures
-from agent.render.formatting import duration
+from agent.render.units import duration
+from agent.schema.capacity import Slo
 from agent.schema.histogram import Histogram
 
 LATENCY_NAMES = {"ttft": "first-token", "e2e": "end-to-end", "tpot": "per-token"}
@@ -18,15 +17,6 @@ _HOLD = 1 / 5
 _MARGIN = 0.9
 _NEARLY_ALL = 0.9
 _BEYOND_P95 = 0.05
-
-
-class ServiceLimits(msgspec.Struct, frozen=True, kw_only=True):
-    """The latency limits are on the 95th percentile."""
-
-    ttft: float | None = None
-    tpot: float | None = None
-    e2e: float | None = None
-    error_ratio: float = 0.25
 
 
 class _Held:
@@ -44,8 +34,10 @@ class _Held:
 
 
 class LimitWatch:
-    def __init__(self, limits: ServiceLimits, window: float) -> None:
-        self._limits, self._window = limits, window
+    def __init__(self, limits: Slo, max_error_ratio: float, window: float) -> None:
+        self._limits = limits
+        self._max_error_ratio = max_error_ratio
+        self._window = window
         self._missed, self._failing = _Held(), _Held()
         # Why the worker is degraded, if it is.
         self.reason: str | None = None
@@ -74,9 +66,9 @@ class LimitWatch:
         limits, period = self._limits, f"in the last {duration(round(recent.seconds))}"
         abandoned = recent.abandoned or 0
         has_enough = recent.requests >= MIN_REQUESTS and recent.failures >= _MIN_MISSES
-        if has_enough and (recent.error_ratio or 0) > scale * limits.error_ratio:
+        if has_enough and (recent.error_ratio or 0) > scale * self._max_error_ratio:
             failures = describe_failures(recent.failures, abandoned, recent.requests)
-            yield f"{failures} {period}, above the limit of {limits.error_ratio:.0%}"
+            yield f"{failures} {period}, above the limit of {self._max_error_ratio:.0%}"
         for name in LATENCY_NAMES:
             if (limit := getattr(limits, name)) and (miss := _miss(recent, name, limit, scale)):
                 yield f"{miss} {period}, above the limit of {duration(limit)}"

@@ -146,7 +146,7 @@ class TrafficMeter:
             gained.update(gain.tokens | gain.counters)
             for name, buckets in gain.histograms.items():
                 if name not in logged and any(buckets.counts):
-                    interval.latency.setdefault(name, Histogram()).add(buckets.refined())
+                    interval.latency.setdefault(name, Histogram()).add(buckets.coarse.refined())
                     interval.approximate |= {name}
         known = {*self._scrape.tokens} - logged | {*self._scrape.counters}
         for name in known.intersection((*_TOKENS, "cached_tokens", "preemptions")):

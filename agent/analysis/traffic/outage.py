@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from agent.reading.outcomes import ABANDONED, Outcomes
-from agent.render.formatting import duration
+from agent.render.units import duration
 
 _MEMORY = 60.0
 

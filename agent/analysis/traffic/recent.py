@@ -2,14 +2,13 @@
 
 from collections import deque
 
-from msgspec.structs import replace
-
 from agent.analysis.checks.baseline import Baseline
 from agent.analysis.checks.findings import Circumstances, FindingWatch
 from agent.analysis.traffic.interval import Interval, latest, total
-from agent.analysis.traffic.limits import LimitWatch, ServiceLimits
+from agent.analysis.traffic.limits import LimitWatch
 from agent.analysis.traffic.outage import MOST, NEARLY_ALL, OutageWatch
 from agent.reading.outcomes import Outcomes
+from agent.schema.capacity import Slo
 from agent.schema.histogram import Latency
 from agent.schema.status import Latencies, Recent
 
@@ -18,18 +17,22 @@ _MINUTE = 60.0
 
 
 class RecentTraffic:
-    def __init__(self, window: float, limits: ServiceLimits, baseline: Baseline) -> None:
+    def __init__(
+        self, window: float, limits: Slo, max_error_ratio: float, baseline: Baseline
+    ) -> None:
         self.interval_seconds = max(1.0, window / _INTERVALS)
-        self._window, self._limits = window, limits
+        self._window = window
+        self._limits = limits
+        self._max_error_ratio = max_error_ratio
         self.watch = FindingWatch(baseline, window)
         self.end_run()
 
     def end_run(self) -> None:
         """The figures are of one start, so that a restart's effect shows at once."""
         self.watch.end_run()
-        self.limits = LimitWatch(self._limits, self._window)
-        self._outage = OutageWatch(NEARLY_ALL, self._limits.error_ratio)
-        self._overload = OutageWatch(MOST, self._limits.error_ratio)
+        self.limits = LimitWatch(self._limits, self._max_error_ratio, self._window)
+        self._outage = OutageWatch(NEARLY_ALL, self._max_error_ratio)
+        self._overload = OutageWatch(MOST, self._max_error_ratio)
         self._intervals, self.total = deque[Interval](), Interval()
         self.recent: Recent | None = None
         self.last_minute: Recent | None = None
@@ -61,8 +64,7 @@ def summarise(traffic: Interval) -> Recent:
         return None if count is None else _rounded(count / traffic.seconds)
 
     def latency(name: str) -> Latency | None:
-        summary = traffic.latency[name].summary()
-        return summary and replace(summary, approximate=name in traffic.approximate)
+        return traffic.latency[name].summary(approximate=name in traffic.approximate)
 
     is_counted = traffic.finished is not None
     successes = traffic.successes if is_counted or traffic.embeddings else None

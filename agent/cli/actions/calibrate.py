@@ -11,7 +11,7 @@ from agent.engines.client import TIMEOUT, EngineClient
 from agent.errors import CommandError
 from agent.loadtest.calibrate.plan import Options, Plan, shortfall
 from agent.loadtest.calibrate.run import calibrate
-from agent.render.formatting import number
+from agent.render.units import number
 from agent.schema.calibration import Run
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from agent import secrets
+from agent.analysis.checks.gpu_faults import engine_fault, host_fault
 from agent.cli.actions.launch import check_sources
 from agent.engines.catalog import ENGINES
 from agent.errors import CommandError
-from agent.host.gpus.nvidia import Gpus
+from agent.host.gpus.vendors import open_driver
 from agent.net.addresses import explain
-from agent.schema.hardware import engine_fault, engine_gpus, host_fault
+from agent.schema.hardware import engine_gpus
 from agent.schema.status import LiveStatus
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.loop import Preview, Sidecar
@@ -183,7 +184,7 @@ def _vast_receivers(vast: VastSettings) -> Check:
 
 
 def _gpus(status: LiveStatus | None) -> Check:
-    driver = Gpus()
+    driver = open_driver()
     found = driver.read()
     if not found:  # an engine may run on the CPU
         return Check(
@@ -191,6 +192,6 @@ def _gpus(status: LiveStatus | None) -> Check:
         )
     used = engine_gpus(status.gpus if status else found)
     if fault := engine_fault(used) or host_fault(used):
-        return Check("gpus", "failed", f"{fault.message} {fault.hint}")
+        return Check("gpus", "failed", f"{fault.text} {fault.hint}")
     names = ", ".join(f"{gpu.name} {gpu.id}" for gpu in used) or "none"
     return Check("gpus", "ok", f"{len(found)} visible. The engine may use {names}.")

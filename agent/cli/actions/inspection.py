@@ -10,9 +10,10 @@ from msgspec.structs import asdict, replace
 
 from agent.cli.views import output
 from agent.errors import UsageError
-from agent.reading.incidents import Excerpt, IncidentHistory, Inspection, LoggedIncident
+from agent.reading.incidents import Excerpt, IncidentHistory, Inspection
 from agent.reading.reader import Reader
 from agent.rulebook import Rulebook, read_user_rules
+from agent.schema.problems import Incident
 from agent.tail.finished import STDIN, find_logs, read_log
 
 logger = logging.getLogger(__name__)
@@ -30,14 +31,14 @@ class _Surroundings:
         self._recent: deque[tuple[int, str]] = deque(maxlen=_LINES_KEPT)
         self.kept: dict[int, str] = {}
 
-    def add(self, lines: Sequence[str], last: int, incidents: Iterable[LoggedIncident]) -> None:
+    def add(self, lines: Sequence[str], last: int, incidents: Iterable[Incident]) -> None:
         numbered = list(enumerate(lines, last - len(lines) + 1))
         known = self.kept | dict(self._recent) | dict(numbered)
         wanted = (number for each in incidents for number in self.around(each))
         self.kept = {n: known[n][:_MAX_EXCERPT_WIDTH] for n in wanted if n in known}
         self._recent.extend((n, line[:_MAX_EXCERPT_WIDTH]) for n, line in numbered)
 
-    def around(self, incident: LoggedIncident) -> range:
+    def around(self, incident: Incident) -> range:
         line = incident.line
         return range(line - self._radius, line + self._radius + 1) if line else range(0)
 

@@ -96,13 +96,13 @@ def _host_id(folder: Path) -> str:
 
 def _probe_gpus() -> list[Probe]:
     """Those that the engine will see. Whatever the outcome, it is then started."""
-    from agent.host.gpus.nvidia import Gpus
     from agent.host.gpus.probe import probe
-    from agent.host.gpus.visibility import visible_to
+    from agent.host.gpus.vendors import open_driver
 
-    gpus = Gpus().read() or []
+    driver = open_driver()
+    gpus = driver.read() or []
     try:
-        if (visible := visible_to(os.environ, gpus)) is None:
+        if (visible := driver.visible_to(os.environ, gpus, os.getpid())) is None:
             raise CommandError("Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the GPUs by UUID.")
         probes = probe(visible)
     except CommandError as error:

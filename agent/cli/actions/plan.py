@@ -9,7 +9,7 @@ from agent.analysis.capacity.prediction import predict
 from agent.cli.actions.saved_results import as_type, read_document
 from agent.cli.views import output
 from agent.errors import CommandError, UsageError
-from agent.render.formatting import number
+from agent.render.units import number
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo
 

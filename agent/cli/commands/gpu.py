@@ -49,10 +49,10 @@ def gpu(
     from agent.cli.views.gpus import print_gpus, print_probes
     from agent.host.engine_usage import EngineUsage
     from agent.host.gpus import probe as probing
-    from agent.host.gpus.nvidia import Gpus
+    from agent.host.gpus.vendors import open_driver
     from agent.host.gpus.visibility import named
 
-    driver = Gpus()
+    driver = open_driver()
     gpus = driver.read()
     if pid is not None:
         if not psutil.pid_exists(pid):

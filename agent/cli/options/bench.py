@@ -208,7 +208,7 @@ def _read_load(
 ) -> tuple["Target", "BenchOptions"]:
     from agent.loadtest.bench.plan import BenchOptions
     from agent.loadtest.generator.results import Level
-    from agent.loadtest.generator.statistics import LatencyLimits
+    from agent.schema.capacity import Slo
 
     _refuse(
         {
@@ -248,7 +248,7 @@ def _read_load(
         prefix_tokens=prefix_tokens,
         nonces=nonce,
         seed=seed,
-        limits=LatencyLimits(slo_ttft, slo_tpot),
+        limits=Slo(slo_ttft, slo_tpot),
         processes=processes,
         gpus=gpus,
         profile=profile,

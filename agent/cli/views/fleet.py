@@ -6,15 +6,13 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from agent.analysis.health.verdict import NEEDS_ACTION
-from agent.cli.views.terminal import table
+from agent.cli.views.terminal import colour_of, table
 from agent.control.fleet.figures import LatencyFigures
-from agent.control.fleet.times import period_of, timestamp
 from agent.control.fleet.verdicts import Verdicts
-from agent.render.formatting import UNKNOWN, duration, number
+from agent.render.units import UNKNOWN, duration, number, percent, period_of, timestamp
+from agent.schema.health import traits_of
 from parsers.redact import printable
 
-_COLOURS = {**dict.fromkeys(NEEDS_ACTION, "red"), "ok": "green", "degraded": "yellow"}
 _MAX_NAMES, _MAX_FINDINGS, _MAX_WORKERS = 8, 8, 50
 
 
@@ -34,7 +32,7 @@ def render_outage(problem: str, last_answer: float) -> RenderableType:
 
 
 def _state(name: str) -> Text:
-    return Text(printable(name).replace("_", " "), _COLOURS.get(name, "yellow"))
+    return Text(printable(name).replace("_", " "), colour_of(name))
 
 
 def _problems(fleet: Verdicts) -> Iterator[RenderableType]:
@@ -55,7 +53,9 @@ def _problems(fleet: Verdicts) -> Iterator[RenderableType]:
         )
         finding = group.evidence[:1] if group.state == "degraded" else []
         add(group.state, who, group.reason.removeprefix(f"{who} "), *finding, hint=group.hint)
-    others = [each for each in fleet.workers if each.findings and each.state not in NEEDS_ACTION]
+    others = [
+        each for each in fleet.workers if each.findings and not traits_of(each.state).needs_action
+    ]
     for worker in others[:_MAX_FINDINGS]:
         first = worker.findings[0]
         add(first.id, worker.id, first.text, hint=first.hint)
@@ -91,7 +91,7 @@ def _models(fleet: Verdicts) -> Table:
             Text(number(model.workers_needed), "red" if model.workers_short else ""),
             f"{estimate}{number(has)} {unit}",
             number(asked),
-            _percent(model.overall_utilization),
+            percent(model.overall_utilization),
         )
     return shown
 
@@ -110,7 +110,7 @@ def _workers(fleet: Verdicts) -> Iterator[RenderableType]:
             number(recent.requests_per_second),
             _p95(recent.ttft),
             _p95(recent.e2e),
-            _percent(recent.error_ratio),
+            percent(recent.error_ratio),
             number(worker.load.running),
             number(worker.load.waiting),
             duration(max(1, round(fleet.time - worker.last_seen))),
@@ -124,7 +124,3 @@ def _workers(fleet: Verdicts) -> Iterator[RenderableType]:
 
 def _p95(latency: LatencyFigures | None) -> str:
     return "≈" * latency.estimated + duration(latency.p95) if latency else UNKNOWN
-
-
-def _percent(share: float | None) -> str:
-    return UNKNOWN if share is None else "<1%" if 0 < share < 0.005 else f"{share:.0%}"

@@ -1,7 +1,8 @@
 """GPUs and their probes in the terminal."""
 
 from agent.cli.views.terminal import console, table
-from agent.render.formatting import UNKNOWN, describe_gpu, number, size
+from agent.render.describe import describe_gpu
+from agent.render.units import UNKNOWN, number, size
 from agent.schema.hardware import Gpu, Probe, gpu_fault
 
 
@@ -11,7 +12,7 @@ def print_gpus(gpus: list[Gpu]) -> None:
         console().print(f"{gpu.id}  {gpu.name or UNKNOWN}{used[gpu.used]}", style="bold")
         console().print(f"  {describe_gpu(gpu)}")
         if fault := gpu_fault(gpu):
-            console().print(f"  {fault.message} {fault.hint}", style="red")
+            console().print(f"  {fault.text} {fault.hint}", style="red")
         for uuid in gpu.mig_uuids:
             console().print(f"  {uuid}")
 

@@ -11,8 +11,9 @@ from agent.cli.views.status import print_status
 from agent.cli.views.terminal import console
 from agent.engines.catalog import ENGINES
 from agent.errors import CommandError
-from agent.reading.incidents import Excerpt, Inspection, LoggedIncident
-from agent.render import formatting
+from agent.reading.incidents import Excerpt, Inspection
+from agent.render import describe, units
+from agent.schema.problems import Incident
 from parsers.redact import printable
 
 
@@ -51,7 +52,8 @@ def write_report(inspection: Inspection, path: Path) -> None:
     page = environment.from_string(template).render(
         status=inspection,
         engine=ENGINES[inspection.backend].title if inspection.backend else "Unknown program",
-        formatting=formatting,
+        units=units,
+        describe=describe,
         asdict=asdict,
         place=_place,
         version=__version__,
@@ -62,10 +64,10 @@ def write_report(inspection: Inspection, path: Path) -> None:
         raise CommandError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _times(incident: LoggedIncident) -> str:
+def _times(incident: Incident) -> str:
     return f"{incident.count:,} times" if incident.count > 1 else ""
 
 
-def _place(incident: LoggedIncident) -> str:
+def _place(incident: Incident) -> str:
     line = f"line {incident.line}" if incident.line else ""
     return f"{line} of {printable(incident.file)}" if incident.file else line

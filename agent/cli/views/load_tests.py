@@ -9,7 +9,8 @@ from agent.cli.views.terminal import console, table
 from agent.loadtest.bench.compare import Comparison
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchResult, Level, title_of
-from agent.render.formatting import describe_sustained, duration, number, percentile
+from agent.render.describe import describe_sustained, percentile
+from agent.render.units import duration, number
 from agent.schema.calibration import Calibration, Run
 
 logger = logging.getLogger(__name__)

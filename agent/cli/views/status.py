@@ -5,29 +5,26 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from agent.analysis.health.verdict import NEEDS_ACTION
-from agent.cli.views.terminal import console, table
-from agent.engines.catalog import ENGINES
-from agent.render.formatting import (
+from agent.cli.views.terminal import colour_of, console, table
+from agent.engines.catalog import engine_title
+from agent.render.describe import (
     CAPACITY_TITLES,
     LATENCY_TITLES,
     describe_estimate,
     describe_gpu,
     describe_sustained,
-    duration,
-    number,
     waiting_on,
 )
+from agent.render.units import duration, number
 from agent.schema.hardware import engine_gpus
 from agent.schema.status import Latencies, LiveStatus, Recent, Startup, Status
 
-_COLOURS = {"ready": "green", "ok": "green", **dict.fromkeys(NEEDS_ACTION, "red")}
 _BAR_WIDTH = 24
 _NOT_LOGGED = Text("not in this log", "dim")
 
 
 def _state(name: str, detail: str) -> Text:
-    return Text.assemble((name, f"bold {_COLOURS.get(name, 'yellow')}"), detail)
+    return Text.assemble((name, f"bold {colour_of(name)}"), detail)
 
 
 def print_status(status: Status, incidents: Text | None = None) -> None:
@@ -55,8 +52,7 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
         if live.recent:
             rows[f"Last {duration(round(live.recent.seconds))}"] = _recent(live.recent)
         rows["Estimate"] = describe_estimate(live.estimate) if live.estimate else live.estimate_note
-    title = ENGINES[status.backend].title if status.backend in ENGINES else status.backend
-    rows["Engine"] = " ".join(filter(None, (title or "not recognised", status.engine_version)))
+    rows["Engine"] = engine_title(status.backend or "not recognised", status.engine_version)
     is_renamed = status.model and status.served_model not in (None, status.model)
     rows["Model"] = (
         f"{status.model}, served as {status.served_model}" if is_renamed else status.model

@@ -3,6 +3,10 @@
 from rich.console import Console
 from rich.table import Table
 
+from agent.schema.health import traits_of
+
+_COLOURS = {"good": "green", "busy": "blue", "idle": "default", "warn": "yellow", "bad": "red"}
+
 
 def console(*, stderr: bool = False) -> Console:
     # Log text is never markup.
@@ -17,3 +21,7 @@ def table(*headers: str, names_first: bool = False) -> Table:
     if names_first:
         made.columns[0].justify = "left"
     return made
+
+
+def colour_of(state: str) -> str:
+    return _COLOURS[traits_of(state).tone]

@@ -11,7 +11,7 @@ from typing import Any
 from agent.control.alerting.notices import headline
 from agent.control.alerting.records import Alert, detail_of
 from agent.control.alerting.webhooks import Failure, post_json
-from agent.control.fleet.times import rfc3339
+from agent.render.units import rfc3339
 
 _NAMES = {"health": "WorkerUnhealthy", "speed": "WorkerSlow", "identity": "DuplicateWorkerId"}
 _PATH = "/api/v2/alerts"

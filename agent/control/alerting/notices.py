@@ -10,8 +10,8 @@ import msgspec
 
 from agent.control.alerting.records import AlertDetail
 from agent.control.fleet.groups import Group
-from agent.control.fleet.records import urgency
-from agent.control.fleet.times import timestamp
+from agent.render.units import timestamp
+from agent.schema.health import urgency
 
 _MAX_GROUPS, _MAX_NAMES, _MAX_EVIDENCE, _MAX_DETAILS = 10, 8, 5, 200
 _SLACK_SECTION, _SLACK_BLOCKS = 2900, 50

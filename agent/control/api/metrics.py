@@ -11,10 +11,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from sqlalchemy import Connection
 
-from agent.analysis.health.verdict import STATES
 from agent.control import overview
 from agent.control.auth import require
 from agent.control.context import CONTEXT
+from agent.schema.health import HealthState
 
 # Each row: the name after enginewatch_fleet_, where its value is in a model, and its help.
 MODEL_GAUGES = (
@@ -55,7 +55,7 @@ class _FleetCollector(Collector):
         workers = overview.in_service(self._connection, time.time())
         states = Counter(worker.health.state for worker in workers)
         by_state = _gauge("workers", "Number of workers in each health state.", "state")
-        for state in (*STATES, "silent"):
+        for state in HealthState:
             by_state.add_metric([state], states[state])
         yield by_state
         slow = _gauge("slow_workers", "Number of workers well below their twins or their own past.")

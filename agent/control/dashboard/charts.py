@@ -12,7 +12,7 @@ from agent.control.fleet.records import Worker
 from agent.control.storage import series as stored
 from agent.control.storage.rollups import MINUTE, Scope
 from agent.render import charts
-from agent.render.formatting import LATENCY_TITLES
+from agent.render.describe import LATENCY_TITLES
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 _Read = Callable[[Figures], float | None]

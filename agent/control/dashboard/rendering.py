@@ -9,10 +9,10 @@ from pathlib import Path
 import jinja2
 from aiohttp import web
 
-from agent.analysis.health.verdict import NEEDS_ACTION
-from agent.control.fleet.times import period_of, timestamp
-from agent.render import charts, formatting
+from agent.render import charts, describe, units
+from agent.render.units import period_of, timestamp
 from agent.schema import hardware
+from agent.schema.health import traits_of
 
 PLOTLY = resources.files("plotly").joinpath(charts.SCRIPT)
 STATIC = Path(__file__).with_name("static")
@@ -25,25 +25,8 @@ _templates = jinja2.Environment(
 )
 
 
-def _tone(state: str) -> str:
-    if state == "degraded":
-        return "warn"
-    if state in (*NEEDS_ACTION, "duplicate_id", "fatal", "too_few_workers", "failing"):
-        return "bad"
-    if state in ("stopped", "unknown", "retired", "asleep", "ended"):
-        return "idle"
-    return {"ok": "good", "done": "good", "calibrating": "busy", "loading": "busy"}.get(
-        state, "warn"
-    )
-
-
-def _or_unknown(pattern: str, value: float | None) -> str:
-    return formatting.UNKNOWN if value is None else pattern.format(value)
-
-
-def _percent(share: float | None) -> str:
-    """A share above zero never reads as 0%."""
-    return "<1%" if share and 0 < share < 0.005 else _or_unknown("{:.0%}", share)
+def _dollars(amount: float | None) -> str:
+    return units.UNKNOWN if amount is None else f"${amount:,.2f}"
 
 
 @functools.cache
@@ -55,16 +38,17 @@ def _plotly_style_ids() -> list[str]:
 _templates.filters.update(
     period=period_of,
     words=lambda name: name.replace("_", " "),
-    counted=lambda count, noun: f"{formatting.number(count)} {noun}{'s' * (count != 1)}",
-    duration=formatting.duration,
-    number=formatting.number,
-    percent=_percent,
-    dollars=functools.partial(_or_unknown, "${:,.2f}"),
-    tone=_tone,
+    counted=units.plural,
+    duration=units.duration,
+    number=units.number,
+    percent=units.percent,
+    dollars=_dollars,
+    tone=lambda label: traits_of(label).tone,
     moment=timestamp,
 )
 _templates.globals.update(
-    formatting=formatting,
+    units=units,
+    describe=describe,
     engine_gpus=hardware.engine_gpus,
     plotly_style_ids=_plotly_style_ids,
 )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.groups import Case
 from agent.control.fleet.records import WorkerView, by_urgency, natural_key
-from agent.control.fleet.times import period_of, rfc3339
+from agent.render.units import period_of, rfc3339
 
 _ROWS_PER_PAGE = 100
 _TEXT_STYLES = {"id": "name", "health": "states", "engine": "name wide", "model": "name wide"}

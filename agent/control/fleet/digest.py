@@ -8,11 +8,9 @@ import msgspec
 from agent.control.fleet.figures import LatencyFigures
 from agent.schema.calibration import is_lower_bound, is_noisy
 from agent.schema.capacity import Mix, PerformanceModel
-from agent.schema.status import Finding, Health
+from agent.schema.health import Health
+from agent.schema.problems import Problem
 from parsers.events import Load
-
-# A worker keeps these states when its reports end, since they say more than "silent" would.
-FINAL_STATES = ("failed", "crash_looping", "stopped")
 
 
 class _Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -94,11 +92,16 @@ class HardwareSummary(_Part):
     throttle_reasons: list[str] = []
     pcie_width: float | None = None
     pcie_generation: float | None = None
-    xids: list[int] = []
+    # The codes of hardware faults. Earlier releases stored NVIDIA's bare numbers.
+    errors: list[int | str] = msgspec.field(default_factory=list, name="xids")
     ecc_uncorrected: float | None = None
     tflops: float | None = None
     cpus: float | None = None
     cpu_usage: float | None = None
+
+    @property
+    def error_codes(self) -> str:
+        return ", ".join(code if isinstance(code, str) else f"Xid {code}" for code in self.errors)
 
 
 class Demand(_Part, omit_defaults=False):
@@ -168,7 +171,7 @@ class Digest(_Part):
     estimate: EstimateSummary | None = None
     # Equal for workers whose estimates can be compared.
     setup: str | None = None
-    findings: list[Finding] = []
+    findings: list[Problem] = []
     fails_most_requests: bool = False
     restart_changes: list[str] = []
     # The minute of this report, and the total of errors when that minute began.

@@ -1,16 +1,11 @@
 """Brings a worker's digest up to date with a report."""
 
-import hashlib
-
-import msgspec
 from msgspec.structs import replace
 
-from agent.analysis.health.verdict import SERVING
 from agent.control.fleet import troubles
 from agent.control.fleet.bounds import MAX_TEXT, sane, sane_count, short
 from agent.control.fleet.clock import is_silent
 from agent.control.fleet.digest import (
-    FINAL_STATES,
     CalibrationSummary,
     Demand,
     Digest,
@@ -19,10 +14,12 @@ from agent.control.fleet.digest import (
     RecentSummary,
 )
 from agent.control.fleet.figures import of_latency
-from agent.render.formatting import percentile
-from agent.schema.hardware import Gpu, Host, engine_gpus, fault_xids, own_gpus
+from agent.render.describe import percentile
+from agent.schema.hardware import Gpu, Host, engine_gpus, own_gpus, throttled_for
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Problem
 from agent.schema.report import Report
-from agent.schema.status import Finding, Health, LiveStatus, Recent
+from agent.schema.status import LiveStatus, Recent
 from parsers.events import Load
 
 _MAX_RESULTS = 6
@@ -35,7 +32,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     last = before or Digest(began=report.time)
     gpus, health = engine_gpus(status.gpus), _health(report)
     state = health.state
-    was_unknown = last.health.state == "unknown" or last.catching_up
+    was_unknown = last.health.state == HealthState.UNKNOWN or last.catching_up
     is_continuous = before is not None and not is_silent(last.sent or sent, report.interval, sent)
     if is_continuous and state == last.health.state:
         since, began_earlier = last.since, last.began_earlier
@@ -65,7 +62,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         starts=status.starts,
         is_ready=status.phase == "ready",
         load=_load(status, state),
-        load_is_calibration=status.load_is_calibration or state == "calibrating",
+        load_is_calibration=status.load_is_calibration or state == HealthState.CALIBRATING,
         p95=sane(percentile(status.latency.e2e, 95)),
         errors=sane(sum(status.errors.values())) if status.backend or status.errors else None,
         price_per_hour=sane(status.price_per_hour),
@@ -86,7 +83,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     elif digest.minute != last.minute:
         digest.earlier_errors = last.errors
     troubles.update(digest, last, report, sent)
-    digest.setup = _hash(_setup(status, digest)) if digest.estimate else None
+    digest.setup = _twin_key(status, digest) if digest.estimate else None
     digest.calibration = _calibration(status, digest)
     if digest.calibration and not _is_known(digest.calibration, last.calibrations):
         digest.calibrations = [*last.calibrations, digest.calibration][-_MAX_RESULTS:]
@@ -98,24 +95,27 @@ def hand_over(old: Digest, new: Digest) -> None:
     """A worker's past results and its trouble outlast its state folder."""
     earlier = [each for each in old.calibrations if each not in new.calibrations]
     new.calibrations = [*earlier, *new.calibrations][-_MAX_RESULTS:]
-    is_open = new.catching_up and new.health.state not in SERVING
-    if is_open or new.health.state in ("unknown", "loading"):  # which shows no recovery yet
+    is_open = new.catching_up and not new.health.state.traits.is_serving
+    if is_open or new.health.state in (
+        HealthState.UNKNOWN,
+        HealthState.LOADING,
+    ):  # which shows no recovery yet
         new.trouble = old.trouble
 
 
 def _health(report: Report) -> Health:
     """A goodbye ends every state but a failure, which stopping the sidecar does not repair."""
     health = report.status.health
-    if report.goodbye and health.state not in FINAL_STATES:
-        return Health("stopped", "the sidecar was shut down")
-    return Health(health.state[:32], short(health.reason))
+    if report.goodbye and not health.state.traits.is_final:
+        return Health(HealthState.STOPPED, "the sidecar was shut down")
+    return Health(health.state, short(health.reason))
 
 
-def _load(status: LiveStatus, state: str) -> Load:
+def _load(status: LiveStatus, state: HealthState) -> Load:
     """The engine's load. If it logs no rate of tokens, that of the last minute stands in."""
     load = status.load
     tokens = load.output_tokens_per_second
-    if tokens is None and status.last_minute and state in SERVING:
+    if tokens is None and status.last_minute and state.traits.is_serving:
         tokens = status.last_minute.output_tokens_per_second
     return Load(
         sane_count(load.running), sane_count(load.waiting), sane(load.kv_usage), sane(tokens)
@@ -141,12 +141,12 @@ def _recent(recent: Recent) -> RecentSummary:
     )
 
 
-def _findings(report: Report, last: Digest, sent: float) -> list[Finding]:
+def _findings(report: Report, last: Digest, sent: float) -> list[Problem]:
     known, found = {each.id: each.since for each in last.findings}, {}
     for each in report.status.findings[:_MAX_FINDINGS]:
         name, age = each.id[:64], report.time - (each.since or report.time)
         since = known.get(name) or sent - (age if 0 < age < sent else 0)
-        found[name] = Finding(name, each.text[:MAX_TEXT], each.hint[:MAX_TEXT], since)
+        found[name] = Problem(name, each.text[:MAX_TEXT], each.hint[:MAX_TEXT], since)
     return list(found.values())
 
 
@@ -165,7 +165,7 @@ def _calibration(status: LiveStatus, digest: Digest) -> CalibrationSummary | Non
         limited_by=held.limited_by[:32],
         time=result.time,
         engine_version=digest.engine_version,
-        twins=_hash((*_setup(status, digest), (result.workload, result.slo_ttft, result.slo_tpot))),
+        twins=_twin_key(status, digest, (result.workload, result.slo_ttft, result.slo_tpot)),
     )
 
 
@@ -184,15 +184,9 @@ def _estimate(status: LiveStatus) -> EstimateSummary | None:
     )
 
 
-def _setup(status: LiveStatus, digest: Digest) -> tuple[object, object]:
-    return (
-        (digest.gpu, digest.gpu_count) if digest.gpu else digest.hardware.cpus,
-        (status.backend, status.model, status.settings, status.capacity.concurrency),
-    )
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]
+def _twin_key(status: LiveStatus, digest: Digest, *test: object) -> str:
+    hardware = (digest.gpu, digest.gpu_count) if digest.gpu else digest.hardware.cpus
+    return status.setup.twin_key(hardware, *test)
 
 
 def _is_known(calibration: CalibrationSummary, calibrations: list[CalibrationSummary]) -> bool:
@@ -209,7 +203,7 @@ def _least(figures: list[float | None]) -> float | None:
 def _if_alike(gpus: list[Gpu]) -> list[Gpu]:
     """What holds for every GPU that the engine may use holds for those that it does use."""
     traits = [
-        (gpu.power_limit, gpu.throttle_reasons, gpu.pcie_width, gpu.xids, gpu.ecc_uncorrected)
+        (gpu.power_limit, gpu.throttle_reasons, gpu.pcie_width, gpu.errors, gpu.ecc_uncorrected)
         for gpu in gpus
     ]
     return gpus if all(each == traits[0] for each in traits) else []
@@ -223,7 +217,7 @@ def _hardware(status: LiveStatus) -> HardwareSummary:
     if not gpus:
         return hardware
 
-    slowed = {reason for gpu in gpus for reason in gpu.throttle_reasons or ()}
+    slowed = {reason for gpu in gpus for reason in throttled_for(gpu)}
     hardware.throttle_reasons = sorted(slowed.union(hardware.throttle_reasons))[:8]
     hardware.power_limit = _least([gpu.power_limit for gpu in gpus])
     hardware.power_limit_default = _least([gpu.power_limit_default for gpu in gpus])
@@ -231,7 +225,8 @@ def _hardware(status: LiveStatus) -> HardwareSummary:
     hardware.pcie_width = _least([gpu.pcie_width for gpu in gpus])
     # An idle link drops to a lower generation, so only its best can be compared.
     hardware.pcie_generation = _least([gpu.pcie_generation_max for gpu in gpus])
-    hardware.xids = sorted({xid for gpu in gpus for xid in fault_xids(gpu)})[:8]
+    codes = {error.code[:32] for gpu in gpus for error in gpu.errors if error.is_fault}
+    hardware.errors = [*sorted(codes)[:8]]
     hardware.ecc_uncorrected = sane(sum(gpu.ecc_uncorrected or 0 for gpu in gpus)) or None
     hardware.tflops = _least([probe.matmul_tflops for probe in status.gpu_probes])
     return hardware

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from agent.control.fleet.digest import FINAL_STATES, Digest
+from agent.control.fleet.digest import Digest
 from agent.control.fleet.records import Event
-from agent.render.formatting import describe_sustained, duration
+from agent.render.describe import describe_sustained
+from agent.render.units import duration
 from agent.schema.status import LiveStatus
 
 
@@ -33,7 +34,7 @@ def silence(last: Digest, last_seen: float, now: float, *, is_excused: bool) -> 
     event = Event(last_seen, "silent", f"no report for {duration(round(now - last_seen))}")
     if is_excused:
         event.text += ", while the server was unavailable"
-    elif last.health.state not in FINAL_STATES:
+    elif not last.health.state.traits.is_final:
         event.cause = "silent"
     return event
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from agent.control.fleet.digest import Trouble
-from agent.control.fleet.records import Subject, WorkerView, urgency
+from agent.control.fleet.records import Subject, WorkerView
+from agent.schema.health import urgency
 
 _TITLES = {
     "oom": "same OOM",

@@ -6,8 +6,13 @@ from itertools import repeat, zip_longest
 
 import msgspec
 
-from agent.schema.histogram import BUCKETS_PER_DOUBLING, Histogram, Latency
-from agent.schema.scrape import CoarseHistogram
+from agent.schema.histogram import (
+    BUCKETS_PER_DOUBLING,
+    CoarseHistogram,
+    Histogram,
+    Latency,
+    latency_of,
+)
 from agent.schema.status import Latencies
 
 # Beyond it lies no real time.
@@ -55,9 +60,7 @@ class MergedLatency:
         self._fine: dict[str, dict[int, list[list[int]]]] = {
             name: defaultdict(list) for name in names
         }
-        self._coarse: dict[str, dict[tuple[float, float | None], int]] = {
-            name: defaultdict(int) for name in names
-        }
+        self._coarse = {name: CoarseHistogram() for name in names}
         self._sums = dict.fromkeys(names, 0.0)
 
     def add(self, logged: str, scraped: str) -> None:
@@ -70,9 +73,7 @@ class MergedLatency:
                 self._sums[name] += dense.sum
         for name, coarse in _decode_scraped(scraped).items():
             if name in self._coarse:
-                for low, high, count in coarse.buckets:
-                    self._coarse[name][low, high] += count
-                self._sums[name] += coarse.sum
+                self._coarse[name].add(coarse)
 
     def summaries(self) -> dict[str, Latency | None]:
         return {name: self._summary(name) for name in self._sums}
@@ -82,5 +83,4 @@ class MergedLatency:
         for first, rows in self._fine[name].items():
             for index, count in enumerate(map(sum, zip_longest(*rows, fillvalue=0)), first):
                 fine.buckets[index] = fine.buckets.get(index, 0) + count
-        coarse = [(*edges, count) for edges, count in self._coarse[name].items() if count]
-        return CoarseHistogram(coarse).summary(fine) if coarse else fine.summary()
+        return latency_of(fine, self._coarse[name])

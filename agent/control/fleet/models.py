@@ -17,11 +17,10 @@ from agent.control.fleet.capacity import (
 from agent.control.fleet.digest import Trouble
 from agent.control.fleet.figures import LatencyFigures, merge_latencies
 from agent.control.fleet.records import WorkerView
-from agent.render.formatting import number
+from agent.render.units import number
 from agent.schema.histogram import Latency
 
 TARGET_UTILIZATION = 0.8
-_ON_PURPOSE = ("stopped", "asleep")
 
 
 class Model(msgspec.Struct, kw_only=True):
@@ -145,7 +144,7 @@ def shortage(name: str, workers: Sequence[WorkerView]) -> Trouble | None:
 
 def _outage(name: str, workers: Sequence[WorkerView]) -> Trouble | None:
     """Demand cannot be seen while no worker serves, so it is the last that they reported."""
-    down = [each for each in workers if each.health.state not in _ON_PURPOSE and not each.awaited]
+    down = [each for each in workers if not (each.health.state.traits.is_intended or each.awaited)]
     recent = (each.digest.recent for each in down)
     asked = total(each.demand.requests_per_second for each in recent if each and each.demand)
     if not asked:

@@ -5,15 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 from agent.control.fleet.records import WorkerView
-from agent.render.formatting import LIMIT_TITLES
+from agent.render.describe import LIMIT_TITLES
+from agent.schema.hardware import SLOWDOWNS
 
 _CLEARLY_LESS = 0.9
 _BUSY_HOST = 0.95
-_SLOWDOWNS = {
-    "power_brake": "its power supply is braking the GPU",
-    "hardware_slowdown": "the GPU is slowing itself down",
-    "clock_setting": "its GPU clocks are set low",
-}
 _UNFINISHED = ("max_concurrency", "kv_tokens", "errors")
 
 
@@ -69,17 +65,18 @@ def _reasons(worker: WorkerView, usual: Usual) -> Iterator[str]:
     hardware, version = worker.digest.hardware, worker.digest.engine_version
     if _is_less(hardware.power_limit, usual.power_limit or hardware.power_limit_default):
         yield f"power capped at {hardware.power_limit:.0f} W"
-    if "thermal" in hardware.throttle_reasons:
-        yield "thermal throttling" + (
-            f", now {hardware.temperature:.0f} °C" if hardware.temperature else ""
-        )
-    yield from (words for name, words in _SLOWDOWNS.items() if name in hardware.throttle_reasons)
+    for reason, words in SLOWDOWNS.items():
+        if reason == "thermal" and reason in hardware.throttle_reasons:
+            heat = f", now {hardware.temperature:.0f} °C" if hardware.temperature else ""
+            yield f"thermal throttling{heat}"
+        elif reason in hardware.throttle_reasons:
+            yield f"its GPU is slowed by {words}"
     if _is_less(hardware.pcie_width, usual.pcie_width):
         yield f"PCIe link at x{hardware.pcie_width:.0f}, not x{usual.pcie_width:.0f}"
     if _is_less(hardware.pcie_generation, usual.pcie_generation):
         yield f"PCIe generation {hardware.pcie_generation:.0f}, not {usual.pcie_generation:.0f}"
-    if hardware.xids:
-        yield f"GPU error Xid {', '.join(map(str, hardware.xids))}"
+    if hardware.errors:
+        yield f"GPU error {hardware.error_codes}"
     if hardware.ecc_uncorrected:
         yield f"{hardware.ecc_uncorrected:.0f} uncorrected ECC errors"
     if _is_less(hardware.tflops, usual.tflops):

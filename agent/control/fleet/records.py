@@ -3,15 +3,13 @@
 import functools
 import re
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from agent.analysis.health.verdict import NEEDS_ACTION, SERVING
 from agent.control.fleet import troubles
 from agent.control.fleet.clock import Outage, is_silent
 from agent.control.fleet.digest import (
-    FINAL_STATES,
     CalibrationSummary,
     Demand,
     Digest,
@@ -20,32 +18,13 @@ from agent.control.fleet.digest import (
     Trouble,
 )
 from agent.control.fleet.figures import Figures
-from agent.engines.catalog import ENGINES
-from agent.render.formatting import duration
-from agent.schema.report import Incident
-from agent.schema.status import Finding, Health, LiveStatus, Requests
+from agent.engines.catalog import engine_title
+from agent.render.units import duration
+from agent.schema.health import Health, HealthState, urgency
+from agent.schema.problems import Incident, Problem
+from agent.schema.status import LiveStatus, Requests
 from parsers.events import Load
 
-_URGENCY = {
-    state: rank
-    for rank, state in enumerate(
-        (
-            *NEEDS_ACTION,
-            "duplicate_id",
-            "too_few_workers",
-            "slow",
-            "fatal",
-            "ended",
-            "survived",
-            "blind",
-            "saturated",
-            "other",
-            "ok",
-            "asleep",
-            "stopped",
-        )
-    )
-}
 _SLOW_HINT = (
     "Compare its hardware with its twins' on its page. After a repair, recalibrate it. "
     "For a rented GPU, save the page as a report and send it to the host."
@@ -81,6 +60,11 @@ class Subject(msgspec.Struct, omit_defaults=True, gc=False):
     labels: dict[str, str] = {}
 
 
+class Verdict(NamedTuple):
+    state: str
+    reason: str | None
+
+
 class WorkerView(msgspec.Struct, gc=False):
     """A worker as it is seen now, without its whole status."""
 
@@ -112,18 +96,20 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def is_stopped(self) -> bool:
-        return self.health.state == "stopped"
+        return self.health.state == HealthState.STOPPED
 
     @property
     def is_gone(self) -> bool:
         """Such a worker counts in no sum, and is nobody's twin."""
-        return self.silent or self.digest.goodbye or self.health.state == "stopped"
+        return self.silent or self.digest.goodbye or self.health.state == HealthState.STOPPED
 
     @property
     def is_serving(self) -> bool:
         """A worker in its first calibration is not ready for clients."""
         state = self.health.state
-        return state in SERVING and (state != "calibrating" or self.calibration is not None)
+        return state.traits.is_serving and (
+            state != HealthState.CALIBRATING or self.calibration is not None
+        )
 
     @property
     def subject(self) -> Subject:
@@ -139,12 +125,13 @@ class WorkerView(msgspec.Struct, gc=False):
         )
 
     @property
-    def verdict(self) -> Health:
+    def verdict(self) -> Verdict:
         """Its health, or a problem beside that if it is more urgent."""
         if self.retired:
-            return Health("retired", self.health.reason)
+            return Verdict("retired", self.health.reason)
         others = (each for topic, each in self.troubles.items() if topic != "health")
-        found = (self.health, *(Health(each.state, each.reason) for each in others))
+        found = [Verdict(self.health.state, self.health.reason)]
+        found += (Verdict(trouble.state, trouble.reason) for trouble in others)
         return min(found, key=lambda each: urgency(each.state))
 
     @property
@@ -177,9 +164,7 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def engine(self) -> str | None:
-        backend, version = self.digest.backend, self.digest.engine_version
-        title = ENGINES[backend].title if backend in ENGINES else backend
-        return " ".join(filter(None, (title, version))) or None
+        return engine_title(self.digest.backend, self.digest.engine_version)
 
     @property
     def gpus(self) -> str | None:
@@ -190,7 +175,7 @@ class WorkerView(msgspec.Struct, gc=False):
     @property
     def load(self) -> Load:
         """Clients' alone, and unknown once the data is old."""
-        if self.health.state == "calibrating":
+        if self.health.state == HealthState.CALIBRATING:
             return Load(0, 0, None, 0.0)
         if self.is_gone or self.digest.load_is_calibration:
             return Load()
@@ -201,7 +186,9 @@ class WorkerView(msgspec.Struct, gc=False):
         """Clients' recent arrivals, which are unknown until the sidecar has measured some time."""
         if self.recent.demand:
             return self.recent.demand
-        if self.health.state == "calibrating":  # it runs only while there is no other traffic
+        if (
+            self.health.state == HealthState.CALIBRATING
+        ):  # it runs only while there is no other traffic
             return Demand(requests_per_second=0.0, output_tokens_per_second=0.0)
         return Demand()
 
@@ -210,7 +197,7 @@ class WorkerView(msgspec.Struct, gc=False):
         return (None if self.is_gone else self.digest.recent) or RecentSummary()
 
     @property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Problem]:
         return [] if self.is_gone else self.digest.findings
 
     @property
@@ -225,7 +212,7 @@ class WorkerView(msgspec.Struct, gc=False):
     def troubles(self) -> dict[str, Trouble]:
         """By topic. Each topic has at most one alert."""
         found = {}
-        if self.health.state == "silent":
+        if self.health.state == HealthState.SILENT:
             reason = str(self.health.reason)
             found["health"] = troubles.silence(
                 self.digest, reason, self.last_seen, self.token_revoked
@@ -346,21 +333,18 @@ def view_of(
     view.awaited = outage.explains_silence(last_seen, interval, now)
     if token_revoked and token_revoked >= last_seen:
         view.token_revoked = token_revoked
-    if digest.health.state in FINAL_STATES:
+    if digest.health.state.traits.is_final:
         return view
     if view.awaited:
-        view.health = Health("unknown", "the server was unavailable, and awaits the next report")
+        view.health = Health(
+            HealthState.UNKNOWN, "the server was unavailable, and awaits the next report"
+        )
     else:
         detail = "its token was revoked" if view.token_revoked else f"it was {digest.health.state}"
         view.health = Health(
-            "silent", f"no report for {duration(round(now - last_seen))}; {detail}"
+            HealthState.SILENT, f"no report for {duration(round(now - last_seen))}; {detail}"
         )
     return view
-
-
-def urgency(state: str) -> int:
-    """The most urgent state has the lowest number."""
-    return _URGENCY.get(state, _URGENCY["other"])
 
 
 @functools.lru_cache(maxsize=16_384)

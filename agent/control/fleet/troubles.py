@@ -6,34 +6,19 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from agent.analysis.health.verdict import NEEDS_ACTION, SERVING
 from agent.control.fleet.bounds import MAX_TEXT, sane, short
 from agent.control.fleet.digest import Digest, Trouble
-from agent.control.fleet.times import timestamp
-from agent.render.formatting import describe_gpu, duration, number, size
+from agent.render.describe import describe_gpu
+from agent.render.units import duration, number, size, timestamp
 from agent.schema.hardware import engine_gpus
+from agent.schema.health import HealthState
+from agent.schema.problems import Fault
 from agent.schema.report import Report
-from agent.schema.status import Fault, LiveStatus
+from agent.schema.status import LiveStatus
 
 _MAX_EVIDENCE = 10
 # Failures that are closer together than this belong to one crash loop.
 _LOOP_SECONDS = 600
-_HINTS = {
-    "stalled": "Restart the engine. If it stalls again, run py-spy dump on its processes, and "
-    "look for Xid errors in dmesg.",
-    "stuck": "Check that the model's download or disk is making progress, and that every rank "
-    "can reach the others (NCCL_DEBUG=INFO shows this). If this stage is simply slow, raise "
-    "the sidecar's --stuck-after.",
-    "unreachable": "Check that the engine's process is alive and listens on the sidecar's "
-    "--engine-url. If it is gone, look for the OOM killer in dmesg.",
-    "degraded": "Compare the worker's latency and traffic charts. If traffic grew, add workers "
-    "or send this one less.",
-    "crash_looping": "Run 'enginewatch inspect' on the engine's log.",
-}
-_SILENT_HINT = (
-    "Check that the machine is up, that the sidecar is running, and that it can reach this "
-    "server. If the worker is gone for good, retire it."
-)
 DUPLICATE_ID = Trouble(
     state="duplicate_id",
     cause="duplicate_id",
@@ -54,10 +39,10 @@ def update(digest: Digest, last: Digest, report: Report, sent: float) -> None:
     """Sets the trouble, which lasts through restarts until the engine serves or is stopped."""
     state, earlier = digest.health.state, last.trouble
     if digest.catching_up:  # the rest of the log may show an orderly stop, or a start
-        digest.trouble = None if state in SERVING else earlier
+        digest.trouble = None if state.traits.is_serving else earlier
         return
-    if state not in NEEDS_ACTION:
-        digest.trouble = None if state in (*SERVING, "stopped", "asleep") else earlier
+    if not state.traits.needs_action:
+        digest.trouble = None if state.traits.is_serving or state.traits.is_intended else earlier
         return
     trouble = digest.trouble = _describe(digest, report, earlier)
     if earlier and (earlier.state == state or earlier.cause == trouble.cause):
@@ -67,11 +52,11 @@ def update(digest: Digest, last: Digest, report: Report, sent: float) -> None:
         age = report.time - (report.status.health_since or math.inf)
         if 0 <= age < sent:  # the sidecar knows, by its own clock
             trouble.since, trouble.began_earlier = sent - age, False
-    if state in ("failed", "crash_looping"):
+    if state in (HealthState.FAILED, HealthState.CRASH_LOOPING):
         first, latest = last.failures or (sent, sent)
         first = first if earlier or sent - latest < _LOOP_SECONDS else sent
         digest.failures = (first, sent)
-        if state == "crash_looping":
+        if state == HealthState.CRASH_LOOPING:
             trouble.since = min(first, trouble.since or sent)
 
 
@@ -81,9 +66,9 @@ def silence(digest: Digest, reason: str, last_seen: float, revoked: float | None
         f"The last report came{host} at {timestamp(last_seen)}.",
         f"It said: {': '.join(filter(None, (digest.health.state, digest.health.reason)))}",
     ]
-    if digest.hardware.xids:
-        evidence.append(f"Its GPUs had reported Xid {', '.join(map(str, digest.hardware.xids))}.")
-    cause, hint = "silent", _SILENT_HINT
+    if digest.hardware.errors:
+        evidence.append(f"Its GPUs had reported {digest.hardware.error_codes}.")
+    cause, hint = "silent", HealthState.SILENT.traits.hint
     if revoked:
         evidence.append(f"Its token was revoked at {timestamp(revoked)}.")
         cause, hint = "silent revoked", "Issue a new token for this worker, or retire it."
@@ -96,7 +81,7 @@ def _describe(digest: Digest, report: Report, earlier: Trouble | None) -> Troubl
     status, state = report.status, digest.health.state
     reason = digest.health.reason or state
     fault: Fault | None = status.failure
-    if fault is None and state == "crash_looping":  # the engine is starting again
+    if fault is None and state == HealthState.CRASH_LOOPING:  # the engine is starting again
         fault = next((each for each in reversed(report.incidents) if each.fatal), None)
         if fault is None and earlier and earlier.kind:
             return replace(earlier, state=state, reason=reason)
@@ -109,12 +94,12 @@ def _describe(digest: Digest, report: Report, earlier: Trouble | None) -> Troubl
             hint=short(fault.hint),
             evidence=_bounded(fault.evidence or [fault.message]),
         )
-    cause, evidence = state, _observations(status, state)
-    hint = short(status.health_hint) or _HINTS.get(state)
+    cause, evidence = str(state), _observations(status, state)
+    hint = short(status.health_hint) or state.traits.hint
     findings = [finding for finding in digest.findings if finding.id != "host_gpu_fault"]
-    if state == "stuck" and status.startup.stage:
+    if state == HealthState.STUCK and status.startup.stage:
         cause = f"stuck {short(status.startup.stage)}"
-    elif state == "degraded" and findings:
+    elif state == HealthState.DEGRADED and findings:
         # The cause stays while its finding does, so that a change of order sends no notice.
         causes = [f"degraded {each.id}" for each in findings]
         cause = earlier.cause if earlier and earlier.cause in causes else causes[0]
@@ -132,12 +117,12 @@ def _bounded(lines: list[str]) -> list[str]:
 def _observations(status: LiveStatus, state: str) -> Iterator[str]:
     """What an operator would log in to look at, for trouble that has no lines in the log."""
     load, startup, recent = status.load, status.startup, status.recent
-    if state == "stuck":
+    if state == HealthState.STUCK:
         for stage in startup.stages[-4:-1]:
             yield f"Stage {stage.name} took {duration(sane(stage.seconds))}."
         done = "" if startup.progress is None else f" at {startup.progress:.0%}"
         yield f"The start stands in stage {startup.stage or 'unknown'}{done}."
-    elif state == "unreachable":
+    elif state == HealthState.UNREACHABLE:
         yield f"The health probe failed: {status.health.reason}. The log's phase is {status.phase}."
     elif load.running is not None:
         waiting = "" if load.waiting is None else f" and {number(load.waiting)} waiting"
@@ -145,7 +130,7 @@ def _observations(status: LiveStatus, state: str) -> Iterator[str]:
         yield f"Requests: {number(load.running)} running{waiting}{kv}."
     else:
         yield f"The sidecar says: {status.health.reason or state}."
-    if state == "degraded" and recent and recent.finished is not None:
+    if state == HealthState.DEGRADED and recent and recent.finished is not None:
         yield (
             f"In the last {duration(sane(recent.seconds))}, {number(recent.finished)} requests "
             f"succeeded and {number(recent.failed)} failed."

@@ -11,7 +11,7 @@ from agent.analysis.capacity.prediction import saturated_rate
 from agent.control.fleet.digest import CalibrationSummary, EstimateSummary
 from agent.control.fleet.reasons import Usual, differences, likely_reason
 from agent.control.fleet.records import Standing, WorkerView
-from agent.render.formatting import number
+from agent.render.units import number
 from agent.schema.capacity import Mix
 
 _MIN_TWINS = 3

@@ -5,7 +5,7 @@ import msgspec
 from agent.control.fleet.digest import RecentSummary
 from agent.control.fleet.groups import Group
 from agent.control.fleet.models import Model
-from agent.schema.status import Finding
+from agent.schema.problems import Problem
 from parsers.events import Load
 
 
@@ -17,7 +17,7 @@ class WorkerVerdict(msgspec.Struct):
     model: str | None
     recent: RecentSummary
     load: Load
-    findings: list[Finding]
+    findings: list[Problem]
     last_seen: float
 
 

@@ -15,9 +15,8 @@ from agent.control.storage.database import as_json
 from agent.control.storage.schema import curves, histograms
 from agent.schema.calibration import Run
 from agent.schema.capacity import PerformanceModel
-from agent.schema.histogram import Histogram
+from agent.schema.histogram import CoarseHistogram, Histogram
 from agent.schema.report import Report
-from agent.schema.scrape import CoarseHistogram
 from agent.schema.status import LiveStatus
 
 # Histograms run from a sidecar's first start, so a few more requests move no percentile.

@@ -11,7 +11,7 @@ from agent.control.fleet.records import Event, PastIncident, Point
 from agent.control.fleet.troubles import cause_of
 from agent.control.storage.database import as_json, storable
 from agent.control.storage.schema import events, history, incidents
-from agent.schema.report import Incident
+from agent.schema.problems import Incident
 
 _INCIDENT_COLUMNS = [name for name in Incident.__struct_fields__ if name in incidents.c]
 _FAULTS = (

@@ -13,6 +13,7 @@ from agent.control.fleet.twins import compare
 from agent.control.storage import outages
 from agent.control.storage.schema import curves, epochs, histograms, workers
 from agent.schema.calibration import Run
+from agent.schema.health import HealthState
 from agent.schema.report import REPORT_VERSION, Report
 from agent.schema.status import LiveStatus
 
@@ -138,7 +139,7 @@ def _recalibration(
 ) -> Recalibration:
     if is_pending:
         return Recalibration(asked, "undelivered")
-    if worker.health.state == "calibrating":
+    if worker.health.state == HealthState.CALIBRATING:
         return Recalibration(asked, "running")
     if (worker.digest.calibrated or 0) > asked:
         return Recalibration(asked, "done")

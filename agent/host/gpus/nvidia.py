@@ -1,17 +1,21 @@
-"""The host's accelerators. NVIDIA's are read from NVML, which opens no GPU context."""
+"""NVIDIA's GPUs, read from NVML, which opens no GPU context."""
 
 import contextlib
 import ctypes
+import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pynvml
 from msgspec.structs import replace
 
-from agent.schema.hardware import OFF_THE_BUS, Gpu, is_hardware_xid
+from agent.host.gpus.driver import GpuDriver
+from agent.host.gpus.visibility import granted_to, listed_in
+from agent.host.gpus.xids import OFF_THE_BUS, describe_xids, is_hardware_xid
+from agent.schema.hardware import Gpu
 
 _Value = TypeVar("_Value")
 # NVML's bits. Left out: idle, and clocks that follow a display or another GPU.
@@ -43,7 +47,6 @@ _LASTING_FIELDS = (
     *("uuid", "id", "index", "name", "pci_bus_id", "mig_uuids", "memory_total", "unified_memory"),
     *("power_limit", "power_limit_default", "remap_failed"),
 )
-DEVICE_FILES = Path("/dev")
 
 
 class _Device:
@@ -82,12 +85,10 @@ class _Device:
         return None if milliwatts is None else milliwatts / 1000
 
 
-class Gpus:
+class Driver(GpuDriver):
     """Keeps NVML open, since Xid errors come only as events."""
 
     def __init__(self) -> None:
-        # Why `read` gave None.
-        self.problem: str | None = None
         self._is_open = False
         self._events: Any = None
         # The UUID of each handle that raises events. A lost GPU cannot be asked for it.
@@ -98,21 +99,20 @@ class Gpus:
         self._known: dict[str, Gpu] = {}
 
     @property
-    def watches_xids(self) -> bool:
+    def has_events(self) -> bool:
         return bool(self._watched)
 
     def read(self) -> list[Gpu] | None:
-        """None without a working driver: a container may be kept from GPUs that are there."""
         try:
             if not self._is_open:
                 pynvml.nvmlInit()
                 self._is_open, self._events = True, _or_none(pynvml.nvmlEventSetCreate)
-            self.take_xids()
+            self.take_events()
             devices = [_Device(index) for index in range(pynvml.nvmlDeviceGetCount())]
         except pynvml.NVMLError as error:
             self.problem = f"there is no working NVIDIA driver ({error})"
             remembered = [self._remembered(uuid, {error.value}) for uuid in self._known]
-            return remembered or _ascend_devices() or None
+            return remembered or None
         self.problem = None
         gpus, silent = [], {}
         for index, device in enumerate(devices):
@@ -130,7 +130,6 @@ class Gpus:
         return sorted([*gpus, *silent.values()], key=lambda gpu: (gpu.index, gpu.id))
 
     def pids_on(self, gpu: Gpu) -> set[int]:
-        """As the host numbers them, which a container does not."""
         if gpu.uuid is None:
             return set()
         with contextlib.suppress(pynvml.NVMLError):
@@ -138,8 +137,22 @@ class Gpus:
             return {each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
         return set()
 
-    def take_xids(self) -> bool:
-        """Collects the driver's events without waiting. True if one of them is news."""
+    def visible_to(
+        self, environment: Mapping[str, str], gpus: Sequence[Gpu], pid: int
+    ) -> list[Gpu] | None:
+        granted = granted_to(environment, os.environ, gpus)
+        # A runtime can also hand a container its devices without a word in its environment.
+        device_files = list(Path(f"/proc/{pid}/root/dev").glob("nvidia[0-9]*"))
+        if granted is None or 0 < len(device_files) < len(granted):
+            return None
+        # CUDA's default order is fastest first, which is the order on the bus only for equal cards.
+        by_bus = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        has_order = by_bus or len({gpu.name for gpu in granted}) <= 1
+        # A GPU that was lost before it could be identified has no known place in that order.
+        has_order &= all(gpu.uuid for gpu in granted)
+        return listed_in(environment.get("CUDA_VISIBLE_DEVICES"), granted, has_order=has_order)
+
+    def take_events(self) -> bool:
         now = time.monotonic()
         self._xids = {key: seen for key, seen in self._xids.items() if now - seen < _XID_SECONDS}
         count = len(self._xids)
@@ -175,7 +188,7 @@ class Gpus:
         instances = (ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, slot) for slot in slots)
         mig_uuids = (_or_none(pynvml.nvmlDeviceGetUUID, each) for each in instances if each)
         gpu = Gpu(
-            id=uuid or _by_host(index),
+            id=uuid or f"{socket.gethostname()}:{index}",
             uuid=uuid,
             index=index,
             name=ask(pynvml.nvmlDeviceGetName),
@@ -217,6 +230,7 @@ class Gpus:
         if gpu.uuid in self._watched.values():
             gpu.xids = sorted(xid for uuid, xid in self._xids if uuid == gpu.uuid)
             gpu.fault_xids = sorted(xid for uuid, xid in self._fault_xids if uuid == gpu.uuid)
+            gpu.errors = describe_xids(gpu.xids, gpu.fault_xids)
 
 
 def _add_memory(gpu: Gpu, device: _Device) -> None:
@@ -246,17 +260,6 @@ def _address(handle: Any) -> int | None:
 
 def _reasons(bits: int) -> list[str]:
     return sorted({name for bit, name in _THROTTLE_REASONS.items() if bits & bit})
-
-
-def _ascend_devices() -> list[Gpu]:
-    """Their driver has no UUIDs."""
-    numbers = (path.name.removeprefix("davinci") for path in DEVICE_FILES.glob("davinci*"))
-    indices = sorted(int(number) for number in numbers if number.isdecimal())
-    return [Gpu(name="Ascend NPU", id=_by_host(index), index=index) for index in indices]
-
-
-def _by_host(index: int) -> str:
-    return f"{socket.gethostname()}:{index}"
 
 
 def _or_none(query: Callable[..., _Value], *arguments: object) -> _Value | None:

@@ -7,17 +7,13 @@ from agent.schema.hardware import Gpu
 _GRANT = "NVIDIA_VISIBLE_DEVICES"
 
 
-def visible_to(environment: Mapping[str, str], gpus: Sequence[Gpu]) -> list[Gpu] | None:
-    """In the process's order. None where its indices cannot be mapped to devices."""
-    is_nvidia = any(gpu.uuid or gpu.lost for gpu in gpus)
-    listed = environment.get("CUDA_VISIBLE_DEVICES" if is_nvidia else "ASCEND_RT_VISIBLE_DEVICES")
+def listed_in(listed: str | None, gpus: Sequence[Gpu], *, has_order: bool) -> list[Gpu] | None:
+    """Return the devices that a list of indices and UUIDs names. No list means all of them.
+
+    Without `has_order`, an index cannot be mapped to a device, and the result is None.
+    """
     if listed is None:
         return list(gpus)
-    # CUDA's default order is fastest first, which is the order on the bus only for equal cards.
-    by_bus = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    has_order = by_bus or len({gpu.name for gpu in gpus}) <= 1
-    # A GPU that was lost before it could be identified has no known place in that order.
-    has_order &= not is_nvidia or all(gpu.uuid for gpu in gpus)
     in_order = sorted(gpus, key=lambda gpu: (gpu.pci_bus_id or "", gpu.index or 0))
     visible: list[Gpu] = []
     for entry in (each.strip() for each in listed.split(",")):

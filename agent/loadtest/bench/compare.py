@@ -8,7 +8,7 @@ import msgspec
 
 from agent.errors import UsageError
 from agent.loadtest.generator.results import BenchResult, BenchRun, Distribution, title_of
-from agent.render.formatting import UNKNOWN, duration, number
+from agent.render.units import UNKNOWN, duration, number
 from agent.schema.calibration import Calibration, Setup
 
 Result = BenchResult | Calibration

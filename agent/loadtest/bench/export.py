@@ -10,7 +10,7 @@ import msgspec
 
 from agent.loadtest.bench.compare import Comparison, Result
 from agent.loadtest.generator.results import BenchResult, BenchRun, title_of
-from agent.render import charts, formatting
+from agent.render import charts, describe, units
 from agent.schema.calibration import Run
 
 _LATENCIES = ("ttft", "tpot", "itl", "e2e")
@@ -43,10 +43,10 @@ def comparison_as_html(comparison: Comparison, before: Result, after: Result) ->
         figures["Throughput"] = charts.lines(curves, _axis(first), first.unit)
         for latency in filter(lambda name: getattr(first, name), _LATENCIES):
             curves = {
-                name: [(_load(r), formatting.percentile(getattr(r, latency), 95)) for r in runs]
+                name: [(_load(r), describe.percentile(getattr(r, latency), 95)) for r in runs]
                 for name, runs in served.items()
             }
-            title = f"{formatting.RUN_LATENCY_TITLES[latency]}, p95"
+            title = f"{describe.RUN_LATENCY_TITLES[latency]}, p95"
             figures[title] = charts.lines(curves, _axis(first), "seconds")
     return _render("comparison.html", figures, comparison=comparison)
 
@@ -59,7 +59,7 @@ def _render(template: str, figures: dict[str, charts.Figure], **values: object) 
     )
     script = resources.files("plotly").joinpath(charts.SCRIPT).read_text("utf-8")
     return templates.get_template(template).render(
-        figures=figures, script=script, formatting=formatting, **values
+        figures=figures, script=script, units=units, describe=describe, **values
     )
 
 
@@ -82,13 +82,12 @@ def _figures(runs: list[BenchRun]) -> dict[str, charts.Figure]:
     for name in _LATENCIES:
         curves = {
             f"p{p}": [
-                (run.throughput or 0, formatting.percentile(getattr(run, name), p))
-                for run in served
+                (run.throughput or 0, describe.percentile(getattr(run, name), p)) for run in served
             ]
             for p in (50, 95, 99)
         }
         if any(getattr(run, name) for run in served):
-            figures[formatting.RUN_LATENCY_TITLES[name]] = charts.lines(curves, unit, "seconds")
+            figures[describe.RUN_LATENCY_TITLES[name]] = charts.lines(curves, unit, "seconds")
     return figures
 
 

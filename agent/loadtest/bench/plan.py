@@ -15,11 +15,11 @@ from agent.loadtest.calibrate.plan import Options, size_workload
 from agent.loadtest.generator import schedule
 from agent.loadtest.generator.results import Level
 from agent.loadtest.generator.schedule import Phase
-from agent.loadtest.generator.statistics import LatencyLimits
 from agent.loadtest.workloads import samples
 from agent.loadtest.workloads.chat import estimate_tokens
 from agent.loadtest.workloads.datasets import read_dataset
 from agent.loadtest.workloads.samples import MAX_REQUESTS, MAX_TOKENS, Lengths, Sample
+from agent.schema.capacity import Slo
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class BenchOptions(msgspec.Struct, kw_only=True):
     prefix_tokens: int | None = None
     nonces: bool = True
     seed: int = 0
-    limits: LatencyLimits = msgspec.field(default_factory=LatencyLimits)
+    limits: Slo = msgspec.field(default_factory=Slo)
     processes: int | None = None
     gpus: int | None = None
     profile: bool = False

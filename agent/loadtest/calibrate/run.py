@@ -21,12 +21,12 @@ from agent.loadtest.generator.load import ClientLoad, LoadGenerator, as_embeddin
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.schedule import Job, Phase
 from agent.loadtest.generator.setup import examine
-from agent.loadtest.generator.statistics import LatencyLimits, missed_limit, summarise
+from agent.loadtest.generator.statistics import missed_limit, summarise
 from agent.loadtest.generator.target import Target
 from agent.loadtest.workloads.prompts import Prompts, PromptSizer
 from agent.loadtest.workloads.samples import Sample
 from agent.schema.calibration import Calibration, Run, Sustained, Workload
-from agent.schema.capacity import Mix, PerformanceModel
+from agent.schema.capacity import LimitedBy, Mix, PerformanceModel, Slo
 from parsers.redact import redact
 
 _MAX_CONCURRENCY = 256
@@ -103,10 +103,10 @@ def _compact(run: Run) -> Run:
     return msgspec.convert(msgspec.to_builtins(run), Run)
 
 
-def _highest_load(plan: Plan, workload: Workload) -> tuple[int, str]:
+def _highest_load(plan: Plan, workload: Workload) -> tuple[int, LimitedBy]:
     kv_tokens = plan.engine.kv_tokens
     request_tokens = workload.input_tokens + workload.output_tokens
-    caps = {
+    caps: dict[LimitedBy, int | None] = {
         "engine_concurrency": plan.engine.concurrency,
         "kv_tokens": kv_tokens and max(1, kv_tokens // request_tokens),
         "max_concurrency": plan.options.max_concurrency or _MAX_CONCURRENCY,
@@ -132,7 +132,7 @@ class _Calibrator:
         self._sample = Sample(
             input_tokens=workload.input_tokens, output_tokens=workload.output_tokens
         )
-        self._limits = LatencyLimits(options.slo_ttft, options.slo_tpot)
+        self._limits = Slo(options.slo_ttft, options.slo_tpot)
         self._deadline = deadline
         self._search = Search(self._measure, self._limits, *_highest_load(plan, workload))
         self._replies: list[Reply] = []

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from agent.loadtest.generator.results import BenchRun
-from agent.loadtest.generator.statistics import CPU_BOUND, LatencyLimits
+from agent.loadtest.generator.statistics import CPU_BOUND
+from agent.schema.capacity import LimitedBy, Slo
 
 # A doubling that adds less than this only lengthens the queue.
 _WORTHWHILE_GAIN = 0.10
@@ -20,7 +21,7 @@ class Trial(NamedTuple):
     concurrency: int
     run: BenchRun
     # errors, ttft or tpot; None if the load was held.
-    missed: str | None
+    missed: LimitedBy | None
 
     @property
     def throughput(self) -> float:
@@ -33,13 +34,13 @@ class Search:
     def __init__(
         self,
         measure: Callable[[int], Awaitable[Trial]],
-        limits: LatencyLimits,
+        limits: Slo,
         cap: int,
-        cap_name: str,
+        cap_name: LimitedBy,
     ) -> None:
         self._measure, self._limits, self._cap, self._cap_name = measure, limits, cap, cap_name
         self.best: Trial | None = None
-        self.limited_by = "budget"
+        self.limited_by: LimitedBy = "budget"
         self._held: list[Trial] = []
 
     async def run(self) -> None:
@@ -60,7 +61,7 @@ class Search:
         return await self._find_highest_held(trial)
 
     async def _find_highest_held(self, too_much: Trial) -> None:
-        self.limited_by = str(too_much.missed)
+        self.limited_by = too_much.missed or self.limited_by
         while self.best and (middle := _between(self.best.concurrency, too_much.concurrency)):
             trial = await self._measure(middle)
             if trial.missed:
@@ -68,7 +69,7 @@ class Search:
             else:
                 self.best = trial
 
-    async def _find_knee(self, limited_by: str) -> None:
+    async def _find_knee(self, limited_by: LimitedBy) -> None:
         enough = _KNEE * max(trial.throughput for trial in self._held)
         self.best = next(trial for trial in self._held if trial.throughput >= enough)
         self.limited_by = limited_by

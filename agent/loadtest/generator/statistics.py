@@ -5,13 +5,13 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from agent.engines.generation import Product
 from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchRun, Distribution
 from agent.loadtest.generator.steady import duration_at_full_load, wall_time
+from agent.schema.capacity import LimitedBy, Slo
 
 # Above this share of one core, the load generator's own delays are in the figures.
 CPU_BOUND = 0.9
@@ -22,22 +22,21 @@ _NOISE_PARTS = 4
 _PERCENTILES = (25, 50, 75, 90, 95, 99)
 
 
-class LatencyLimits(NamedTuple):
-    ttft: float | None = None
-    tpot: float | None = None
-
-    def missed_by(self, reply: Reply) -> str | None:
-        # Without a stream, the first token comes with the last.
-        waited = reply.e2e if reply.ttft is None else reply.ttft
-        checks = (("ttft", waited, self.ttft), ("tpot", reply.tpot, self.tpot))
-        return next((name for name, value, most in checks if value and most and value > most), None)
+def _missed_by(reply: Reply, limits: Slo) -> LimitedBy | None:
+    # Without a stream, the first token comes with the last.
+    waited = reply.e2e if reply.ttft is None else reply.ttft
+    if waited and limits.ttft and waited > limits.ttft:
+        return "ttft"
+    if reply.tpot and limits.tpot and reply.tpot > limits.tpot:
+        return "tpot"
+    return None
 
 
 def summarise(
     replies: Sequence[Reply],
     concurrency: int | None,
     client_load: ClientLoad,
-    limits: LatencyLimits,
+    limits: Slo,
     product: Product = "tokens",
 ) -> BenchRun:
     """`replies` are a whole phase's, and at least one of them is measured."""
@@ -60,7 +59,7 @@ def summarise(
         wall_time=round(wall_time(measured), 4),
         most_open=_most_open(replies),
         requests_per_second=rate(len(good)),
-        goodput=rate(sum(not limits.missed_by(reply) for reply in good)),
+        goodput=rate(sum(not _missed_by(reply, limits) for reply in good)),
         ttft=distribution(reply.ttft for reply in good),
         tpot=distribution(reply.tpot for reply in good),
         itl=distribution(b - a for reply in good for a, b in itertools.pairwise(reply.outputs)),
@@ -75,7 +74,9 @@ def summarise(
             for name in timed
             if (spread := distribution(reply.timings.get(name) for reply in good))
         },
-        goodput_ratio=round(sum(not limits.missed_by(reply) for reply in good) / len(measured), 6),
+        goodput_ratio=round(
+            sum(not _missed_by(reply, limits) for reply in good) / len(measured), 6
+        ),
         noise=_noise(good),
         client_cpu=round(client_load.cpu, 3),
     )
@@ -99,12 +100,12 @@ def summarise(
     return run
 
 
-def missed_limit(replies: Sequence[Reply], limits: LatencyLimits) -> str | None:
+def missed_limit(replies: Sequence[Reply], limits: Slo) -> LimitedBy | None:
     """What keeps a level from being sustained: errors, ttft or tpot. None if it holds."""
     if any(reply.error for reply in replies):
         return "errors"
     measured = [reply for reply in replies if reply.measured]
-    misses = Counter(limit for reply in measured if (limit := limits.missed_by(reply)))
+    misses = Counter(limit for reply in measured if (limit := _missed_by(reply, limits)))
     holds = len(measured) - misses.total() >= _WITHIN_LIMITS * len(measured)
     return None if holds else misses.most_common(1)[0][0]
 

@@ -13,7 +13,7 @@ from agent.loadtest.calibrate.fingerprint import earlier_fingerprints, fingerpri
 from agent.loadtest.calibrate.plan import Plan, shortfall, size_workload
 from agent.reading.inputs import CalibrationServed
 from agent.schema.calibration import Calibration
-from agent.schema.hardware import Gpu, engine_gpus, own_gpus
+from agent.schema.hardware import Gpu, engine_gpus, own_gpus, throttled_for
 from agent.schema.report import Command
 from agent.sidecar.calibration.child import CalibrationChild
 from agent.sidecar.collectors.schedule import ProbeResult
@@ -124,7 +124,7 @@ class Calibrator:
         if self._attempt is not None:
             self._ran_at = now
             for gpu in own_gpus(gpus):
-                self._attempt.throttle_reasons.update(gpu.throttle_reasons or ())
+                self._attempt.throttle_reasons.update(throttled_for(gpu))
             self._guard(self._attempt, now)
         if self._attempt is not None:
             return
@@ -173,9 +173,10 @@ class Calibrator:
 
     def _consider(self, plan: Plan, when: CalibrateWhen, gpus: list[Gpu], now: float) -> None:
         attempts, run = self._attempts, self._state.run
-        key = fingerprint(plan, run.model, run.settings, engine_gpus(gpus), run.flags)
+        setup = self._state.setup(engine_gpus(gpus))
+        key = fingerprint(plan, setup)
         if key not in self._results:
-            earlier = earlier_fingerprints(plan, run.model, run.settings, gpus)
+            earlier = earlier_fingerprints(plan, setup, gpus)
             if found := next((each for each in earlier if each in self._results), None):
                 self._keep(replace(self._results.pop(found), fingerprint=key))
         if result := self._results.get(key):

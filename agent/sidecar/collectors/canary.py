@@ -14,7 +14,7 @@ from agent.engines.registry import DIALECTS
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import CalibrationServed, CountedAsOwn
 from agent.reading.outcomes import EMBEDDED, FINISHED
-from agent.render.formatting import duration
+from agent.render.units import duration
 from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.settings import Settings
 from parsers.formats.access import kind_of_status

@@ -8,7 +8,7 @@ from agent.engines.catalog import ENGINES, OPENAI
 from agent.host.machine import has_ended
 from agent.reading.inputs import Attached, Probed
 from agent.reading.reader import Reader
-from agent.schema.status import Health
+from agent.schema.health import Health
 from agent.sidecar.collectors.identity import contradiction
 from agent.sidecar.collectors.prober import Prober
 from agent.sidecar.collectors.schedule import ProbeResult, ProbeTarget

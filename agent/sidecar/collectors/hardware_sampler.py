@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 import psutil
 
 from agent.host.engine_usage import EngineUsage
-from agent.host.gpus.nvidia import Gpus
+from agent.host.gpus.driver import GpuDriver
+from agent.host.gpus.vendors import open_driver
 from agent.host.machine import HostMeter
 from agent.schema.hardware import Gpu, Host, ProcessTree
 from agent.sidecar.settings import Settings
@@ -66,7 +67,7 @@ class HardwareSampler:
         self._changed.set()
 
     def _run(self, settings: Settings, wake: Callable[[], None]) -> None:
-        driver, meter = Gpus(), HostMeter(settings.state_dir)
+        driver, meter = open_driver(), HostMeter(settings.state_dir)
         usage: EngineUsage | None = None
         has_new_xid = False
         while True:
@@ -88,13 +89,13 @@ class HardwareSampler:
                 wake()
             has_new_xid = self._wait(driver)
 
-    def _wait(self, driver: Gpus) -> bool:
+    def _wait(self, driver: GpuDriver) -> bool:
         """Returns when the next sample is due, or early with True for a new Xid."""
         due = time.monotonic() + (_INTERVAL_UNDER_TEST if self._is_under_test else _INTERVAL)
         while (left := due - time.monotonic()) > 0:
-            if self._changed.wait(min(left, _XID_INTERVAL) if driver.watches_xids else left):
+            if self._changed.wait(min(left, _XID_INTERVAL) if driver.has_events else left):
                 break
-            if self._attempt("the GPUs' errors", driver.take_xids):
+            if self._attempt("the GPUs' errors", driver.take_events):
                 return True
         return False
 

@@ -13,8 +13,8 @@ from agent.analysis.checks.baseline import Baseline
 from agent.errors import CommandError
 from agent.reading.engine_state import EngineState
 from agent.schema.calibration import Calibration
+from agent.schema.health import Health
 from agent.schema.report import Report
-from agent.schema.status import Health
 from agent.tail.source import Place
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,8 @@
 import time
 
 from agent.analysis.health.timers import HealthTimers
-from agent.analysis.health.verdict import NEEDS_ACTION
 from agent.analysis.traffic.limits import LimitWatch
-from agent.schema.status import Health
+from agent.schema.health import Health, HealthState
 from agent.sidecar.state.checkpoint import Checkpoint, Trouble
 
 # Only time can show these again.
@@ -19,7 +18,9 @@ class TroubleMemory:
         trouble = checkpoint.trouble
         is_slow = trouble is not None and trouble.health.state in _SLOW_TO_SHOW
         is_old = (
-            trouble and trouble.health.state == "degraded" and trouble.seen < self._began - window
+            trouble
+            and trouble.health.state == HealthState.DEGRADED
+            and trouble.seen < self._began - window
         )
         # Until it is handed back to what had found it.
         self._carried = trouble if is_slow and not is_old else None
@@ -28,7 +29,11 @@ class TroubleMemory:
     def carry(self, health: Health) -> Health:
         """Before its first verdict the sidecar knows no better than it did before."""
         if self._carried and self._holds(self._carried):
-            return self._carried.health if health.state in ("ok", "unknown") else health
+            return (
+                self._carried.health
+                if health.state in (HealthState.OK, HealthState.UNKNOWN)
+                else health
+            )
         return health
 
     def hand_back(
@@ -37,9 +42,9 @@ class TroubleMemory:
         """Once the log has been read. `last_progress` is the log's own date, for a start."""
         trouble = self._carried if self._carried and self._holds(self._carried) else None
         offset = now - time.time()
-        if trouble and trouble.health.state == "stuck":
+        if trouble and trouble.health.state == HealthState.STUCK:
             last_progress = trouble.since
-        elif trouble and trouble.health.state == "stalled":
+        elif trouble and trouble.health.state == HealthState.STALLED:
             timers.stall.resume((trouble.since or self._began) + offset, now)
         elif trouble and trouble.is_of_traffic:
             limits.resume(trouble.health.reason or "")
@@ -51,12 +56,12 @@ class TroubleMemory:
     ) -> None:
         """Takes a settled verdict."""
         self._carried, known = None, self._checkpoint.trouble
-        if health.state not in NEEDS_ACTION:
+        if not health.state.traits.needs_action:
             self._checkpoint.trouble, self._has_been_well = None, True
             return
         is_same = known is not None and known.health.state == health.state
         is_same_start = known is not None and known.start == self._state.starts
-        if known and is_same and (is_same_start or health.state == "crash_looping"):
+        if known and is_same and (is_same_start or health.state == HealthState.CRASH_LOOPING):
             since = known.since
         else:
             since = self._date(health.state, timers, now)
@@ -68,7 +73,9 @@ class TroubleMemory:
         return trouble.since if trouble and trouble.health.state == health.state else None
 
     def _holds(self, trouble: Trouble) -> bool:
-        has_moved = self._state.progress != self._progress and trouble.health.state != "degraded"
+        has_moved = (
+            self._state.progress != self._progress and trouble.health.state != HealthState.DEGRADED
+        )
         return trouble.start == self._state.starts and not has_moved
 
     def _date(self, name: str, timers: HealthTimers, now: float) -> float | None:

@@ -1,11 +1,10 @@
-"""Figures as people read them, for the terminal and the dashboard."""
+"""The status's parts in words, for the terminal and the pages."""
 
+from agent.render.units import number, size
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate
-from agent.schema.hardware import Gpu, all_xids, gpu_slowdown
+from agent.schema.hardware import Gpu, gpu_slowdown
 from agent.schema.histogram import Latency
-
-UNKNOWN = "\N{EN DASH}"
 
 LATENCY_TITLES = {
     "e2e": "End to end",
@@ -34,33 +33,9 @@ LIMIT_TITLES = {
 }
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f} {unit}"
-    for unit, size_in_seconds in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= size_in_seconds * 0.9995:
-            return f"{seconds / size_in_seconds:.3g} {unit}"
-    return f"{seconds * 1e6:.3g} µs" if seconds else "0 s"
-
-
 def waiting_on(ranks: list[int]) -> str:
-    return f"waiting on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-
-
-def number(value: float | None) -> str:
-    if value is None or abs(value) > 1e18:  # no real figure, and perhaps too large for a float
-        return UNKNOWN
-    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
-
-
-def size(count: float | None) -> str:
-    if count is None or abs(count) > 1e18:
-        return UNKNOWN
-    unit, bytes_each = ("GiB", 2**30) if count >= 2**30 else ("MiB", 2**20)
-    return f"{number(count / bytes_each)} {unit}"
+    noun = "rank" if len(ranks) == 1 else "ranks"
+    return f"waiting on {noun} {', '.join(map(str, ranks))}"
 
 
 def percentile(latency: Latency | None, rank: int) -> float | None:
@@ -95,7 +70,7 @@ def describe_estimate(estimate: Estimate) -> str:
 
 
 def describe_gpu(gpu: Gpu) -> str:
-    slowed, xids = gpu_slowdown(gpu), sorted(all_xids(gpu))
+    slowed = gpu_slowdown(gpu)
     facts = (
         gpu.lost and "fallen off the bus",
         gpu.needs_reboot and "needs a reboot",
@@ -112,6 +87,6 @@ def describe_gpu(gpu: Gpu) -> str:
         gpu.ecc_uncorrected and f"{gpu.ecc_uncorrected} uncorrected ECC errors",
         gpu.remap_failed and "memory remapping failed",
         gpu.remap_pending and "memory remapping pending",
-        xids and f"Xid {', '.join(map(str, xids))}",
+        *(error.code for error in gpu.errors),
     )
     return ", ".join(fact for fact in facts if isinstance(fact, str) and fact) or "no measurements"

@@ -1,0 +1,48 @@
+"""What is wrong with a worker: a condition that lasts, or a fault in its engine's log."""
+
+from typing import Annotated
+
+import msgspec
+
+from agent.schema.histogram import Count
+from parsers.events import ErrorKind
+
+# Bounded so that whatever decodes also fits a date.
+UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
+
+
+class Problem(msgspec.Struct):
+    """A condition that lasts, such as a finding or a GPU's hardware fault."""
+
+    id: str
+    text: str = ""
+    hint: str = ""
+    # Unix time, by the worker's clock.
+    since: float | None = None
+
+
+class Fault(msgspec.Struct):
+    """An error in the engine's log, in words that may leave the machine."""
+
+    kind: ErrorKind
+    message: str = ""
+    hint: str = ""
+    evidence: list[str] = []
+    # The id of the rule that matched.
+    rule: str | None = None
+    # Only `inspect` numbers the lines.
+    line: int | None = None
+
+
+class Incident(Fault, kw_only=True):
+    """A fault with its repeats. A later report may refine it under the same number."""
+
+    number: Count
+    fatal: bool = False
+    count: Count = 1
+    # When the sidecar read it.
+    time: UnixTime | None = None
+    # It was already in the log when the reading started.
+    historical: bool = False
+    # The file that `line` is in, when `inspect` has read several.
+    file: str | None = None
