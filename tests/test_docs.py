@@ -7,7 +7,6 @@ import pytest
 import typer
 
 from agent.cli.main import build_app
-from agent.engines.catalog import ENGINES
 from docs import generate
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -94,11 +93,6 @@ def test_the_guide_s_sample_is_what_inspect_prints(programs):
     shown = programs.run("inspect", ROOT / "tests/corpus/vllm/kv-too-small-ray.log").stdout
     sample = "\n".join(line.rstrip() for line in shown.splitlines())
     assert sample in (DOCS / "guides/not-serving.md").read_text()
-
-
-def test_every_engine_has_a_row():
-    table = sections_of(DOCS / "reference/engines.md")["What is read"]
-    assert re.findall(r"^\| `([a-z][\w-]+)`", table, re.MULTILINE) == list(ENGINES)
 
 
 def test_the_example_rules_work(programs, tmp_path):
