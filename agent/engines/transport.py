@@ -1,20 +1,21 @@
-"""One HTTP request with a deadline and a size limit on its whole reply.
+"""One HTTP request to an engine, with a deadline and a size limit on its whole reply.
 
-A time-out in requests applies to each read, so a server that drips bytes would never time out.
+This uses http.client, not agent/net/http.py. An idle sidecar's CPU time goes mostly to its probes,
+and `requests` costs several times as much for each. It also hides the connection's own port.
 """
 
 import contextlib
 import functools
 import http.client
-import io
 import os
-import socket
 import ssl
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from agent.net.deadline import DeadlineResponse
 
 MAX_REPLY = 8 * 1024 * 1024
 # Further CA certificates to trust. `--ca-file` sets the first, so that child processes see it.
@@ -60,7 +61,8 @@ def request(
     url: str, body: bytes | None, headers: Mapping[str, str], timeout: float, *, verify: bool
 ) -> Response:
     """Raises OSError or HTTPException. It follows no redirect and uses no proxy."""
-    parts, deadline = urlsplit(url), time.monotonic() + timeout
+    parts = urlsplit(url)
+    deadline = time.monotonic() + timeout
     connection = (
         http.client.HTTPSConnection(
             parts.netloc, timeout=timeout, context=tls_context(verify=verify)
@@ -74,35 +76,21 @@ def request(
         connection.connect()
         _own_connections.append((connection.port, connection.sock.getsockname()[1]))
         connection.request(method, target, body, {**headers, "Connection": "close"})
-        reader: Any = _DeadlineReader(connection.sock, deadline)
-        with http.client.HTTPResponse(reader, method=method) as response:
-            response.begin()
-            if (response.length or 0) > MAX_REPLY:
-                raise TooLargeError
-            content = bytearray()
-            while piece := response.read(65536):
-                content += piece
-            return Response(response.status, bytes(content))
-
-
-class _DeadlineReader(io.RawIOBase):
-    """Stands in for the socket of an HTTPResponse."""
-
-    def __init__(self, connection: socket.socket, deadline: float) -> None:
-        self._connection, self._deadline, self._received = connection, deadline, 0
-
-    def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if (left := self._deadline - time.monotonic()) <= 0:
+        seconds_left = deadline - time.monotonic()
+        if seconds_left <= 0:
             raise TimeoutError
-        self._connection.settimeout(left)
-        count = self._connection.recv_into(buffer)
-        self._received += count
-        if self._received > MAX_REPLY:
+        connection.sock.settimeout(seconds_left)
+        with DeadlineResponse(connection.sock, method=method) as response:
+            response.begin()
+            return Response(response.status, _read_body(response))
+
+
+def _read_body(response: http.client.HTTPResponse) -> bytes:
+    if (response.length or 0) > MAX_REPLY:
+        raise TooLargeError
+    body = bytearray()
+    while piece := response.read(65536):
+        body += piece
+        if len(body) > MAX_REPLY:
             raise TooLargeError
-        return count
+    return bytes(body)

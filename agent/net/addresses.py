@@ -4,6 +4,7 @@ import ipaddress
 import re
 import socket
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from agent.errors import UsageError
 
@@ -38,6 +39,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def may_use_proxy(url: str) -> bool:
+    """Whether the environment's proxy applies. A proxy cannot reach this machine's loopback."""
+    return not is_loopback(urlsplit(url).hostname or "")
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -6,6 +6,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from agent.net.backoff import parse_retry_after
 from agent.sidecar.sinks import reporter
 from benchmarks import chaos
 from tests.support.logs import append, tgi_record, tgi_start, tgi_success
@@ -107,13 +108,10 @@ def test_sigterm_commits_tries_one_last_report_and_ends(programs, servers, fault
 
 
 def test_retries_back_off_with_jitter_and_never_come_before_retry_after():
-    pauses = [[reporter.retry_delay(failures, 0) for _ in range(50)] for failures in (0, 2, 10**6)]
+    pauses = [[reporter.BACKOFF.delay(failures) for _ in range(50)] for failures in (0, 2, 10**6)]
     assert max(pauses[0]) < min(pauses[1]) < max(pauses[1]) < min(pauses[2]) < max(pauses[2]) <= 15
-    assert reporter.retry_delay(0, reporter._asked_wait("120")) > 120
-    assert [reporter._asked_wait(text) for text in ("soon", "Fri, 01 Jan 2100 00:00:00 GMT")] == [
-        0,
-        300,
-    ]
+    assert reporter.BACKOFF.delay(0, parse_retry_after("120")) > 120
+    assert 300 < reporter.BACKOFF.delay(0, parse_retry_after("Fri, 01 Jan 2100 00:00:00 GMT")) < 301
 
 
 def test_a_short_chaos_run_is_exact(tmp_path):

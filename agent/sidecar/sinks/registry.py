@@ -4,11 +4,7 @@ from collections.abc import Callable
 
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.settings import Secrets, Settings
-from agent.sidecar.sinks.control_server import ControlServerSink
-from agent.sidecar.sinks.reporter import Reporter
 from agent.sidecar.sinks.sink import Sink
-from agent.sidecar.sinks.vast.sender import VastSender
-from agent.sidecar.sinks.vast.sink import VastSink
 from agent.sidecar.state.store import StateStore
 
 OpenSinks = Callable[[Settings, Secrets, StateStore, Calibrator, Callable[[], None]], list[Sink]]
@@ -21,11 +17,18 @@ def open_sinks(
     calibrator: Calibrator,
     wake: Callable[[], None],
 ) -> list[Sink]:
+    """A sink is imported only if it is used, since `requests` takes long to load."""
     sinks: list[Sink] = []
     if settings.control_url and secrets.token:
+        from agent.sidecar.sinks.control_server import ControlServerSink
+        from agent.sidecar.sinks.reporter import Reporter
+
         reporter = Reporter(settings.control_url, secrets.token, settings.ca_file, wake)
         sinks.append(ControlServerSink(reporter, store))
     if settings.vast:
+        from agent.sidecar.sinks.vast.sender import VastSender
+        from agent.sidecar.sinks.vast.sink import VastSink
+
         sender = VastSender(settings.vast, str(secrets.master_token))
         sinks.append(VastSink(settings.vast, store.checkpoint.engine, calibrator, sender))
     return sinks

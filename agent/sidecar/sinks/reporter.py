@@ -1,43 +1,28 @@
 """Sends committed reports to the control server, on a thread of its own."""
 
 import math
-import random
 import threading
 import time
 from collections.abc import Callable, Mapping
-from urllib.parse import urlsplit
 
 import msgspec
-import requests
-from urllib3 import Retry
-from urllib3.exceptions import InvalidHeader
 
-from agent.net.addresses import explain, is_loopback
+from agent.net.addresses import explain
+from agent.net.backoff import Backoff
+from agent.net.http import HttpClient, is_tls_error
 from agent.schema.report import Command, Receipt
 from parsers.redact import redact
 
 _BATCH = 32
-_TIMEOUT, _FIRST_ANSWER_WAIT = 10.0, 2.0
-_FIRST_RETRY, _MAX_RETRY, _MAX_RETRY_AFTER = 0.5, 15.0, 300.0
+_TIMEOUT = 10.0
+_FIRST_ANSWER_WAIT = 2.0
+BACKOFF = Backoff(first=0.5, longest=15.0, jitter=0.5)
 
 
 class _NotDeliveredError(Exception):
     def __init__(self, problem: str, retry_after: float = 0.0) -> None:
         super().__init__(problem)
         self.retry_after = retry_after
-
-
-def retry_delay(failures: int, asked: float) -> float:
-    """With jitter, or a whole fleet would return to a restarted server at one instant."""
-    back_off = min(_FIRST_RETRY * 2.0 ** min(failures, 16), _MAX_RETRY)
-    return asked + back_off * random.uniform(0.5, 1)
-
-
-def _asked_wait(retry_after: str) -> float:
-    try:
-        return min(Retry().parse_retry_after(retry_after), _MAX_RETRY_AFTER)
-    except InvalidHeader:
-        return 0.0
 
 
 class Reporter:
@@ -47,17 +32,12 @@ class Reporter:
         self, url: str, token: str, ca_file: str | None, wake: Callable[[], None] = lambda: None
     ) -> None:
         self.commands: list[Command] = []
-        self._wake, self._wait_until = wake, math.inf
+        self._wake = wake
+        self._wait_until = math.inf
         self.delivered = -1
         self.problem: str | None = None
         self._url = url
-        self._session = requests.Session()
-        self._session.trust_env = not is_loopback(urlsplit(url).hostname or "")
-        # Prepared once, since that is half the cost of a report. This also keeps an entry in
-        # ~/.netrc from replacing the token.
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
-        self._request = requests.Request("POST", f"{url}/api/v1/reports", headers).prepare()
-        self._transport = self._session.merge_environment_settings(url, {}, None, ca_file, None)
+        self._client = HttpClient(url, timeout=_TIMEOUT, token=token, ca_file=ca_file)
         self._reports: dict[int, bytes] = {}
         self._changed = threading.Condition()
         self._last_try = threading.Event()
@@ -110,7 +90,7 @@ class Reporter:
             except _NotDeliveredError as error:
                 self.problem = f"{error} Reports are kept until it accepts them."
                 self._gave_up, self._wait_until = self._gave_up or is_last_try, 0.0
-                self._last_try.wait(retry_delay(failures, error.retry_after))
+                self._last_try.wait(BACKOFF.delay(failures, error.retry_after))
                 failures += 1
             with self._changed:
                 self._changed.notify_all()
@@ -120,16 +100,12 @@ class Reporter:
         server = f"The control server at {self._url}"
         try:
             body = b'{"reports":[%s],"time":%.3f}' % (b",".join(bodies), time.time())
-            self._request.prepare_body(body, None)
-            reply = self._session.send(
-                self._request, timeout=_TIMEOUT, allow_redirects=False, **self._transport
-            )
-        except OSError as error:  # requests' own errors among them
-            is_tls = isinstance(error, requests.exceptions.SSLError)
-            fix = " Check --control-url and --ca-file." if is_tls else ""
+            reply = self._client.post("/api/v1/reports", body)
+        except OSError as error:
+            fix = " Check --control-url and --ca-file." if is_tls_error(error) else ""
             problem = f"Cannot reach the control server at {self._url}: {explain(error)}.{fix}"
             raise _NotDeliveredError(problem) from error
-        status = reply.status_code
+        status = reply.status
         if status in (401, 403):
             raise _NotDeliveredError(
                 f"{server} rejected the token (HTTP {status}). Set ENGINEWATCH_TOKEN to the one "
@@ -144,13 +120,12 @@ class Reporter:
             problems = self._post(bodies[:half]), self._post(bodies[half:])
             return problems[0] or problems[1]
         if status == 429 or status >= 500:
-            wait = _asked_wait(reply.headers.get("Retry-After", ""))
-            raise _NotDeliveredError(f"{server} returned HTTP {status}.", wait)
+            raise _NotDeliveredError(f"{server} returned HTTP {status}.", reply.retry_after)
         wrong_server = f"{self._url} is not a control server (HTTP {status}). Check --control-url."
         if not 200 <= status < 300:
             raise _NotDeliveredError(wrong_server)
         try:
-            receipt = msgspec.json.decode(reply.content, type=Receipt)
+            receipt = msgspec.json.decode(reply.body, type=Receipt)
         except ValueError as error:
             raise _NotDeliveredError(wrong_server) from error
         self._take_commands(receipt.requests)

@@ -2,15 +2,14 @@
 
 import contextlib
 import itertools
+import json
 import threading
 import time
 from collections import deque
-from urllib.parse import urlsplit
 
-import requests
-
-from agent.net.addresses import explain, is_loopback
-from agent.sidecar.sinks.reporter import retry_delay
+from agent.net.addresses import explain
+from agent.net.http import HttpClient
+from agent.sidecar.sinks.reporter import BACKOFF
 from agent.sidecar.sinks.vast.messages import DONE_PATH, LOADING, Message
 from agent.sidecar.sinks.vast.settings import VastSettings
 
@@ -66,36 +65,29 @@ class VastSender:
             self._changed.wait_for(lambda: not (self._states or self._done), timeout)
 
     def _next(self) -> Message | None:
-        now, waiting = (
-            time.monotonic(),
-            itertools.chain(self._states, itertools.islice(self._done, 1)),
-        )
-        return next((each for each in waiting if self._not_before[each.to] <= now), None)
+        now = time.monotonic()
+        waiting = itertools.chain(self._states, itertools.islice(self._done, 1))
+        return next((message for message in waiting if self._not_before[message.to] <= now), None)
 
     def _run(self) -> None:
-        sessions = {to: requests.Session() for to in self._urls}
-        for to, session in sessions.items():
-            session.trust_env = not is_loopback(urlsplit(self._urls[to]).hostname or "")
+        clients = {to: HttpClient(url, timeout=_TIMEOUT) for to, url in self._urls.items()}
         while True:
             with self._changed:
                 while (message := self._next()) is None:
                     self._changed.wait(0.25 if self._states or self._done else None)
-            problem, is_final = self._post(sessions[message.to], message)
+            problem, is_final = self._post(clients[message.to], message)
             with self._changed:
                 self._record(message, problem, is_final=is_final)
                 self._changed.notify_all()
 
-    def _post(self, session: requests.Session, message: Message) -> tuple[str | None, bool]:
+    def _post(self, client: HttpClient, message: Message) -> tuple[str | None, bool]:
         base = self._urls[message.to]
         body = body_of(message, self._settings.container_id, self._token)
         try:
-            reply = session.post(
-                base + message.path, json=body, timeout=_TIMEOUT, allow_redirects=False
-            )
+            status = client.post(message.path, json.dumps(body).encode()).status
         except OSError as error:
             return f"Cannot reach {base}: {explain(error)}. The sidecar will try again.", False
-        status = reply.status_code
-        fix = " Check MASTER_TOKEN." * (status == 401)
+        fix = " Check MASTER_TOKEN." if status == 401 else ""
         problem = None if status < 300 else f"{base}{message.path} returned HTTP {status}.{fix}"
         return problem, status not in _TRY_AGAIN
 
@@ -105,7 +97,7 @@ class VastSender:
         if problem:
             self._problems[to] = problem
         if not is_final:
-            self._not_before[to] = time.monotonic() + retry_delay(self._failures[to], 0)
+            self._not_before[to] = time.monotonic() + BACKOFF.delay(self._failures[to])
             self._failures[to] += 1
             return
         self._failures[to] = 0
