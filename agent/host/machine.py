@@ -26,21 +26,16 @@ _FORWARDERS = frozenset(
 )
 
 
-class HostMeter:
-    """psutil keeps its last CPU times for each thread, so read it from one."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder, self._has_read = folder, False
-
-    def read(self) -> Host:
-        memory, busy = psutil.virtual_memory(), psutil.cpu_percent()
-        host = Host(socket.gethostname(), psutil.cpu_count(), memory.total, memory.available)
-        # The first reading has nothing to compare with.
-        host.cpu_usage, self._has_read = round(busy / 100, 3) if self._has_read else None, True
-        with contextlib.suppress(OSError):
-            disk = psutil.disk_usage(self._folder)
-            host.disk_total, host.disk_free = disk.total, disk.free
-        return host
+def read_host(folder: str) -> Host:
+    """Measure the machine, and the disk that holds a folder."""
+    memory = psutil.virtual_memory()
+    host = Host(socket.gethostname(), psutil.cpu_count(), memory.total, memory.available)
+    host.cpu_usage = round(psutil.cpu_percent() / 100, 3)
+    with contextlib.suppress(OSError):
+        disk = psutil.disk_usage(folder)
+        host.disk_total = disk.total
+        host.disk_free = disk.free
+    return host
 
 
 class Server(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 import time
 
-from agent.analysis.checks.findings import Circumstances
+from agent.analysis.checks.findings import FindingContext
 from agent.analysis.traffic.interval import Interval, Mean, total
 from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.recent import RecentTraffic
@@ -89,7 +89,7 @@ class TrafficWatch:
             if self._left <= 0:
                 interval, self._parts = total(self._parts), []
                 slowdown = self._add_machine(interval, probe, own_gpus(gpus))
-                given = Circumstances(
+                given = FindingContext(
                     state.named_setup, self._reader.remedies, slowdown, self.estimator.compare
                 )
                 self.traffic.add(interval, given)

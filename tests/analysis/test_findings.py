@@ -6,11 +6,12 @@ import statistics
 import msgspec
 import pytest
 
+from agent.analysis.checks import registry
 from agent.analysis.checks.baseline import Baseline
-from agent.analysis.checks.causes import FINDING_IDS, Comparison, explain
+from agent.analysis.checks.causes import explain
+from agent.analysis.checks.check import Check, Comparison
+from agent.analysis.checks.traffic import QUEUEING
 from agent.analysis.traffic.interval import Interval, Mean
-from agent.engines.catalog import ENGINES
-from agent.rulebook import Rulebook
 from tests.support.traffic import Conditions, SimulatedWorker
 from tests.support.traffic_watch import NOON
 
@@ -61,7 +62,8 @@ def test_a_short_queue_keeps_its_finding_but_does_not_begin_one(has_queue):
         Interval(seconds=10, waiting=Mean(10, 4)),
         Interval(seconds=10, waiting=Mean(10, 0)),
     )
-    assert ("queueing" in explain(Comparison(now, usual, has_queue=has_queue))[0]) == has_queue
+    causes, _ = explain(Comparison(now, usual, has_queue=has_queue))
+    assert (QUEUEING in causes) == has_queue
 
 
 def test_cache_misses():
@@ -129,9 +131,16 @@ def test_a_spike_is_not_announced_after_it_has_ended():
     assert worker.run(300) <= during
 
 
-@pytest.mark.parametrize("backend", ENGINES)
-def test_every_finding_has_a_hint_for_every_engine(backend):
-    assert all(Rulebook()(backend).remedies[name].endswith(".") for name in FINDING_IDS)
+def test_a_new_check_needs_only_its_row(monkeypatch):
+    def describe(comparison):
+        return "a GPU is hot" if comparison.now.gpu_throttled.value else None
+
+    hot = Check("hot_gpu", "Cool it.", describe, shows_in=lambda part: part.gpu_throttled.value)
+    monkeypatch.setattr(registry, "CHECKS", (*registry.CHECKS, hot))
+    worker = SimulatedWorker(window=60)
+    assert worker.run(60) == set()
+    assert worker.run(90, is_gpu_hot=True) == {"hot_gpu"}
+    assert worker.sidecar.findings["hot_gpu"].hint == "Cool it."
 
 
 @pytest.mark.slow

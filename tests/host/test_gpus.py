@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -17,12 +16,12 @@ from agent.host.gpus import nvidia as module
 from agent.host.gpus import vendors
 from agent.host.gpus.nvidia import Driver
 from agent.host.gpus.xids import describe_xids
-from agent.host.machine import HostMeter
 from agent.render.describe import describe_gpu
 from agent.schema.hardware import Gpu, gpu_fault, gpu_slowdown
 from agent.schema.status import LiveStatus
-from agent.sidecar.collectors.hardware_sampler import HardwareSampler
+from agent.sidecar.collectors.registry import Collectors
 from agent.sidecar.metrics import Snapshot, exposition
+from agent.sidecar.settings import Settings
 from tests.host.fake_nvml import FakeNvml, failing
 from tests.support.programs import wait_for
 
@@ -204,39 +203,47 @@ def test_only_a_real_slowdown_is_called_one(reason, figures, words):
 
 
 @pytest.fixture
-def sampler(driver, monkeypatch, tmp_path):
-    """It samples only when it has a reason to, and its thread is parked after the test."""
-    monkeypatch.setattr("agent.sidecar.collectors.hardware_sampler._INTERVAL", 10**6)
-    settings = SimpleNamespace(state_dir=str(tmp_path), simulated_gpus=None)
-    sampler = HardwareSampler(settings, lambda: None)
-    wait_for(lambda: sampler.latest.gpus)
-    yield sampler
-    parked = threading.Event()
-    sampler._wait = lambda _: (parked.set(), threading.Event().wait())
-    sampler.refresh()
-    wait_for(parked.is_set)
+def collectors(driver, monkeypatch, tmp_path):
+    """They take a reading only when they have a reason to."""
+    monkeypatch.setattr("agent.sidecar.collectors.collector._INTERVAL", 10**6)
+    collectors = Collectors(Settings(state_dir=str(tmp_path)), lambda: None)
+    wait_for(lambda: collectors.gpus)
+    yield collectors
+    collectors.close()
 
 
-def test_an_xid_is_sampled_at_once(driver, sampler):
+def test_an_xid_is_sampled_at_once(driver, collectors):
     driver.raise_xid("GPU-aa", 48)
-    wait_for(lambda: sampler.latest.gpus[0].xids == [48])
+    wait_for(lambda: collectors.gpus[0].xids == [48])
 
 
-def test_the_sampler_survives_any_exception_and_logs_it_once(sampler, monkeypatch, caplog):
+def test_a_collector_s_error_spoils_no_other_and_is_logged_once(collectors, monkeypatch, caplog):
     def sample():
-        before = sampler.latest
-        sampler.refresh()
-        return wait_for(lambda: sampler.latest is not before and sampler.latest)
+        collectors.refresh()
+        wait_for(lambda: not collectors.is_pending)
+        return collectors.readings
 
-    with monkeypatch.context() as patch:
-        patch.setattr(HostMeter, "read", lambda _: 1 / 0)
-        for _ in range(2):
-            assert (sample().host, len(sampler.latest.gpus)) == (None, 2)
     with monkeypatch.context() as patch:
         patch.setattr(pynvml, "nvmlDeviceGetCount", lambda: [][0])
-        assert (sample().gpus, sampler.latest.host.cpus > 0) == (None, True)
-    assert len(sample().gpus) == 2
-    assert caplog.text.count("Could not measure the host") == 1
+        for _ in range(2):
+            assert sample()["gpus"] is None
+        assert collectors.readings["host"].cpus > 0
+        assert not collectors.runners["gpus"].has_worked
+    assert len(sample()["gpus"]) == 2
+    assert collectors.runners["gpus"].has_worked
+    assert caplog.text.count("The gpus collector has failed") == 1
+
+
+def test_a_driver_that_hangs_does_not_hide_a_stopped_engine(collectors, monkeypatch, programs):
+    released = threading.Event()
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: released.wait() and 0)
+    engine = psutil.Process(programs.start("sleep", 60).process.pid)
+    engine.suspend()
+    wait_for(lambda: engine.status() == psutil.STATUS_STOPPED)
+    collectors.aim(engine, is_under_test=False)
+    assert wait_for(lambda: collectors.process).stopped == [engine.pid]
+    released.set()
+    engine.resume()
 
 
 # In the driver's order, which is not that of the bus.

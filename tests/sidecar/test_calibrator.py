@@ -7,7 +7,7 @@ from agent.reading.inputs import FlagsRead
 from agent.schema.calibration import Calibration, Sustained
 from agent.schema.hardware import Gpu
 from agent.schema.report import Command
-from agent.sidecar.calibration import calibrator as module
+from agent.sidecar.calibration import attempt as module
 from agent.sidecar.calibration.calibrator import QUIET_PERIOD, Calibrator
 from agent.sidecar.collectors.schedule import ProbeResult, ProbeTarget
 from agent.sidecar.settings import Settings

@@ -1,5 +1,7 @@
 from types import SimpleNamespace
 
+import pytest
+
 from agent.host.gpus.xids import describe_xids
 from agent.reading.reader import Batch
 from agent.schema.hardware import Gpu
@@ -11,39 +13,39 @@ CRASH = "CUDA error: an illegal memory access was encountered"
 
 
 def watch(lines):
-    reader, hardware = (
-        new_reader(),
-        SimpleNamespace(refresh=lambda: None, latest=SimpleNamespace(gpus=[])),
-    )
+    reader = new_reader()
     reader.feed(Batch(lines))
+    hardware = SimpleNamespace(refresh=lambda: None, gpus=[])
     faults = GpuFaults(reader.state, hardware)
-    assert faults.update() is None
-    return reader, hardware.latest, faults
+    faults.update()
+    return reader, hardware, faults
 
 
-def test_only_a_hardware_fault_of_the_engine_s_own_gpu_is_a_finding():
+def faults_with(*gpus):
     _, hardware, faults = watch(serving("llamacpp"))
-    hardware.gpus = [
-        Gpu("GPU-a", errors=describe_xids([31], [])),
-        Gpu("GPU-b", lost=True, used=False),
-    ]
-    assert faults.update() is None
-    assert faults.of_host is None
-    hardware.gpus = [Gpu("GPU-a", lost=True)]
-    assert faults.update() == "GPU-a has fallen off the bus."
-    assert faults.of_engine.id == "gpu_fault"
+    hardware.gpus = list(gpus)
+    faults.update()
+    return faults
+
+
+def test_a_program_s_error_and_another_engine_s_gpu_are_no_finding():
+    own = Gpu("GPU-a", errors=describe_xids([31], []))
+    assert faults_with(own, Gpu("GPU-b", lost=True, used=False)).findings == []
+
+
+@pytest.mark.parametrize("others", [[], [Gpu("GPU-b", lost=True)]])
+def test_a_fault_of_every_gpu_that_the_engine_may_use_degrades_it(others):
+    faults = faults_with(Gpu("GPU-a", lost=True), *others)
+    assert faults.degradation == "GPU-a has fallen off the bus."
+    assert [finding.id for finding in faults.findings] == ["gpu_fault"]
 
 
 def test_a_fault_is_the_host_s_when_the_engine_s_gpus_are_not_known():
-    _, hardware, faults = watch(serving("llamacpp"))
-    hardware.gpus = [Gpu("GPU-a"), Gpu("GPU-b", lost=True)]
-    assert faults.update() is None
-    assert faults.of_host.id == "host_gpu_fault"
-    assert "GPU-b has fallen off the bus" in faults.of_host.text
-    # Whichever it uses is now broken.
-    hardware.gpus = [Gpu("GPU-a", lost=True), Gpu("GPU-b", lost=True)]
-    assert faults.update() == "GPU-a has fallen off the bus."
-    assert faults.of_host is None
+    faults = faults_with(Gpu("GPU-a"), Gpu("GPU-b", lost=True))
+    (finding,) = faults.findings
+    assert faults.degradation is None
+    assert finding.id == "host_gpu_fault"
+    assert "GPU-b has fallen off the bus" in finding.text
 
 
 def test_an_xid_is_attached_once_to_the_crash_that_follows_it_and_not_to_an_old_one():

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from agent.analysis.checks.check import Check
 from agent.schema.hardware import Gpu, engine_gpus, gpu_fault, own_gpus, title_of
 from agent.schema.problems import Problem
 
@@ -32,3 +33,7 @@ def crash_evidence(gpus: list[Gpu] | None) -> list[str]:
         doubt = "" if gpu in own_gpus(gpus) else "The engine may not be using this GPU."
         lines.append(" ".join(filter(None, (line, error.hint, doubt))))
     return lines
+
+
+GPU_FAULT = Check("gpu_fault", find_fault=engine_fault, degrades=True)
+HOST_GPU_FAULT = Check("host_gpu_fault", find_fault=host_fault)

@@ -1,5 +1,22 @@
-"""The list of checks."""
+"""The list of checks, with the most important finding first."""
 
-from agent.analysis.checks import causes
+from agent.analysis.checks import engine, gpu_faults, traffic
 
-FINDING_IDS = ("gpu_fault", "host_gpu_fault", *causes.FINDING_IDS)
+CHECKS = (
+    gpu_faults.GPU_FAULT,
+    traffic.REQUESTS_FAILING,
+    engine.CHANGED_AT_RESTART,
+    engine.GPU_THROTTLED,
+    engine.CPU_CONTENTION,
+    engine.ENGINE_SLOWER,
+    traffic.MODEL_RELOADS,
+    traffic.LONGER_PROMPTS,
+    traffic.CACHE_MISSES,
+    traffic.LONGER_REPLIES,
+    traffic.MORE_TRAFFIC,
+    traffic.KV_CACHE_FULL,
+    traffic.QUEUEING,
+    engine.UNEXPLAINED_SLOWDOWN,
+    gpu_faults.HOST_GPU_FAULT,
+)
+FINDING_IDS = tuple(check.id for check in CHECKS)

@@ -3,7 +3,7 @@
 from collections import deque
 
 from agent.analysis.checks.baseline import Baseline
-from agent.analysis.checks.findings import Circumstances, FindingWatch
+from agent.analysis.checks.findings import FindingContext, FindingWatch
 from agent.analysis.traffic.interval import Interval, latest, total
 from agent.analysis.traffic.limits import LimitWatch
 from agent.analysis.traffic.outage import MOST, NEARLY_ALL, OutageWatch
@@ -50,13 +50,13 @@ class RecentTraffic:
         self._outage.add(gain, now)
         self._overload.add(gain, now)
 
-    def add(self, interval: Interval, circumstances: Circumstances) -> None:
+    def add(self, interval: Interval, context: FindingContext) -> None:
         self._intervals = deque(latest((*self._intervals, interval), self._window))
         self.total = total(self._intervals)
         self.recent = summarise(self.total)
         self.last_minute = summarise(total(latest(self._intervals, _MINUTE)))
         self.limits.update(self._intervals, self.total)
-        self.watch.update(interval, circumstances)
+        self.watch.update(interval, context)
 
 
 def summarise(traffic: Interval) -> Recent:

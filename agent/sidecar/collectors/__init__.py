@@ -1,1 +1,1 @@
-"""Asks the engine's API and the hardware, on threads of their own."""
+"""The sources of figures beside the log."""
