@@ -140,14 +140,14 @@ def test_a_server_s_database_of_revision_0005(tmp_path):
     restore("server-0005.sql", tmp_path / "server.db")
     with open_database(str(tmp_path / "server.db")).begin() as connection:
         (view,) = overview.in_service(connection, 0)
-        (worker,) = workers.whole(connection, [view])
+        (worker,) = workers.load_full(connection, [view])
         assert worker.status.requests.finished == 357
         assert worker.status.failure.kind == "oom"
         assert view.calibration.rate == 1103.78
         assert [each.kind for each in history.incidents_of(connection, "sim-box", 9)] == ["oom"]
         (alert,) = alerts.listed(connection)
         assert alert.trouble.kind == "oom"
-        assert alert.told is True
+        assert alert.notified is True
         webhook, due = connection.exec_driver_sql("SELECT webhook, due FROM deliveries").one()
         assert outbox.claim(connection, webhook, due).notice.groups[0].workers == ["sim-box"]
 
@@ -179,7 +179,7 @@ def test_a_server_s_database_of_revision_0002(tmp_path):
     restore("server-0002.sql", tmp_path / "server.db")
     with open_database(str(tmp_path / "server.db")).begin() as connection:
         (view,) = overview.in_service(connection, 0)
-        (worker,) = workers.whole(connection, [view])
+        (worker,) = workers.load_full(connection, [view])
         (model,) = overview.describe_models(connection, [view], ["e2e"])
         assert model.latency["e2e"].count == worker.status.requests.finished > 0
         assert view.calibration.rate == worker.status.calibration.sustained.output_tokens_per_second
@@ -189,7 +189,7 @@ def test_a_server_s_database_of_revision_0002(tmp_path):
             event.kind for event in history.timeline(connection, "sim-box", 99)
         ]
         assert history.points(connection, "sim-box", 9)[-1].phase == "failed"
-        assert [(each.trouble.kind, each.told) for each in alerts.listed(connection)] == [
+        assert [(each.trouble.kind, each.notified) for each in alerts.listed(connection)] == [
             ("oom", True)
         ]
         webhook, due = connection.exec_driver_sql("SELECT webhook, due FROM deliveries").one()

@@ -115,7 +115,7 @@ class WebhookSender:
             if failure and not webhook.should_give_up(failure, delivery.attempts):
                 if delivery.attempts == 1:
                     logger.warning("The webhook at %s failed (%s). Retrying.", host, failure.reason)
-                await context.write(outbox.put_off, delivery, time.time(), failure.retry_after)
+                await context.write(outbox.retry_later, delivery, time.time(), failure.retry_after)
                 return
             if failure:
                 logger.error(

@@ -7,9 +7,9 @@ from sqlalchemy import Connection
 
 from agent.control.fleet import models
 from agent.control.fleet.groups import Case, Group, by_cause, open_cases
-from agent.control.fleet.latency import MergedLatency
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.views import WorkerView
 from agent.control.storage import history, workers
+from agent.control.storage.histograms import MergedLatency
 from agent.schema.health import traits_of
 
 INCIDENT_SECONDS = 86400
@@ -45,7 +45,7 @@ def incident_cases(
     known |= workers.retired(connection, now, {each.worker for each in past} - known.keys())
     cases = [
         case._replace(
-            trouble=replace(case.trouble, cause=case.trouble.incident_cause),
+            trouble=replace(case.trouble, id=case.trouble.incident_cause),
             # A silence is stored only when it ends, so one that lasts counts here.
             times=int(case.trouble.state == "silent"),
         )

@@ -1,7 +1,7 @@
 """Latency histograms that merge by addition. Every percentile comes from a `Histogram`."""
 
 from collections import Counter
-from math import ceil, inf, log2
+from math import ceil, inf, log2, nan
 from typing import Annotated
 
 import msgspec
@@ -17,17 +17,21 @@ _Bucket = tuple[float, float | None, Count]
 _POINTS_PER_BUCKET = 32
 
 
-class Latency(msgspec.Struct, omit_defaults=True):
-    count: int
-    sum: float
-    mean: float
-    p50: float
-    p90: float
-    p95: float
-    p99: float
-    # From a scraped histogram, whose buckets are the engine's and may be wide.
+class Latency(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
+    """The distribution of a time over successful requests, in seconds."""
+
+    # The number of requests. In the control server's stored history it may be written as 200.0.
+    count: int | float
+    # Their total time. The control server's figures leave it out, and `p90` too.
+    sum: float = nan
+    mean: float  # Their mean time.
+    p50: float  # The median. Percentiles from the log are accurate to 2%.
+    p90: float = nan  # The 90th percentile.
+    p95: float  # The 95th percentile.
+    p99: float  # The 99th percentile.
+    # True if it comes from the engine's metrics, whose buckets may be wide.
     approximate: bool = False
-    # In what version 0.1.0 measured: it includes a wait that was estimated from a queue's length.
+    # True if version 0.1.0 measured it, and added a wait that it estimated from a queue's length.
     estimated: bool = False
 
 
@@ -65,7 +69,7 @@ class Histogram(msgspec.Struct):
         return Histogram({index: n for index, n in gains if n > 0}, max(0.0, self.sum - before.sum))
 
     def shifted(self, seconds: float) -> "Histogram":
-        """With so much added to every value."""
+        """Return a histogram with `seconds` added to every value."""
         later = Histogram(sum=self.sum + seconds * self.count)
         for index, count in self.buckets.items():
             moved = bucket_of(_middle(index) + seconds)
@@ -76,9 +80,6 @@ class Histogram(msgspec.Struct):
         last = bucket_of(seconds)
         return sum(count for index, count in self.buckets.items() if index > last)
 
-    def percentile(self, rank: int) -> float:
-        return self._ranked(ceil(self.count * rank / 100))
-
     def count_up_to(self, power_of_two: int) -> int:
         last = power_of_two * BUCKETS_PER_DOUBLING
         return sum(count for index, count in self.buckets.items() if index <= last)
@@ -87,11 +88,19 @@ class Histogram(msgspec.Struct):
         count = self.count
         if not count:
             return None
-        p50, p90, p95, p99 = (self._ranked(ceil(count * p / 100)) for p in (50, 90, 95, 99))
-        mean = round(self.sum / count, 9)
-        return Latency(count, round(self.sum, 9), mean, p50, p90, p95, p99, approximate)
+        return Latency(
+            count=count,
+            sum=round(self.sum, 9),
+            mean=round(self.sum / count, 9),
+            p50=self.percentile(50),
+            p90=self.percentile(90),
+            p95=self.percentile(95),
+            p99=self.percentile(99),
+            approximate=approximate,
+        )
 
-    def _ranked(self, rank: int) -> float:
+    def percentile(self, percent: int) -> float:
+        rank = ceil(self.count * percent / 100)
         for index in sorted(self.buckets):
             rank -= self.buckets[index]
             if rank <= 0:

@@ -88,7 +88,8 @@ def _estimate(rate, recent):
 
 def latency(p95, count=100, **fields):
     mean = p95 / 2
-    return Latency(count, count * mean, mean, p50=p95 / 4, p90=p95, p95=p95, p99=2 * p95, **fields)
+    percentiles = {"p50": p95 / 4, "p90": p95, "p95": p95, "p99": 2 * p95}
+    return Latency(count=count, sum=count * mean, mean=mean, **percentiles, **fields)
 
 
 def traffic(rate, p95=1.0, seconds=60, **fields):

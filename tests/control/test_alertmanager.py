@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from agent.control.alerting import alertmanager
 from agent.control.alerting.records import Alert
 from agent.control.alerting.webhooks import post_json
-from agent.control.fleet.digest import Trouble
-from agent.control.fleet.records import Subject
+from agent.control.fleet.troubles import Trouble
+from agent.control.fleet.views import Subject
 from agent.schema.health import Health, HealthState
 from tests.control.reports import OOM, post_of, report, serving
 from tests.support.programs import TOKEN, bearer, free_port, http, outside_program, wait_for

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from agent.control import overview, verdicts
+from agent.control import overview, summary
 from agent.control.alerting import alerts, outbox
 from agent.control.alerting.webhooks import Webhook
 from agent.control.storage import outages, retirement, silences
@@ -286,9 +286,7 @@ def test_a_model_with_too_few_workers_for_a_minute(fleet):
         "has 2 serving. Try: Add 3 more, or reduce the traffic."
     ]
     assert fleet.notices[0].alerts[0].url == "https://control.example/model?name=chat"
-    shown = fleet.store.do(
-        verdicts.of_fleet, list(fleet.store.fleet(fleet.now).values()), fleet.now
-    )
+    shown = fleet.store.do(summary.of_fleet, list(fleet.store.fleet(fleet.now).values()), fleet.now)
     assert [each.model for each in shown.problems] == ["chat"]
     shared = dict.fromkeys("abcde", serving(1000, recent=traffic(16)))
     assert fleet.told_in(80, **shared) == ["Resolved: chat: too few workers."]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sqlalchemy import select
 
 from agent.control.context import Tokens
-from agent.control.fleet.digesting import digest_of
+from agent.control.ingest.digesting import digest_of
 from agent.control.storage import ingest
 from agent.control.storage.schema import worker_tokens
 from agent.schema.problems import Incident

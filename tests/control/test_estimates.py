@@ -100,7 +100,7 @@ def test_a_busy_worker_is_found_slow_by_its_model(store, rate):
     fleet = fleet_of(store, slow, *(modelled(each, rate=rate) for each in (0.97, 1, 1.03)))
     assert [worker.standing.slow for worker in fleet.values()] == [True, False, False, False]
     trouble = fleet["w0"].troubles["speed"]
-    assert trouble.reason == "w0 gives 61% of its 3 twins; power capped at 250 W"
+    assert trouble.text == "w0 gives 61% of its 3 twins; power capped at 250 W"
     assert trouble.evidence[0].startswith("For prompts of 1,000 tokens and replies of 100,")
 
 

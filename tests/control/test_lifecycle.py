@@ -219,7 +219,7 @@ def test_a_token_s_last_use_is_kept_and_its_revocation_explains_the_silence(stor
 
 def test_a_request_to_recalibrate_is_followed_to_its_end(store):
     def state():
-        (worker,) = store.do(workers.whole, list(store.fleet(NOW).values()))
+        (worker,) = store.do(workers.load_full, list(store.fleet(NOW).values()))
         return worker.recalibration.state, worker.recalibration.note
 
     store.add(NOW, status=serving(100))

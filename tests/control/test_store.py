@@ -47,7 +47,7 @@ def test_an_earlier_epoch_returns_once_the_later_one_is_silent(store):
     store.add(1000)
     store.add(1001, epoch="second")
     store.add(1100)
-    (worker,) = store.do(workers.whole, list(store.fleet(1100).values()))
+    (worker,) = store.do(workers.load_full, list(store.fleet(1100).values()))
     assert worker.epoch == "first"
     assert worker.first_seen == 1000
     assert worker.duplicate_id is False

@@ -7,10 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from agent.cli.views.terminal import colour_of, table
-from agent.control.fleet.figures import LatencyFigures
 from agent.control.fleet.verdicts import Verdicts
 from agent.render.units import UNKNOWN, duration, number, percent, period_of, timestamp
 from agent.schema.health import traits_of
+from agent.schema.histogram import Latency
 from parsers.redact import printable
 
 _MAX_NAMES, _MAX_FINDINGS, _MAX_WORKERS = 8, 8, 50
@@ -122,5 +122,5 @@ def _workers(fleet: Verdicts) -> Iterator[RenderableType]:
         yield Text(f"{rest:,} less urgent workers are not shown. --json lists all.", "dim")
 
 
-def _p95(latency: LatencyFigures | None) -> str:
+def _p95(latency: Latency | None) -> str:
     return "≈" * latency.estimated + duration(latency.p95) if latency else UNKNOWN

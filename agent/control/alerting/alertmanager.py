@@ -11,7 +11,9 @@ from typing import Any
 from agent.control.alerting.notices import headline
 from agent.control.alerting.records import Alert, detail_of
 from agent.control.alerting.webhooks import Failure, post_json
+from agent.control.fleet.troubles import name_in
 from agent.render.units import rfc3339
+from agent.schema.health import HealthState
 
 _NAMES = {"health": "WorkerUnhealthy", "speed": "WorkerSlow", "identity": "DuplicateWorkerId"}
 _PATH = "/api/v2/alerts"
@@ -34,7 +36,7 @@ class Alertmanager:
 
     async def send(self, alerts: Sequence[Alert], now: float) -> Failure | None:
         """After a failure, the next call posts what is then needed."""
-        posted = (self._convert(alert) for alert in alerts if alert.told)
+        posted = (self._convert(alert) for alert in alerts if alert.notified)
         firing = {frozenset(each["labels"].items()): each for each in posted}
         is_refresh = now >= self._refresh_due
         expiry = rfc3339(now + _REFRESHES_PER_EXPIRY * self._refresh)
@@ -64,7 +66,7 @@ class Alertmanager:
 
     def _convert(self, alert: Alert) -> dict[str, Any]:
         detail, cause = detail_of(alert, self._base_url), alert.sent_cause or ""
-        is_down = alert.topic == "health" and not cause.startswith("degraded")
+        is_down = alert.topic == "health" and name_in(cause) != HealthState.DEGRADED
         labels = {
             "alertname": _NAMES.get(alert.topic, "ModelShortOfWorkers"),
             "severity": "critical" if is_down else "warning",

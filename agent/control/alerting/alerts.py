@@ -13,9 +13,9 @@ from agent.control.alerting import outbox
 from agent.control.alerting.notices import Notice, Status, notice_of
 from agent.control.alerting.records import Alert, Ending, StoredAlert, detail_of
 from agent.control.fleet import models
-from agent.control.fleet.digest import Trouble
 from agent.control.fleet.groups import by_cause
-from agent.control.fleet.records import Subject, WorkerView
+from agent.control.fleet.troubles import Trouble
+from agent.control.fleet.views import Subject, WorkerView
 from agent.control.storage import retirement, silences
 from agent.control.storage.database import as_json, lock, upsert
 from agent.control.storage.schema import alerts
@@ -77,7 +77,7 @@ def review(connection: Connection, rules: Rules, now: float) -> None:
             if alert.webhooks is not None:
                 alert.webhooks = alert.webhooks | {webhook: True}
     for alert in firing:
-        alert.told, alert.sent_cause, alert.changed = True, alert.trouble.cause, None
+        alert.notified, alert.sent_cause, alert.changed = True, alert.trouble.id, None
     if closed := [{"w": key[0], "t": key[1]} for key in stored.keys() - current.keys()]:
         connection.execute(_DELETE, closed)
     upsert(
@@ -154,18 +154,18 @@ def _update(current: dict[_Key, StoredAlert], fleet: _Fleet, now: float) -> None
                 alert.cleared = alert.cleared or now
             continue
         subject, trouble = problems.pop(key)
-        if trouble.cause != alert.trouble.cause:
+        if trouble.id != alert.trouble.id:
             alert.changed = now
         alert.cleared, alert.trouble = None, trouble
         # Alertmanager knows an alert by its labels, so these change only with a notice.
-        if not alert.told:
+        if not alert.notified:
             alert.subject = subject
     for key, (subject, trouble) in problems.items():
         current[key] = StoredAlert(*key, now, None, False, trouble, subject)
 
 
 def _has_missed(alert: StoredAlert, webhook: str) -> bool:
-    is_firing = alert.told and not alert.cleared and alert.trouble.cause == alert.sent_cause
+    is_firing = alert.notified and not alert.cleared and alert.trouble.id == alert.sent_cause
     return is_firing and alert.webhooks is not None and webhook not in alert.webhooks
 
 
@@ -218,18 +218,22 @@ def _take_due(
 
     unsent, over = [], []
     for key, alert in list(current.items()):
-        if alert.cleared and alert.told:
+        if alert.cleared and alert.notified:
             over.append((alert, waited(alert, alert.cleared)))
         elif alert.cleared:
             # It ended before it was sent, so it is only an incident, unless it returns at once.
             if not alert.worker or waited(alert, alert.cleared) >= 1:
                 del current[key]
-        elif alert.trouble.cause != alert.sent_cause and not is_muted(alert):
-            unsent.append((alert, waited(alert, (alert.told and alert.changed) or alert.opened)))
+        elif alert.trouble.id != alert.sent_cause and not is_muted(alert):
+            unsent.append(
+                (alert, waited(alert, (alert.notified and alert.changed) or alert.opened))
+            )
     firing = []
     if any(age >= 1 for _, age in unsent):
         # Workers that failed just behind the first come in the same notice.
-        firing = [alert for alert, age in unsent if age >= 1 or (alert.worker and not alert.told)]
+        firing = [
+            alert for alert, age in unsent if age >= 1 or (alert.worker and not alert.notified)
+        ]
     resolved = []
     # The first to recover waits twice as long, for the same reason.
     if any(age >= 2 for _, age in over) or all(age >= 1 for _, age in over):
@@ -241,7 +245,7 @@ def _alert(row: Any) -> StoredAlert:
     trouble = msgspec.json.decode(row.trouble, type=Trouble)
     # Revisions before 0005 stored no subject, and never changed the cause of a sent alert.
     subject = msgspec.json.decode(row.subject, type=Subject) if row.subject else Subject(row.worker)
-    sent_cause = trouble.cause if row.told else None
+    sent_cause = trouble.id if row.told else None
     if row.sent_cause:
         sent_cause = msgspec.json.decode(row.sent_cause)
     return StoredAlert(
@@ -263,4 +267,5 @@ def _row(alert: StoredAlert) -> dict[str, Any]:
     # As JSON, since a cause may hold any character and must be read back exactly.
     row["sent_cause"] = as_json(alert.sent_cause)
     row["webhooks"] = as_json(alert.webhooks)
+    row["told"] = row.pop("notified")
     return row | {"trouble": as_json(alert.trouble), "subject": as_json(alert.subject)}

@@ -64,7 +64,7 @@ def finish(connection: Connection, delivery: Delivery) -> None:
     connection.execute(delete(deliveries).where(deliveries.c.number == delivery.number))
 
 
-def put_off(connection: Connection, delivery: Delivery, now: float, at_least: float) -> None:
+def retry_later(connection: Connection, delivery: Delivery, now: float, at_least: float) -> None:
     due = now + max(at_least, min(2.0 ** min(delivery.attempts - 1, 10), _MAX_BACK_OFF))
     connection.execute(
         update(deliveries).where(deliveries.c.number == delivery.number).values(due=due)

@@ -5,9 +5,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from agent.control.fleet.digest import Trouble
 from agent.control.fleet.groups import Case
-from agent.control.fleet.records import Subject
+from agent.control.fleet.troubles import Trouble
+from agent.control.fleet.views import Subject
 
 Ending = Literal["recovered", "stopped", "retired"]
 
@@ -21,7 +21,7 @@ class Alert(msgspec.Struct):
     # Since when the problem has been gone.
     cleared: float | None
     # A notice has been sent.
-    told: bool
+    notified: bool = msgspec.field(name="told")
     trouble: Trouble
     subject: Subject
     # The cause in the last notice, and when the cause last changed.
@@ -46,7 +46,7 @@ class StoredAlert(Alert):
     webhooks: dict[str, bool] | None = msgspec.field(default_factory=dict)
 
     def is_known_to(self, webhook: str) -> bool:
-        return self.told and (self.webhooks is None or self.webhooks.get(webhook, False))
+        return self.notified and (self.webhooks is None or self.webhooks.get(webhook, False))
 
 
 class AlertDetail(msgspec.Struct, kw_only=True):
@@ -79,8 +79,8 @@ def detail_of(alert: Alert, base_url: str, ending: Ending | None = None) -> Aler
         worker=alert.worker or None,
         state=trouble.state,
         kind=trouble.kind,
-        cause=trouble.cause,
-        reason=trouble.reason,
+        cause=trouble.id,
+        reason=trouble.text,
         hint=trouble.hint,
         evidence=trouble.evidence,
         since=trouble.since or alert.opened,

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from sqlalchemy import Connection
 
-from agent.control import overview, verdicts
+from agent.control import overview, summary
 from agent.control.api.operations import Operations, query_of
 from agent.control.api.workers import Period
 from agent.control.auth import refusal
@@ -17,8 +17,8 @@ from agent.control.context import CONTEXT
 from agent.control.fleet.figures import Series
 from agent.control.fleet.groups import Group
 from agent.control.fleet.models import TARGET_UTILIZATION, Model, Scale, scale
-from agent.control.fleet.records import WorkerView
 from agent.control.fleet.verdicts import Verdicts
+from agent.control.fleet.views import WorkerView
 from agent.control.storage import series
 from agent.schema.status import Latencies
 
@@ -57,8 +57,8 @@ async def get_fleet(request: web.Request) -> Verdicts:
 
     def read(connection: Connection) -> Verdicts:
         views = overview.in_service(connection, now := time.time())
-        found = verdicts.of_fleet(connection, views, now)
-        found.workers = verdicts.of_workers(views)
+        found = summary.of_fleet(connection, views, now)
+        found.workers = summary.of_workers(views)
         return found
 
     return await request.app[CONTEXT].read(read)

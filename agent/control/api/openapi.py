@@ -39,6 +39,8 @@ OPERATIONS = (
 def document() -> dict[str, Any]:
     shapes = [Refusal, *(kind for each in OPERATIONS for kind in (each.body, _reply(each)) if kind)]
     schemas, components = msgspec.json.schema_components(shapes, ref_template=_REFERENCE)
+    for name in ("sum", "p90"):  # their default is NaN, which JSON does not have
+        del components["Latency"]["properties"][name]["default"]
     content = {
         shape: {"application/json": {"schema": schema}}
         for shape, schema in zip(shapes, schemas, strict=True)

@@ -13,7 +13,7 @@ from agent.control import limits
 from agent.control.api.operations import CALLER, Operations, decoded, read_body
 from agent.control.auth import AUTH_STATE, Caller, refusal, too_often, unknown_token
 from agent.control.context import CONTEXT, Context
-from agent.control.decoding import LazyReport
+from agent.control.ingest.decoding import LazyReport
 from agent.control.storage import ingest
 from agent.control.storage.ingest import Batch
 from agent.schema.report import REPORT_VERSION, Command, Receipt, Rejection, Report

@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 from agent.control.api.operations import Operations, found, query_of
 from agent.control.context import CONTEXT
 from agent.control.fleet.figures import Series
-from agent.control.fleet.records import Event, PastIncident, Point, Worker
+from agent.control.fleet.history import Event, PastIncident, Point
+from agent.control.fleet.workers import Worker
 from agent.control.storage import commands, history, retirement, series, workers
 
 operations = Operations()
@@ -62,7 +63,9 @@ async def list_workers(request: web.Request) -> WorkerPage:
         views = (workers.retired if asked.retired else workers.fleet)(connection, time.time())
         rest = [worker for worker in views.values() if worker.id > asked.cursor]
         page = rest[: asked.limit]
-        return WorkerPage(workers.whole(connection, page), page[-1].id if rest != page else None)
+        return WorkerPage(
+            workers.load_full(connection, page), page[-1].id if rest != page else None
+        )
 
     return await request.app[CONTEXT].read(read)
 
@@ -76,7 +79,7 @@ async def get_worker(request: web.Request) -> Worker:
         worker = (workers.retired(connection, now, [name]) or workers.fleet(connection, now)).get(
             name
         )
-        return workers.whole(connection, [worker] if worker else [])
+        return workers.load_full(connection, [worker] if worker else [])
 
     found(listed := await request.app[CONTEXT].read(read), "worker")
     return listed[0]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from agent.control.fleet.bounds import sane
+from agent.control.fleet.bounds import bounded
 from agent.control.fleet.figures import Figures, Series
-from agent.control.fleet.records import Worker
+from agent.control.fleet.workers import Worker
 from agent.control.storage import series as stored
 from agent.control.storage.rollups import MINUTE, Scope
 from agent.render import charts
@@ -116,7 +116,7 @@ def load_curve(worker: Worker, twins: Sequence[Worker]) -> charts.Figure | None:
     def curve(each: Worker) -> charts.Points:
         runs = each.status.calibration.runs if each.status.calibration else ()
         return sorted(
-            (at, sane(run.throughput) or 0) for run in runs if (at := sane(run.concurrency))
+            (at, bounded(run.throughput) or 0) for run in runs if (at := bounded(run.concurrency))
         )
 
     result = worker.status.calibration

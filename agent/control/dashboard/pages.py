@@ -12,7 +12,7 @@ from agent.control.dashboard import charts, table
 from agent.control.dashboard.rendering import PLOTLY, ROLE, STATIC, page
 from agent.control.dashboard.session import signed_in
 from agent.control.dashboard.snapshots import SNAPSHOTS
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.views import WorkerView
 from agent.control.storage import commands, silences, tokens, workers
 from agent.schema.status import Latencies
 

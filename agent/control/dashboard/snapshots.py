@@ -11,11 +11,11 @@ from aiohttp import web
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from agent.control import overview, verdicts
+from agent.control import overview, summary
 from agent.control.context import CONTEXT
 from agent.control.dashboard import table
-from agent.control.fleet.records import WorkerView
 from agent.control.fleet.verdicts import Verdicts
+from agent.control.fleet.views import WorkerView
 from agent.control.storage import workers
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Snapshots:
 
     def _take(self, connection: Connection, now: float) -> Snapshot:
         began, views = time.thread_time(), overview.in_service(connection, now)
-        found = verdicts.of_fleet(connection, views, now)
+        found = summary.of_fleet(connection, views, now)
         rows = table.build(table.Selection(views, {}, [], workers.has_retired(connection)))
         snapshot = Snapshot(now, views, found, rows, time.thread_time() - began)
         self._latest = snapshot if len(views) > LARGE_FLEET else None

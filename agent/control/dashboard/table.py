@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from agent.control.fleet.digest import Trouble
 from agent.control.fleet.groups import Case
-from agent.control.fleet.records import WorkerView, by_urgency, natural_key
+from agent.control.fleet.troubles import Trouble
+from agent.control.fleet.views import WorkerView, by_urgency, natural_key
 from agent.render.units import period_of, rfc3339
 
 _ROWS_PER_PAGE = 100
@@ -204,7 +204,7 @@ def _filtered(selection: Selection) -> list[WorkerView]:
         workers = [each for each in workers if each.belongs_to(family)]
     if cause := query.get("cause"):
         workers = [
-            worker for worker in workers if any(each.cause == cause for each in troubles(worker))
+            worker for worker in workers if any(each.id == cause for each in troubles(worker))
         ]
     if words := query.get("q", "").lower().split():
         workers = [
@@ -242,7 +242,7 @@ def _text_of(worker: WorkerView, troubles: list[Trouble]) -> str:
         worker.digest.model,
         worker.digest.host,
         *labels_of(worker),
-        *(f"{each.cause} {each.reason}" for each in troubles),
+        *(f"{each.id} {each.text}" for each in troubles),
         *(f"finding {each.id} {each.text}" for each in worker.findings),
     )
     return " ".join(filter(None, parts)).lower()

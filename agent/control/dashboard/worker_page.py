@@ -10,8 +10,8 @@ from agent.control.context import CONTEXT
 from agent.control.dashboard import charts
 from agent.control.dashboard.rendering import PLOTLY, STATIC, page
 from agent.control.dashboard.session import signed_in
-from agent.control.fleet.records import natural_key
 from agent.control.fleet.twins import twins_of
+from agent.control.fleet.views import natural_key
 from agent.control.storage import history, silences, workers
 
 routes = web.RouteTableDef()
@@ -53,7 +53,7 @@ def _render(
     if worker is None:
         return page(request, "problem.html", 404, problem=f"No worker has reported as {name}.")
     twins = sorted(twins_of(worker, fleet.values()), key=lambda each: natural_key(each.id))
-    record, *twin_records = workers.whole(connection, [worker, *twins[:_MAX_TWINS]])
+    record, *twin_records = workers.load_full(connection, [worker, *twins[:_MAX_TWINS]])
     period, days = request.query.get("period"), request.app[CONTEXT].settings.history_days
     timeline = history.timeline(connection, name, events + 1)
     faults = history.incidents_of(connection, name, 1)

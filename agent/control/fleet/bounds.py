@@ -3,11 +3,11 @@
 MAX_TEXT = 400
 
 
-def sane(figure: float | None) -> float | None:
+def bounded(figure: float | None) -> float | None:
     return figure if figure is not None and 0 <= figure < 1e15 else None
 
 
-def sane_count(figure: int | None) -> int | None:
+def bounded_count(figure: int | None) -> int | None:
     return figure if figure is not None and 0 <= figure < 1e15 else None
 
 

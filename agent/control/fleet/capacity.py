@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import astuple, replace
 
 from agent.control.fleet.digest import CalibrationSummary, EstimateSummary
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.views import WorkerView
 from agent.schema.capacity import Mix
 from parsers.events import Load
 
@@ -32,7 +32,7 @@ class ModelLoad(msgspec.Struct):
     output_tokens_per_second: float | None
 
 
-class Balance(NamedTuple):
+class FleetCapacity(NamedTuple):
     """The first three are of the `measured` workers alone."""
 
     capacity: ModelCapacity
@@ -44,11 +44,10 @@ class Balance(NamedTuple):
     # The demand in average workers.
     busy_workers: float | None
     measured: int = 0
-    # estimate or calibration.
-    basis: str | None = None
+    basis: Literal["estimate", "calibration"] | None = None
 
 
-def balance(present: Sequence[WorkerView], serving: Sequence[WorkerView]) -> Balance:
+def balance(present: Sequence[WorkerView], serving: Sequence[WorkerView]) -> FleetCapacity:
     has_traffic = any(worker.demand.requests_per_second for worker in serving)
     # An idle worker's estimate is for other requests than those that the rest now get.
     estimated = [
@@ -60,7 +59,7 @@ def balance(present: Sequence[WorkerView], serving: Sequence[WorkerView]) -> Bal
         return _by_estimates(estimated, serving)
     found = _by_calibrations(present, serving)
     if any(map(_outgrew_calibration, serving)):
-        return Balance(found.capacity, ModelCapacity(), None, ModelCapacity(), None, None)
+        return FleetCapacity(found.capacity, ModelCapacity(), None, ModelCapacity(), None, None)
     return found
 
 
@@ -86,7 +85,7 @@ def total(figures: Iterable[float | None]) -> float | None:
 
 def _by_estimates(
     estimated: Sequence[tuple[WorkerView, EstimateSummary]], serving: Sequence[WorkerView]
-) -> Balance:
+) -> FleetCapacity:
     count, rate = len(estimated), sum(estimate.rate for _, estimate in estimated)
     results = [worker.full_calibration for worker, _ in estimated]
     capacity = ModelCapacity(
@@ -103,9 +102,11 @@ def _by_estimates(
         share = statistics.fmean(asked / estimate.rate for asked, (_, estimate) in pairs)
     everyone = total(worker.demand.requests_per_second for worker in serving)
     if everyone is None:
-        return Balance(capacity, ModelCapacity(), None, overall, None, None, count, "estimate")
+        return FleetCapacity(
+            capacity, ModelCapacity(), None, overall, None, None, count, "estimate"
+        )
     busy = share * count + max(0.0, everyone - sum(arrivals)) * count / rate
-    return Balance(
+    return FleetCapacity(
         capacity=capacity,
         headroom=_scaled(capacity, 1 - share),
         utilization=round(share, 4),
@@ -136,14 +137,14 @@ def _outgrew_calibration(worker: WorkerView) -> bool:
     return bool(has_traffic and not worker.estimate and result and result.makes_text)
 
 
-def _by_calibrations(present: Sequence[WorkerView], serving: Sequence[WorkerView]) -> Balance:
+def _by_calibrations(present: Sequence[WorkerView], serving: Sequence[WorkerView]) -> FleetCapacity:
     """The balance of workers that have no estimate, such as image and embedding servers."""
     calibrated = [worker for worker in serving if worker.full_calibration]
     known = [result for worker in present if (result := worker.full_calibration)]
     if not serving:  # then the capacity is known to be nothing
         makes_images = any(result.makes_images for result in known)
         nothing = ModelCapacity(0, None, 0) if makes_images else ModelCapacity(0, 0)
-        return Balance(nothing, ModelCapacity(), None, nothing, None, None)
+        return FleetCapacity(nothing, ModelCapacity(), None, nothing, None, None)
     capacity = _sum_of([result for worker in calibrated if (result := worker.full_calibration)])
     average = _scaled(_sum_of(known), 1 / len(known), digits=12) if known else ModelCapacity()
     others = _scaled(average, len(serving) - len(calibrated))
@@ -155,7 +156,7 @@ def _by_calibrations(present: Sequence[WorkerView], serving: Sequence[WorkerView
     # that counts no arrivals.
     if all(worker.recent.demand for worker in serving) and _share(_rates(asked), average):
         asked, used = _rates(asked), _rates(used)
-    return Balance(
+    return FleetCapacity(
         capacity=capacity,
         headroom=headroom,
         utilization=_rounded(_share(used, capacity)),

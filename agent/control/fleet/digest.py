@@ -5,34 +5,17 @@ It is stored, so a field may be added with a default, and never renamed.
 
 import msgspec
 
-from agent.control.fleet.figures import LatencyFigures
+from agent.control.fleet.troubles import Trouble
 from agent.schema.calibration import is_lower_bound, is_noisy
 from agent.schema.capacity import Mix, PerformanceModel
 from agent.schema.health import Health
+from agent.schema.histogram import Latency
 from agent.schema.problems import Problem
 from parsers.events import Load
 
 
 class _Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     pass
-
-
-class Trouble(_Part):
-    state: str
-    # Equal on workers that have the same problem.
-    cause: str = ""
-    kind: str | None = None
-    reason: str = ""
-    hint: str | None = None
-    evidence: list[str] = []
-    since: float | None = None
-    # It was already so when the sidecar first looked.
-    began_earlier: bool = False
-
-    @property
-    def incident_cause(self) -> str:
-        """A degraded or silent spell is one incident, although its cause may become known later."""
-        return self.state if self.state in ("degraded", "silent") else self.cause
 
 
 class CalibrationSummary(_Part):
@@ -117,8 +100,8 @@ class RecentSummary(_Part):
     seconds: float | None = None
     requests_per_second: float | None = None
     error_ratio: float | None = None
-    ttft: LatencyFigures | None = None
-    e2e: LatencyFigures | None = None
+    ttft: Latency | None = None
+    e2e: Latency | None = None
     # What clients ask for, including the requests that fail or wait.
     demand: Demand | None = None
 
@@ -163,7 +146,7 @@ class Digest(_Part):
     calibration: CalibrationSummary | None = msgspec.field(default=None, name="rating")
     # The latest is last, and may be stale.
     calibrations: list[CalibrationSummary] = msgspec.field(default_factory=list, name="ratings")
-    # Of what is stored apart: the load curve's checksum, and the histograms' minute and count.
+    # The stored load curve's checksum, and the stored histograms' minute and count.
     curve: int | None = None
     histograms: tuple[int, float] | None = None
     hardware: HardwareSummary = msgspec.field(default_factory=HardwareSummary, name="clues")

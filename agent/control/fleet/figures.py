@@ -1,10 +1,11 @@
 """The figures that history keeps for each minute, and how they add up over time and workers."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import msgspec
 
-from agent.control.fleet.bounds import sane
+from agent.control.fleet.bounds import bounded
 from agent.schema.hardware import engine_gpus
 from agent.schema.histogram import Latency
 from agent.schema.status import Latencies, LiveStatus, Recent
@@ -24,18 +25,6 @@ _AMOUNTS = (
 )
 
 
-class LatencyFigures(msgspec.Struct, omit_defaults=True, gc=False):
-    """Over several minutes or workers, the mean is exact and each percentile is the highest."""
-
-    count: float
-    mean: float
-    p50: float
-    p95: float
-    p99: float
-    approximate: bool = False
-    estimated: bool = False
-
-
 class Figures(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     """Clients' traffic and the GPUs' load over a period. An unknown figure is left out."""
 
@@ -53,7 +42,7 @@ class Figures(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     waiting: float | None = None
     kv_usage: float | None = None
     cache_hit_ratio: float | None = None
-    latency: dict[str, LatencyFigures] = {}
+    latency: dict[str, Latency] = {}
     gpu_utilization: float | None = None
     gpu_power: float | None = None
     gpu_memory_used: float | None = None
@@ -75,22 +64,22 @@ class Series(msgspec.Struct):
 
 def of_traffic(recent: Recent) -> Figures:
     seconds = recent.seconds if recent.seconds > 1e-3 else None
-    failed, preemptions = sane(recent.failed), sane(recent.preemptions)
-    if abandoned := sane(recent.abandoned):
+    failed, preemptions = bounded(recent.failed), bounded(recent.preemptions)
+    if abandoned := bounded(recent.abandoned):
         failed = (failed or 0) + abandoned
     return Figures(
-        requests_per_second=sane(recent.requests_per_second),
+        requests_per_second=bounded(recent.requests_per_second),
         failures_per_second=failed and seconds and round(failed / seconds, 4),
         preemptions_per_second=preemptions and seconds and round(preemptions / seconds, 4),
-        prompt_tokens_per_second=sane(recent.prompt_tokens_per_second),
-        output_tokens_per_second=sane(recent.output_tokens_per_second),
-        error_ratio=sane(recent.error_ratio),
-        mean_prompt_tokens=sane(recent.mean_prompt_tokens),
-        mean_output_tokens=sane(recent.mean_output_tokens),
-        running=sane(recent.running),
-        waiting=sane(recent.waiting),
-        kv_usage=sane(recent.kv_usage),
-        cache_hit_ratio=sane(recent.cache_hit_ratio),
+        prompt_tokens_per_second=bounded(recent.prompt_tokens_per_second),
+        output_tokens_per_second=bounded(recent.output_tokens_per_second),
+        error_ratio=bounded(recent.error_ratio),
+        mean_prompt_tokens=bounded(recent.mean_prompt_tokens),
+        mean_output_tokens=bounded(recent.mean_output_tokens),
+        running=bounded(recent.running),
+        waiting=bounded(recent.waiting),
+        kv_usage=bounded(recent.kv_usage),
+        cache_hit_ratio=bounded(recent.cache_hit_ratio),
         latency={
             name: figures
             for name in Latencies.__struct_fields__
@@ -99,27 +88,24 @@ def of_traffic(recent: Recent) -> Figures:
     )
 
 
-def of_latency(latency: Latency | None) -> LatencyFigures | None:
+def of_latency(latency: Latency | None) -> Latency | None:
     if latency is None or not 0 < latency.count < 1e15:
         return None
-    mean, p50, p95, p99 = latency.mean, latency.p50, latency.p95, latency.p99
-    if not (0 <= mean < 1e9 and 0 <= p50 < 1e9 and 0 <= p95 < 1e9 and 0 <= p99 < 1e9):
+    if not all(0 <= time < 1e9 for time in (latency.mean, latency.p50, latency.p95, latency.p99)):
         return None
-    return LatencyFigures(
-        latency.count, mean, p50, p95, p99, latency.approximate, latency.estimated
-    )
+    return msgspec.structs.replace(latency, sum=math.nan, p90=math.nan)
 
 
 def add_gpus(figures: Figures, status: LiveStatus) -> None:
     gpus = engine_gpus(status.gpus)
     if busy := [gpu.utilization for gpu in gpus if gpu.utilization is not None]:
-        figures.gpu_utilization = sane(sum(busy) / len(busy))
+        figures.gpu_utilization = bounded(sum(busy) / len(busy))
     if power := [gpu.power for gpu in gpus if gpu.power is not None]:
-        figures.gpu_power = sane(sum(power))
+        figures.gpu_power = bounded(sum(power))
     if memory := [gpu.memory_used for gpu in gpus if gpu.memory_used is not None]:
-        figures.gpu_memory_used = sane(sum(memory))
+        figures.gpu_memory_used = bounded(sum(memory))
     if heat := [gpu.temperature for gpu in gpus if gpu.temperature is not None]:
-        figures.gpu_temperature = sane(max(heat))
+        figures.gpu_temperature = bounded(max(heat))
 
 
 def over_time(parts: Sequence[Figures]) -> Figures:
@@ -164,10 +150,10 @@ def _merge(parts: Sequence[Figures], add: Callable[[list[float]], float]) -> Fig
     return merged
 
 
-def merge_latencies(parts: Sequence[LatencyFigures]) -> LatencyFigures:
+def merge_latencies(parts: Sequence[Latency]) -> Latency:
     """Percentiles cannot be averaged. The highest one is an upper bound for the whole."""
     count = sum(part.count for part in parts)
-    return LatencyFigures(
+    return Latency(
         count=count,
         mean=round(sum(part.mean * part.count for part in parts) / count, 9),
         p50=max(part.p50 for part in parts),

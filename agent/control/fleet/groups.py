@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from agent.control.fleet.digest import Trouble
-from agent.control.fleet.records import Subject, WorkerView
+from agent.control.fleet.troubles import Trouble, name_in
+from agent.control.fleet.views import Subject, WorkerView
 from agent.schema.health import urgency
 
 _TITLES = {
@@ -42,7 +42,7 @@ class Member(msgspec.Struct):
 class Group(msgspec.Struct):
     # Such as "9 workers, same OOM, all on vLLM 0.32".
     summary: str
-    # Of the most urgent case.
+    # The state, kind, reason and hint are those of the most urgent case.
     state: str
     kind: str | None
     reason: str
@@ -69,10 +69,10 @@ def open_cases(workers: Iterable[WorkerView]) -> list[Case]:
 
 
 def by_cause(cases: Iterable[Case]) -> list[Group]:
-    """The most urgent first, and then the largest."""
+    """Return the groups, the most urgent first, and then the largest."""
     alike: dict[str, list[Case]] = defaultdict(list)
     for case in cases:
-        alike[case.trouble.cause].append(case)
+        alike[case.trouble.id].append(case)
     groups = [_group(same) for same in alike.values()]
     return sorted(
         groups, key=lambda group: (urgency(group.state), -len(group.workers), -group.last)
@@ -89,10 +89,7 @@ def _group(cases: Sequence[Case]) -> Group:
     for case in cases:
         by_worker[case.subject.worker].append(case)
     members = [_member(name, own) for name, own in sorted(by_worker.items()) if name]
-    # The cause of a stall or the like begins with that state.
-    name = (worst.kind or worst.cause.partition(" ")[0].rstrip(":") or worst.state).replace(
-        "_", " "
-    )
+    name = (worst.kind or name_in(worst.id) or worst.state).replace("_", " ")
     summary = f"{subject.worker or subject.model}: {name}"
     if len(members) > 1:
         title = _TITLES.get(worst.kind or worst.state, f"same {name}" if worst.kind else name)
@@ -103,13 +100,13 @@ def _group(cases: Sequence[Case]) -> Group:
         summary=summary,
         state=worst.state,
         kind=worst.kind,
-        reason=worst.reason,
+        reason=worst.text,
         hint=worst.hint,
         workers=[member.worker for member in members],
         first=min(each.first for each in dated),
         last=max(each.last for each in dated),
         evidence=worst.evidence,
-        cause=worst.cause,
+        cause=worst.id,
         count=sum(member.count for member in members) or 1,
         members=members,
         began_earlier=min(cases, key=lambda case: case.first).trouble.began_earlier,

@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import msgspec
 
@@ -14,9 +15,9 @@ from agent.control.fleet.capacity import (
     total,
     workers_needed,
 )
-from agent.control.fleet.digest import Trouble
-from agent.control.fleet.figures import LatencyFigures, merge_latencies
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.figures import merge_latencies
+from agent.control.fleet.troubles import Trouble
+from agent.control.fleet.views import WorkerView
 from agent.render.units import number
 from agent.schema.histogram import Latency
 
@@ -32,7 +33,7 @@ class Model(msgspec.Struct, kw_only=True):
     # Of those that serve. A result that is a lower bound or is noisy does not count.
     calibrated: int
     # What the capacity comes from: estimate or calibration.
-    basis: str | None = None
+    basis: Literal["estimate", "calibration"] | None = None
     # Those that serve and have no such figure. The next three leave them out.
     without_estimate: int = 0
     capacity: ModelCapacity
@@ -50,7 +51,7 @@ class Model(msgspec.Struct, kw_only=True):
     usd_per_million_tokens: float | None
     latency: dict[str, Latency | None]
     # Over the workers' own windows, of which the longest is `recent_seconds`.
-    recent_latency: dict[str, LatencyFigures] = {}
+    recent_latency: dict[str, Latency] = {}
     recent_seconds: float | None = None
 
 
@@ -134,8 +135,8 @@ def shortage(name: str, workers: Sequence[WorkerView]) -> Trouble | None:
         evidence.append(f"Workers of this model that are not serving: {idle:,}.")
     return Trouble(
         state="too_few_workers",
-        cause=f"too_few_workers {model.model}",
-        reason=f"its demand needs {number(model.workers_needed)} workers at "
+        id=f"too_few_workers {model.model}",
+        text=f"its demand needs {number(model.workers_needed)} workers at "
         f"{model.target_utilization:.0%} utilization, and it has {model.serving:,} serving",
         hint=f"Add {number(model.workers_short)} more, or reduce the traffic.",
         evidence=evidence,
@@ -153,14 +154,14 @@ def _outage(name: str, workers: Sequence[WorkerView]) -> Trouble | None:
     listed = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
     return Trouble(
         state="too_few_workers",
-        cause=f"too_few_workers {name}",
-        reason="it has had traffic lately, and none of its workers is serving",
+        id=f"too_few_workers {name}",
+        text="it has had traffic lately, and none of its workers is serving",
         hint="Repair one of its workers, or add another.",
         evidence=[f"Its last known demand is {number(asked)} requests/s.", f"Workers: {listed}."],
     )
 
 
-def _recent_latency(workers: Sequence[WorkerView]) -> dict[str, LatencyFigures]:
+def _recent_latency(workers: Sequence[WorkerView]) -> dict[str, Latency]:
     recent = [worker.recent for worker in workers]
     known = {
         "ttft": [each.ttft for each in recent if each.ttft],

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.views import WorkerView
 from agent.render.describe import LIMIT_TITLES
 from agent.schema.hardware import SLOWDOWNS
 
@@ -13,7 +13,7 @@ _BUSY_HOST = 0.95
 _UNFINISHED = ("max_concurrency", "kv_tokens", "errors")
 
 
-class Usual(NamedTuple):
+class PeerBaseline(NamedTuple):
     """What a worker is measured against."""
 
     power_limit: float | None = None
@@ -45,11 +45,11 @@ class Usual(NamedTuple):
         )
 
 
-def likely_reason(worker: WorkerView, usual: Usual) -> str | None:
+def likely_reason(worker: WorkerView, usual: PeerBaseline) -> str | None:
     return next(_reasons(worker, usual), None)
 
 
-def differences(worker: WorkerView, usual: Usual) -> Iterator[str]:
+def differences(worker: WorkerView, usual: PeerBaseline) -> Iterator[str]:
     """Every possible reason, as a sentence."""
     hardware = worker.digest.hardware
     for reason in _reasons(worker, usual):
@@ -60,7 +60,7 @@ def differences(worker: WorkerView, usual: Usual) -> Iterator[str]:
         yield f"The GPU's default power limit is {hardware.power_limit_default:.0f} W."
 
 
-def _reasons(worker: WorkerView, usual: Usual) -> Iterator[str]:
+def _reasons(worker: WorkerView, usual: PeerBaseline) -> Iterator[str]:
     """The weightiest first. Healthy GPUs reach their power cap too, so only a low one counts."""
     hardware, version = worker.digest.hardware, worker.digest.engine_version
     if _is_less(hardware.power_limit, usual.power_limit or hardware.power_limit_default):

@@ -9,8 +9,8 @@ from msgspec.structs import astuple, replace
 
 from agent.analysis.capacity.prediction import saturated_rate
 from agent.control.fleet.digest import CalibrationSummary, EstimateSummary
-from agent.control.fleet.reasons import Usual, differences, likely_reason
-from agent.control.fleet.records import Standing, WorkerView
+from agent.control.fleet.reasons import PeerBaseline, differences, likely_reason
+from agent.control.fleet.views import PeerComparison, WorkerView
 from agent.render.units import number
 from agent.schema.capacity import Mix
 
@@ -31,7 +31,7 @@ class _Predicted(NamedTuple):
 class _Against(NamedTuple):
     name: str
     rate: float
-    usual: Usual
+    usual: PeerBaseline
 
 
 def compare(workers: Sequence[WorkerView]) -> None:
@@ -56,13 +56,13 @@ def twins_of(worker: WorkerView, workers: Iterable[WorkerView]) -> list[WorkerVi
 
 def _compare_calibrations(results: list[tuple[WorkerView, CalibrationSummary]]) -> None:
     for worker, _ in results:
-        worker.standing = Standing(twins=len(results) - 1)
+        worker.standing = PeerComparison(twins=len(results) - 1)
     if not (family := [each for each in results if each[1].is_full_capacity]):
         return
     median, spread = _median_and_spread([calibration.rate for _, calibration in family])
     usual = None
     for worker, calibration in family:
-        standing = worker.standing = Standing(twins=len(family) - 1)
+        standing = worker.standing = PeerComparison(twins=len(family) - 1)
         if len(family) >= _MIN_TWINS:
             standing.share_of_twins = round(calibration.rate / median, 4)
         if past := _past(worker, calibration):
@@ -70,13 +70,13 @@ def _compare_calibrations(results: list[tuple[WorkerView, CalibrationSummary]]) 
             standing.share_of_past = round(calibration.rate / past_median, 4)
         measured = f"Calibration measured {number(calibration.rate)} {calibration.unit}"
         if _falls_short(standing.share_of_twins, spread, calibration.spread):
-            usual = usual or Usual.of([twin for twin, _ in family])
+            usual = usual or PeerBaseline.of([twin for twin, _ in family])
             against = _Against(f"its {standing.twins} twins", median, usual)
             _flag(worker, standing, calibration.rate, measured, against)
         elif past and _falls_short(
             standing.share_of_past, past_spread, calibration.spread, past[-1].spread
         ):
-            once = Usual(engine_version=past[-1].engine_version)
+            once = PeerBaseline(engine_version=past[-1].engine_version)
             against = _Against("what it gave before", past_median, once)
             _flag(worker, standing, calibration.rate, measured, against)
 
@@ -93,7 +93,7 @@ def _compare_models(estimates: list[tuple[WorkerView, EstimateSummary]]) -> None
     median, spread = _median_and_spread([each.rate for each in family])
     usual = None
     for worker, rate, high in family:
-        earlier, share = worker.standing or Standing(), round(rate / median, 4)
+        earlier, share = worker.standing or PeerComparison(), round(rate / median, 4)
         if earlier.slow or not (worker.estimate and _is_live(worker.estimate)):
             continue
         is_slow = high < median and 1 - share > max(_MIN_LIVE_SHORTFALL, _SPREADS * spread)
@@ -103,7 +103,7 @@ def _compare_models(estimates: list[tuple[WorkerView, EstimateSummary]]) -> None
             earlier, twins=len(family) - 1, share_of_twins=share, basis="traffic"
         )
         if is_slow:
-            usual = usual or Usual.of([each.worker for each in family])
+            usual = usual or PeerBaseline.of([each.worker for each in family])
             measured = (
                 f"For prompts of {mix.input_tokens:,.0f} tokens and replies of "
                 f"{mix.output_tokens:,.0f}, its traffic shows a capacity of "
@@ -156,7 +156,7 @@ def _falls_short(share: float | None, *spreads: float | None) -> bool:
 
 
 def _flag(
-    worker: WorkerView, standing: Standing, rate: float, measured: str, against: _Against
+    worker: WorkerView, standing: PeerComparison, rate: float, measured: str, against: _Against
 ) -> None:
     share = rate / against.rate
     standing.slow, standing.reason = True, likely_reason(worker, against.usual)

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.structs import astuple, replace
 from sqlalchemy import Table
 
-from agent.control.decoding import part
-from agent.control.fleet.bounds import sane
+from agent.control.fleet.bounds import bounded
 from agent.control.fleet.digest import Digest
-from agent.control.fleet.latency import densely
+from agent.control.ingest.decoding import part
 from agent.control.storage.database import as_json
+from agent.control.storage.histograms import densely
 from agent.control.storage.schema import curves, histograms
 from agent.schema.calibration import Run
 from agent.schema.capacity import PerformanceModel
@@ -36,7 +36,7 @@ def changed_rows(
                 part(calibration.performance, "status.calibration.performance", PerformanceModel)
             runs = part(calibration.runs, "status.calibration.runs", list[Run])
             yield curves, key | {"runs": as_json(runs)}
-    count = sane(sum(each.count for each in astuple(report.status.latency) if each)) or 0
+    count = bounded(sum(each.count for each in astuple(report.status.latency) if each)) or 0
     minute, digest.histograms = int(report.time // 60), last.histograms
     stored_minute, stored_count = last.histograms or (None, 0)
     if minute != stored_minute or not stored_count <= count < _WORTH_STORING * stored_count:

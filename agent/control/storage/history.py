@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Double, bindparam, cast, func, select
 
-from agent.control.fleet.digest import Trouble
-from agent.control.fleet.records import Event, PastIncident, Point
-from agent.control.fleet.troubles import cause_of
+from agent.control.fleet.history import Event, PastIncident, Point
+from agent.control.fleet.troubles import Trouble, cause_of
 from agent.control.storage.database import as_json, storable
 from agent.control.storage.schema import events, history, incidents
 from agent.schema.problems import Incident
@@ -121,14 +120,14 @@ def occurrences(connection: Connection, since: float) -> Iterator[Occurrences]:
     for row in connection.execute(_FAULTS, {"since": since}).all():
         trouble = Trouble(
             state="fatal" if row.fatal else "survived",
-            cause=row.cause,
+            id=row.cause,
             kind=row.kind,
-            reason=row.message,
+            text=row.message,
             hint=row.hint or None,
         )
         yield Occurrences(row.worker, trouble, row.first, row.last, int(row.times))
     for row in connection.execute(_SPELLS, {"since": since}).all():
-        trouble = Trouble(state="ended", cause=row.cause, reason=row.text, hint=row.hint)
+        trouble = Trouble(state="ended", id=row.cause, text=row.text, hint=row.hint)
         yield Occurrences(row.worker, trouble, row.first, row.last, row.times)
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Table, and_, bindparam, select
 
-from agent.control.fleet import events as timeline
 from agent.control.fleet import figures
 from agent.control.fleet.clock import Outage, is_silent, server_time
 from agent.control.fleet.digest import Digest
-from agent.control.fleet.digesting import digest_of, hand_over
-from agent.control.fleet.records import Event, Point
+from agent.control.fleet.history import Event, Point
+from agent.control.ingest import events as timeline
+from agent.control.ingest.digesting import carry_over_history, digest_of
 from agent.control.storage import blobs, commands, outages, rollups, tokens
 from agent.control.storage.database import as_json, lock, storable, upsert
 from agent.control.storage.history import event_row, incident_row
@@ -146,8 +146,8 @@ class _Intake:
         before, shown = epoch.digest, current.digest if current else None
         digest = epoch.digest = digest_of(report, before, sent)
         if current and current is not epoch:
-            hand_over(shown or Digest(), digest)
-            # Or each report would have to read the digests of all earlier epochs.
+            carry_over_history(shown or Digest(), digest)
+            # Its digest is dropped, so that a report does not read those of all earlier epochs.
             current.digest, self._changed[name, current.name] = None, current
         for table, row in blobs.changed_rows(report, digest, shown if current is epoch else None):
             self._rows[table][name] = row

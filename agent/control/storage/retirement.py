@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from agent.control.fleet import events as timeline
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.views import WorkerView
+from agent.control.ingest import events as timeline
 from agent.control.storage import commands
 from agent.control.storage.database import lock, upsert
 from agent.control.storage.history import event_row

@@ -8,7 +8,7 @@ import msgspec
 from sqlalchemy import Connection, and_, delete, select, update
 
 from agent.control.fleet.figures import Figures, over_time, over_workers
-from agent.control.fleet.records import Point
+from agent.control.fleet.history import Point
 from agent.control.storage.database import as_json, lock, storable, upsert
 from agent.control.storage.schema import history, pending_rollups, rollups
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import BigInteger, Connection, cast, func, literal, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, Table, cast, func, literal, select
 
 from agent.control.fleet.figures import Sample, Series
-from agent.control.fleet.records import Event
+from agent.control.fleet.history import Event, EventKind
 from agent.control.storage.database import storable
 from agent.control.storage.rollups import LONG_STEP, MINUTE, Scope, decode_figures, decode_point
 from agent.control.storage.schema import events, history, incidents, rollups
@@ -42,7 +42,7 @@ def read(
 
 def marks(connection: Connection, names: Sequence[str], seconds: float, now: float) -> list[Event]:
     """The starts, incidents and findings of these workers in the last `seconds`."""
-    sources = (
+    sources: Sequence[tuple[EventKind, Table, ColumnElement[str], ColumnElement[bool]]] = (
         ("start", events, events.c.text, events.c.kind == "start"),
         ("finding", events, events.c.text, events.c.kind == "finding"),
         (

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 from sqlalchemy import Connection, delete, insert, select
 
-from agent.control.fleet.records import WorkerView
+from agent.control.fleet.views import WorkerView
 from agent.control.storage.database import storable
 from agent.control.storage.schema import silences
 

@@ -7,9 +7,10 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, and_, func, select
 
 from agent.control.fleet.digest import Digest
-from agent.control.fleet.digesting import digest_of
-from agent.control.fleet.records import Recalibration, Worker, WorkerView, view_of
 from agent.control.fleet.twins import compare
+from agent.control.fleet.views import WorkerView, view_of
+from agent.control.fleet.workers import Recalibration, Worker
+from agent.control.ingest.digesting import digest_of
 from agent.control.storage import outages
 from agent.control.storage.schema import curves, epochs, histograms, workers
 from agent.schema.calibration import Run
@@ -66,7 +67,7 @@ def exists(connection: Connection, name: str) -> bool:
     return connection.scalar(select(workers.c.id).where(workers.c.id == name)) is not None
 
 
-def whole(connection: Connection, views: Sequence[WorkerView]) -> list[Worker]:
+def load_full(connection: Connection, views: Sequence[WorkerView]) -> list[Worker]:
     query = select(
         *workers.c["id", "epoch", "sequence", "first_seen", "status", "retired"],
         *epochs.c["recalibrate", "recalibrate_time"],

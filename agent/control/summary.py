@@ -7,14 +7,14 @@ from sqlalchemy import Connection
 from agent.control import overview
 from agent.control.alerting import alerts
 from agent.control.fleet.groups import by_cause, open_cases
-from agent.control.fleet.records import WorkerView, by_urgency
 from agent.control.fleet.verdicts import Verdicts, WorkerVerdict
+from agent.control.fleet.views import WorkerView, by_urgency
 
 
 def of_fleet(connection: Connection, views: Sequence[WorkerView], now: float) -> Verdicts:
     cases = open_cases(views)
     shortages = [
-        each.case for each in alerts.of_models(connection) if each.told and not each.cleared
+        each.case for each in alerts.of_models(connection) if each.notified and not each.cleared
     ]
     gone = sum(worker.is_gone for worker in views)
     return Verdicts(

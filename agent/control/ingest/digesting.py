@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from agent.control.fleet import troubles
-from agent.control.fleet.bounds import MAX_TEXT, sane, sane_count, short
+from agent.control.fleet.bounds import MAX_TEXT, bounded, bounded_count, short
 from agent.control.fleet.clock import is_silent
 from agent.control.fleet.digest import (
     CalibrationSummary,
@@ -14,6 +13,7 @@ from agent.control.fleet.digest import (
     RecentSummary,
 )
 from agent.control.fleet.figures import of_latency
+from agent.control.ingest import diagnosing
 from agent.render.describe import percentile
 from agent.schema.hardware import Gpu, Host, engine_gpus, own_gpus, throttled_for
 from agent.schema.health import Health, HealthState
@@ -27,10 +27,11 @@ _MAX_FINDINGS = 12
 
 
 def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
-    """`before` is of the same epoch. `sent` is the report's time by the server's clock."""
+    """Return the digest after `before`, of the same epoch. `sent` is by the server's clock."""
     status = report.status
     last = before or Digest(began=report.time)
-    gpus, health = engine_gpus(status.gpus), _health(report)
+    gpus = engine_gpus(status.gpus)
+    health = _health(report)
     state = health.state
     was_unknown = last.health.state == HealthState.UNKNOWN or last.catching_up
     is_continuous = before is not None and not is_silent(last.sent or sent, report.interval, sent)
@@ -63,9 +64,9 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         is_ready=status.phase == "ready",
         load=_load(status, state),
         load_is_calibration=status.load_is_calibration or state == HealthState.CALIBRATING,
-        p95=sane(percentile(status.latency.e2e, 95)),
-        errors=sane(sum(status.errors.values())) if status.backend or status.errors else None,
-        price_per_hour=sane(status.price_per_hour),
+        p95=bounded(percentile(status.latency.e2e, 95)),
+        errors=bounded(sum(status.errors.values())) if status.backend or status.errors else None,
+        price_per_hour=bounded(status.price_per_hour),
         advertise_url=short(status.advertise_url),
         calibrations=last.calibrations,
         hardware=_hardware(status),
@@ -82,7 +83,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         digest.earlier_errors = digest.errors
     elif digest.minute != last.minute:
         digest.earlier_errors = last.errors
-    troubles.update(digest, last, report, sent)
+    diagnosing.update(digest, last, report, sent)
     digest.setup = _twin_key(status, digest) if digest.estimate else None
     digest.calibration = _calibration(status, digest)
     if digest.calibration and not _is_known(digest.calibration, last.calibrations):
@@ -91,20 +92,18 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     return digest
 
 
-def hand_over(old: Digest, new: Digest) -> None:
-    """A worker's past results and its trouble outlast its state folder."""
+def carry_over_history(old: Digest, new: Digest) -> None:
+    """Give a new epoch the past results and the trouble, which outlast a state folder."""
     earlier = [each for each in old.calibrations if each not in new.calibrations]
     new.calibrations = [*earlier, *new.calibrations][-_MAX_RESULTS:]
     is_open = new.catching_up and not new.health.state.traits.is_serving
-    if is_open or new.health.state in (
-        HealthState.UNKNOWN,
-        HealthState.LOADING,
-    ):  # which shows no recovery yet
+    has_not_recovered = new.health.state in (HealthState.UNKNOWN, HealthState.LOADING)
+    if is_open or has_not_recovered:
         new.trouble = old.trouble
 
 
 def _health(report: Report) -> Health:
-    """A goodbye ends every state but a failure, which stopping the sidecar does not repair."""
+    """Return the health. A goodbye ends every state but a failure."""
     health = report.status.health
     if report.goodbye and not health.state.traits.is_final:
         return Health(HealthState.STOPPED, "the sidecar was shut down")
@@ -118,23 +117,26 @@ def _load(status: LiveStatus, state: HealthState) -> Load:
     if tokens is None and status.last_minute and state.traits.is_serving:
         tokens = status.last_minute.output_tokens_per_second
     return Load(
-        sane_count(load.running), sane_count(load.waiting), sane(load.kv_usage), sane(tokens)
+        bounded_count(load.running),
+        bounded_count(load.waiting),
+        bounded(load.kv_usage),
+        bounded(tokens),
     )
 
 
 def _arrivals(recent: Recent) -> Demand | None:
-    if (arrivals := sane(recent.arrivals_per_second)) is None:
+    if (arrivals := bounded(recent.arrivals_per_second)) is None:
         return None
-    length, served = sane(recent.mean_output_tokens), sane(recent.output_tokens_per_second)
-    tokens = served if length is None else sane(round(arrivals * length, 4))
+    length, served = bounded(recent.mean_output_tokens), bounded(recent.output_tokens_per_second)
+    tokens = served if length is None else bounded(round(arrivals * length, 4))
     return Demand(requests_per_second=arrivals, output_tokens_per_second=tokens)
 
 
 def _recent(recent: Recent) -> RecentSummary:
     return RecentSummary(
-        seconds=sane(recent.seconds),
-        requests_per_second=sane(recent.requests_per_second),
-        error_ratio=sane(recent.error_ratio),
+        seconds=bounded(recent.seconds),
+        requests_per_second=bounded(recent.requests_per_second),
+        error_ratio=bounded(recent.error_ratio),
         ttft=of_latency(recent.latency.ttft),
         e2e=of_latency(recent.latency.e2e),
         demand=_arrivals(recent),
@@ -153,15 +155,15 @@ def _findings(report: Report, last: Digest, sent: float) -> list[Problem]:
 def _calibration(status: LiveStatus, digest: Digest) -> CalibrationSummary | None:
     result = status.calibration
     held = result.sustained if result and not result.stale else None
-    rate = held and sane(held.throughput)
-    if not (result and held and rate and rate > 1e-9 and sane_count(held.concurrency)):
+    rate = held and bounded(held.throughput)
+    if not (result and held and rate and rate > 1e-9 and bounded_count(held.concurrency)):
         return None
     return CalibrationSummary(
         rate=rate,
         concurrency=held.concurrency,
         makes_embeddings=held.embeddings_per_second is not None,
         makes_images=held.images_per_second is not None,
-        spread=sane(held.spread),
+        spread=bounded(held.spread),
         limited_by=held.limited_by[:32],
         time=result.time,
         engine_version=digest.engine_version,
@@ -171,15 +173,15 @@ def _calibration(status: LiveStatus, digest: Digest) -> CalibrationSummary | Non
 
 def _estimate(status: LiveStatus) -> EstimateSummary | None:
     found = status.estimate
-    rate = sane(found.requests_per_second) if found else None
+    rate = bounded(found.requests_per_second) if found else None
     if not (found and rate and rate > 1e-9):
         return None
     mix = found.workload
     return EstimateSummary(
         rate=rate,
-        high=sane(found.high),
+        high=bounded(found.high),
         basis=short(found.basis),
-        workload=mix if mix and sane(mix.input_tokens) and sane(mix.output_tokens) else None,
+        workload=mix if mix and bounded(mix.input_tokens) and bounded(mix.output_tokens) else None,
         model=found.model and replace(found.model, uncertainty=[]),
     )
 
@@ -197,7 +199,7 @@ def _is_known(calibration: CalibrationSummary, calibrations: list[CalibrationSum
 
 def _least(figures: list[float | None]) -> float | None:
     known = [*filter(None, figures)]
-    return sane(min(known)) if known else None
+    return bounded(min(known)) if known else None
 
 
 def _if_alike(gpus: list[Gpu]) -> list[Gpu]:
@@ -211,7 +213,7 @@ def _if_alike(gpus: list[Gpu]) -> list[Gpu]:
 
 def _hardware(status: LiveStatus) -> HardwareSummary:
     gpus, host = own_gpus(status.gpus) or _if_alike(engine_gpus(status.gpus)), status.host or Host()
-    hardware = HardwareSummary(cpus=sane(host.cpus), cpu_usage=sane(host.cpu_usage))
+    hardware = HardwareSummary(cpus=bounded(host.cpus), cpu_usage=bounded(host.cpu_usage))
     if status.calibration:
         hardware.throttle_reasons = status.calibration.throttle_reasons[:8]
     if not gpus:
@@ -221,12 +223,12 @@ def _hardware(status: LiveStatus) -> HardwareSummary:
     hardware.throttle_reasons = sorted(slowed.union(hardware.throttle_reasons))[:8]
     hardware.power_limit = _least([gpu.power_limit for gpu in gpus])
     hardware.power_limit_default = _least([gpu.power_limit_default for gpu in gpus])
-    hardware.temperature = sane(max(gpu.temperature or 0 for gpu in gpus)) or None
+    hardware.temperature = bounded(max(gpu.temperature or 0 for gpu in gpus)) or None
     hardware.pcie_width = _least([gpu.pcie_width for gpu in gpus])
     # An idle link drops to a lower generation, so only its best can be compared.
     hardware.pcie_generation = _least([gpu.pcie_generation_max for gpu in gpus])
     codes = {error.code[:32] for gpu in gpus for error in gpu.errors if error.is_fault}
     hardware.errors = [*sorted(codes)[:8]]
-    hardware.ecc_uncorrected = sane(sum(gpu.ecc_uncorrected or 0 for gpu in gpus)) or None
+    hardware.ecc_uncorrected = bounded(sum(gpu.ecc_uncorrected or 0 for gpu in gpus)) or None
     hardware.tflops = _least([probe.matmul_tflops for probe in status.gpu_probes])
     return hardware

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.control.fleet.digest import Digest
-from agent.control.fleet.records import Event
+from agent.control.fleet.history import Event
 from agent.render.describe import describe_sustained
 from agent.render.units import duration
 from agent.schema.status import LiveStatus

@@ -22,7 +22,7 @@ _ALIGNMENT = BUCKETS_PER_DOUBLING
 
 
 class DenseHistogram(msgspec.Struct, omit_defaults=True, gc=False):
-    """As it is stored. Lists decode and add several times as fast as a report's sparse buckets."""
+    """A stored histogram. Lists decode and add several times as fast as sparse buckets."""
 
     first: int = 0
     counts: list[int] = []
@@ -64,7 +64,7 @@ class MergedLatency:
         self._sums = dict.fromkeys(names, 0.0)
 
     def add(self, logged: str, scraped: str) -> None:
-        """Of one worker, as they are stored."""
+        """Add one worker's stored histograms."""
         for name, raw in _by_name(logged).items():
             if name in self._fine:
                 each = _decode_logged(raw)

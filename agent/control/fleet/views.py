@@ -1,4 +1,4 @@
-"""What the API and the pages say about a worker."""
+"""A worker as the views of the whole fleet see it."""
 
 import functools
 import re
@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from agent.control.fleet import troubles
 from agent.control.fleet.clock import Outage, is_silent
 from agent.control.fleet.digest import (
     CalibrationSummary,
@@ -15,14 +14,12 @@ from agent.control.fleet.digest import (
     Digest,
     EstimateSummary,
     RecentSummary,
-    Trouble,
 )
-from agent.control.fleet.figures import Figures
+from agent.control.fleet.troubles import Trouble, cause_of
 from agent.engines.catalog import engine_title
-from agent.render.units import duration
+from agent.render.units import duration, timestamp
 from agent.schema.health import Health, HealthState, urgency
-from agent.schema.problems import Incident, Problem
-from agent.schema.status import LiveStatus, Requests
+from agent.schema.problems import Problem
 from parsers.events import Load
 
 _SLOW_HINT = (
@@ -30,16 +27,23 @@ _SLOW_HINT = (
     "For a rented GPU, save the page as a report and send it to the host."
 )
 
+_DUPLICATE_ID = Trouble(
+    state="duplicate_id",
+    id="duplicate_id",
+    text="two live workers report under this id, and only one of them is shown",
+    hint="Give each worker its own --id and its own state folder.",
+)
 
-class Standing(msgspec.Struct, kw_only=True):
+
+class PeerComparison(msgspec.Struct, kw_only=True):
     """A worker's throughput beside its twins' and its own past."""
 
     twins: int = 0
-    # Over their median. None with fewer than three in all.
+    # Its throughput divided by their median. None with fewer than three workers in all.
     share_of_twins: float | None = None
     share_of_past: float | None = None
-    # What `share_of_twins` compares: calibration or traffic.
-    basis: str = "calibration"
+    # What `share_of_twins` compares.
+    basis: Literal["calibration", "traffic"] = "calibration"
     slow: bool = False
     # The rest is set only for a slow worker. `reason` is None if no cause is known.
     reason: str | None = None
@@ -80,15 +84,16 @@ class WorkerView(msgspec.Struct, gc=False):
     awaited: bool = False
     # When its token was revoked, if it has not reported since.
     token_revoked: float | None = None
-    standing: Standing | None = None
+    standing: PeerComparison | None = None
 
     @property
     def since(self) -> float:
         if self.health is not self.digest.health:
             return self.last_seen
         trouble = self.digest.trouble
-        is_current = trouble and trouble.state == self.health.state
-        return (trouble and is_current and trouble.since) or self.digest.since or 0.0
+        if trouble and trouble.since and trouble.state == self.health.state:
+            return trouble.since
+        return self.digest.since or 0.0
 
     @property
     def has_stopped_reporting(self) -> bool:
@@ -100,12 +105,12 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def is_gone(self) -> bool:
-        """Such a worker counts in no sum, and is nobody's twin."""
-        return self.silent or self.digest.goodbye or self.health.state == HealthState.STOPPED
+        """Whether it is silent or stopped. Then it counts in no sum, and is nobody's twin."""
+        return self.has_stopped_reporting or self.is_stopped
 
     @property
     def is_serving(self) -> bool:
-        """A worker in its first calibration is not ready for clients."""
+        """Whether it takes requests. In its first calibration it is not ready for clients."""
         state = self.health.state
         return state.traits.is_serving and (
             state != HealthState.CALIBRATING or self.calibration is not None
@@ -131,7 +136,7 @@ class WorkerView(msgspec.Struct, gc=False):
             return Verdict("retired", self.health.reason)
         others = (each for topic, each in self.troubles.items() if topic != "health")
         found = [Verdict(self.health.state, self.health.reason)]
-        found += (Verdict(trouble.state, trouble.reason) for trouble in others)
+        found += (Verdict(trouble.state, trouble.text) for trouble in others)
         return min(found, key=lambda each: urgency(each.state))
 
     @property
@@ -140,7 +145,7 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def full_calibration(self) -> CalibrationSummary | None:
-        """None if its result is a lower bound or is noisy."""
+        """Its calibration, unless that is a lower bound or is noisy."""
         result = self.digest.calibration
         return result if result and result.is_full_capacity else None
 
@@ -174,7 +179,7 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def load(self) -> Load:
-        """Clients' alone, and unknown once the data is old."""
+        """The load from clients. It is unknown once the worker is gone."""
         if self.health.state == HealthState.CALIBRATING:
             return Load(0, 0, None, 0.0)
         if self.is_gone or self.digest.load_is_calibration:
@@ -186,9 +191,8 @@ class WorkerView(msgspec.Struct, gc=False):
         """Clients' recent arrivals, which are unknown until the sidecar has measured some time."""
         if self.recent.demand:
             return self.recent.demand
-        if (
-            self.health.state == HealthState.CALIBRATING
-        ):  # it runs only while there is no other traffic
+        # A calibration runs only while there is no other traffic.
+        if self.health.state == HealthState.CALIBRATING:
             return Demand(requests_per_second=0.0, output_tokens_per_second=0.0)
         return Demand()
 
@@ -202,7 +206,7 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def usd_per_million_tokens(self) -> float | None:
-        """Of output, at the calibrated load."""
+        """The cost of output tokens at the calibrated load."""
         calibration, price = self.full_calibration, self.digest.price_per_hour
         if calibration is None or not calibration.makes_text or price is None:
             return None
@@ -210,108 +214,47 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def troubles(self) -> dict[str, Trouble]:
-        """By topic. Each topic has at most one alert."""
+        """Its troubles by topic. Each topic has at most one alert."""
         found = {}
         if self.health.state == HealthState.SILENT:
-            reason = str(self.health.reason)
-            found["health"] = troubles.silence(
-                self.digest, reason, self.last_seen, self.token_revoked
-            )
+            found["health"] = self._silence()
         elif self.digest.trouble:
             found["health"] = self.digest.trouble
         if self.duplicate_id:
-            found["identity"] = troubles.DUPLICATE_ID
+            found["identity"] = _DUPLICATE_ID
         if (standing := self.standing) and standing.slow:
             found["speed"] = Trouble(
                 state="slow",
                 # Without its figures, or each new temperature would count as a new cause.
-                cause=troubles.cause_of("slow", standing.reason or "unknown", None),
-                reason=str(standing.sentence),
+                id=cause_of("slow", standing.reason or "unknown", None),
+                text=str(standing.sentence),
                 hint=_SLOW_HINT,
                 evidence=standing.evidence,
                 since=self.digest.calibrated if standing.basis == "calibration" else None,
             )
         return found
 
-
-class Recalibration(msgspec.Struct):
-    """The latest request to recalibrate."""
-
-    requested: float
-    state: Literal["undelivered", "running", "done", "not_run"]
-    # Why it has not run.
-    note: str | None = None
-
-
-class Worker(msgspec.Struct):
-    id: str
-    epoch: str
-    sequence: int
-    first_seen: float
-    last_seen: float
-    silent: bool
-    status: LiveStatus
-    health_since: float | None = None
-    retired: bool = False
-    duplicate_id: bool = False
-    recalibration_pending: bool = False
-    demand: Demand | None = None
-    standing: Standing | None = None
-    usd_per_million_tokens: float | None = None
-    # Its sidecar was shut down in order.
-    goodbye: bool = False
-    retired_time: float | None = None
-    # A worker that was retired for being gone returns with its next report. This one does not.
-    retired_by_operator: bool = False
-    troubles: list[Trouble] = []
-    recalibration: Recalibration | None = None
-
-
-class Point(msgspec.Struct):
-    """Totals are cumulative within an epoch."""
-
-    time: float
-    epoch: str
-    phase: str
-    health: str
-    requests: Requests
-    load: Load
-    errors: dict[str, int]
-    demand: Demand | None = None
-    load_is_calibration: bool = False
-    model: str | None = None
-    figures: Figures | None = None
-
-    @property
-    def known_figures(self) -> Figures:
-        """The minute's figures. A row that was stored without them gives a few from its load."""
-        if self.figures:
-            return self.figures
-        demand, load = self.demand or Demand(), Load() if self.load_is_calibration else self.load
-        return Figures(
-            requests_per_second=demand.requests_per_second,
-            output_tokens_per_second=demand.output_tokens_per_second,
-            running=load.running,
-            waiting=load.waiting,
-            kv_usage=load.kv_usage,
+    def _silence(self) -> Trouble:
+        digest = self.digest
+        host = f" from {digest.host}" if digest.host else ""
+        trouble = Trouble(
+            state="silent",
+            id="silent",
+            text=str(self.health.reason),
+            hint=HealthState.SILENT.traits.hint,
+            since=self.last_seen,
         )
-
-
-class PastIncident(Incident):
-    epoch: str = ""
-    # Of its latest repeat.
-    last_time: float | None = None
-
-
-class Event(msgspec.Struct):
-    time: float
-    # start, ready, change, health, finding, finding_ended, calibration, incident or silent.
-    kind: str
-    text: str
-    hint: str | None = None
-    evidence: list[str] = []
-    # Only if it counts as an incident.
-    cause: str | None = None
+        trouble.evidence = [
+            f"The last report came{host} at {timestamp(self.last_seen)}.",
+            f"It said: {': '.join(filter(None, (digest.health.state, digest.health.reason)))}",
+        ]
+        if digest.hardware.errors:
+            trouble.evidence.append(f"Its GPUs had reported {digest.hardware.error_codes}.")
+        if self.token_revoked:
+            trouble.evidence.append(f"Its token was revoked at {timestamp(self.token_revoked)}.")
+            trouble.id = "silent revoked"
+            trouble.hint = "Issue a new token for this worker, or retire it."
+        return trouble
 
 
 def view_of(
@@ -349,7 +292,7 @@ def view_of(
 
 @functools.lru_cache(maxsize=16_384)
 def natural_key(text: str) -> tuple[str, ...]:
-    """Sorts a-2 before a-10."""
+    """Return a sort key that puts a-2 before a-10."""
     parts = re.split(r"([0-9]+)", text.lower())
     parts[1::2] = (digits.zfill(20) for digits in parts[1::2])
     return tuple(parts)
