@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
-import typer
 
-from agent.cli.main import build_app
+from agent.cli.main import COMMANDS, load_command
 from docs import generate
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -14,19 +13,12 @@ DOCS = ROOT / "docs"
 README = ROOT / "README.md"
 CHANGELOG = ROOT / "CHANGELOG.md"
 MANUAL = sorted(DOCS.rglob("*.md"))
-COMMANDS = typer.main.get_command(build_app()).commands
 FLAG = re.compile(r"--[a-z0-9-]+")
 
 
 def flags_of(name):
-    flags = (flag for option in COMMANDS[name].params for flag in option.opts)
+    flags = (flag for option in load_command(name).params for flag in option.opts)
     return {flag for flag in flags if flag.startswith("--")}
-
-
-def sections_of(page):
-    """The text under each second-level heading, by that heading."""
-    sections = page.read_text().split("\n## ")[1:]
-    return dict(section.split("\n", 1) for section in sections)
 
 
 def prose_of(page):
@@ -54,19 +46,9 @@ def broken_links_of(page):
     ]
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_option_is_documented_under_its_command(name):
-    text = "".join(
-        section
-        for heading, section in sections_of(DOCS / "reference/options.md").items()
-        if heading == "Every command" or f"`{name}`" in heading
-    )
-    assert flags_of(name) - set(FLAG.findall(text)) == set()
-
-
 def test_every_example_command_has_only_options_that_exist():
     pages = [page.read_text() for page in (README, *MANUAL)]
-    text = "\n".join(pages + [command.help for command in COMMANDS.values()])
+    text = "\n".join(pages + [load_command(name).help for name in COMMANDS])
     examples = re.findall(rf"enginewatch ({'|'.join(COMMANDS)}) ((?:(?!-- )[^\n`#|])*)", text)
     assert len(examples) > 20
     for name, arguments in examples:

@@ -1,30 +1,126 @@
-"""The `enginewatch` program."""
+"""The `enginewatch` program and its list of commands."""
 
 import gc
 import importlib
+import inspect
+import os
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
+from typer.core import TyperGroup
 
 from agent import __version__, logging_setup
-from agent.cli.options.groups import with_log_level
-from agent.cli.options.help import Command, Group, QuickCommand
+from agent.cli.options import parsing
+from agent.cli.options.config import load_config
 from agent.errors import CommandError
+from agent.options import Option
 from agent.supervisor import pid1
 
+
+class Entry(NamedTuple):
+    summary: str
+    takes_config: bool = False
+    variable_prefix: str | None = "ENGINEWATCH"
+
+
 # Each is a function in the module of the same name in `agent.cli.commands`.
-_COMMANDS = (
-    *("run", "discover", "inspect", "status", "fleet", "calibrate", "bench", "plan", "compare"),
-    *("gpu", "doctor", "server", "demo"),
-)
-_VARIABLE_PREFIXES = {"server": "ENGINEWATCH_SERVER", "demo": None}
+COMMANDS = {
+    "run": Entry(
+        "Watch an engine: follow its log, calibrate it, and report its status.", takes_config=True
+    ),
+    "discover": Entry("List the engines that run on this machine, with their addresses and logs."),
+    "inspect": Entry("Read an engine's saved logs and say what happened."),
+    "status": Entry("Show the status of a running sidecar and its engine."),
+    "fleet": Entry("Show which workers need action and why, and each model's capacity."),
+    "calibrate": Entry(
+        "Find the highest load that an idle engine sustains within your latency limits.",
+        takes_config=True,
+    ),
+    "bench": Entry(
+        "Measure throughput and latency at the loads that you name, whatever else is running.",
+        takes_config=True,
+    ),
+    "plan": Entry("Estimate how many workers a workload needs."),
+    "compare": Entry("Compare two load tests, and show what differs in their set-up."),
+    "gpu": Entry("List this machine's GPUs, and optionally measure their speed."),
+    "doctor": Entry("Check a set-up, and print what the sidecar would send.", takes_config=True),
+    "server": Entry(
+        "Run the control server and its dashboard.",
+        takes_config=True,
+        variable_prefix="ENGINEWATCH_SERVER",
+    ),
+    "demo": Entry(
+        "Run a control server and a small fleet of simulated engines.", variable_prefix=None
+    ),
+}
+_CONFIG_HELP = "A TOML file of options. Flags and environment variables take precedence over it."
+_CONFIG = parsing.Declared("config", Path, None, Option(_CONFIG_HELP, "FILE", readable=True), None)
+_LEVEL_HELP = "Which of enginewatch's own messages to print: debug, info, warning or error."
 
 
-def build_app(names: Sequence[str] = _COMMANDS) -> typer.Typer:
+def _set_log_level(
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Option(_LEVEL_HELP, "LEVEL", any_case=True)
+    ] = "info",
+) -> None:
+    os.environ[logging_setup.LEVEL_VARIABLE] = log_level
+    logging_setup.set_level(log_level)
+
+
+def _function_of(name: str) -> Callable[..., None]:
+    function: Callable[..., None] = getattr(
+        importlib.import_module(f"agent.cli.commands.{name}"), name
+    )
+    return function
+
+
+def options_of(name: str) -> list[parsing.Declared]:
+    config = [_CONFIG] if COMMANDS[name].takes_config else []
+    return [*parsing.declared_by(_function_of(name)), *config, *parsing.declared_by(_set_log_level)]
+
+
+def load_command(name: str) -> Any:
+    """Import a command, and return it as typer runs it."""
+    entry, function = COMMANDS[name], _function_of(name)
+
+    def invoke(**given: object) -> None:
+        parsing.call(_set_log_level, given)
+        parsing.call(function, given)
+
+    parameters = [
+        parsing.as_parameter(option, callback=load_config, is_eager=True)
+        if option is _CONFIG
+        else parsing.as_parameter(option)
+        for option in options_of(name)
+    ]
+    invoke.__dict__["__signature__"] = inspect.Signature(parameters)
+    app = typer.Typer(add_completion=False)
+    app.command(
+        name,
+        cls=parsing.Command,
+        help=f"{entry.summary}\n\n{inspect.getdoc(function)}",
+        context_settings={"auto_envvar_prefix": entry.variable_prefix},
+    )(invoke)
+    return typer.main.get_command(app)
+
+
+class _Program(TyperGroup):
+    """Lists the commands by their summaries, and imports only the one that is named."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return parsing.adjusted(super().get_params(ctx))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load_command(name) if name else None, rest
+
+
+def build_app() -> typer.Typer:
     app = typer.Typer(
-        cls=Group,
+        cls=_Program,
         callback=_options,
         help="Watch an inference engine: whether it is serving, why it is slow or failing, "
         "and how much load it can take.\n\n"
@@ -33,12 +129,8 @@ def build_app(names: Sequence[str] = _COMMANDS) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for name in names:
-        command = getattr(importlib.import_module(f"agent.cli.commands.{name}"), name)
-        app.command(
-            cls=QuickCommand if name == "inspect" else Command,
-            context_settings={"auto_envvar_prefix": _VARIABLE_PREFIXES.get(name, "ENGINEWATCH")},
-        )(with_log_level(command))
+    for name, entry in COMMANDS.items():
+        app.command(name, help=entry.summary)(lambda: None)
     return app
 
 
@@ -66,9 +158,8 @@ def main() -> None:
     gc.set_threshold(20_000)
     logging_setup.configure(blocking=True)
     arguments = sys.argv[1:] or ["--help"]
-    app = build_app(arguments[:1] if arguments[0] in _COMMANDS else _COMMANDS)
     try:
-        exit_status = app(arguments, prog_name="enginewatch", standalone_mode=False)
+        exit_status = build_app()(arguments, prog_name="enginewatch", standalone_mode=False)
     except CommandError as error:
         print(f"enginewatch: {error}", file=sys.stderr)
         exit_status = error.exit_status

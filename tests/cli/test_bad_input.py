@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from agent.cli.actions.resources import listen
+from agent.cli.resources import listen
 from agent.errors import UsageError
 from agent.net.addresses import address_of
 from agent.tail.follower import check_followable

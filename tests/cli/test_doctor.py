@@ -1,10 +1,9 @@
 import json
 
 import pytest
-import typer
 
 from agent import __version__
-from agent.cli.main import build_app
+from agent.cli.main import COMMANDS, load_command
 from tests.support.logs import append, tgi_start
 from tests.support.programs import TOKEN, free_port
 
@@ -77,6 +76,13 @@ def test_it_starts_no_engine(programs, tmp_path):
     )
 
 
+def test_every_name_is_set_apart_from_its_detail(programs, tmp_path):
+    append(log := tmp_path / "engine.log", tgi_start())
+    lines = programs.run("doctor", "--log", log, "--engine-url", "none").stdout.splitlines()
+    names = [line.split()[1] for line in lines[:6]]
+    assert names == ["logs", "engine", "api", "coverage", "server", "gpus"]
+
+
 def test_version_completion_and_examples(programs):
     assert programs.run("--version").stdout == f"enginewatch {__version__}\n"
     asking = {
@@ -86,5 +92,5 @@ def test_version_completion_and_examples(programs):
     }
     assert programs.run(env=asking).stdout.split() == ["--journal"]
     assert "complete " in programs.run(env={"_ENGINEWATCH_COMPLETE": "source_bash"}).stdout
-    for name, command in typer.main.get_command(build_app()).commands.items():
-        assert f"enginewatch {name}" in command.help.partition("Example:")[2]
+    for name in COMMANDS:
+        assert f"enginewatch {name}" in load_command(name).help.partition("Example:")[2]

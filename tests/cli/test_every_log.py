@@ -4,10 +4,9 @@ import json
 
 import msgspec
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from agent.cli.main import build_app
+from agent.cli.main import COMMANDS, build_app
 from agent.cli.views.status import print_status
 from agent.errors import CommandError
 from agent.schema.status import LiveStatus
@@ -54,7 +53,7 @@ def test_inspect_doctor_run_and_status(log, tmp_path, capsys):
     assert [secret for secret in expected["never"] if secret in shown] == []
 
 
-@pytest.mark.parametrize("command", ["", *typer.main.get_command(build_app()).commands])
+@pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_no_flag_looks_as_if_it_took_a_value(command):
     text = output_of(*command.split(), "--help")
     assert ("<bool>" in text, "--log-level" in text) == (False, bool(command))

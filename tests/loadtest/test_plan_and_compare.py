@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from agent.cli.actions.plan import size_fleet
+from agent.cli.commands.plan import size_fleet
 from agent.errors import UsageError
 from agent.loadtest.bench.compare import compare
 from agent.loadtest.generator.load import ClientLoad

@@ -1,1 +1,1 @@
-"""Each command's options and help. Slow imports are made only when a command runs."""
+"""One module for each command. Only the module of the command that runs is imported."""

@@ -1,29 +1,45 @@
-"""`enginewatch calibrate`"""
+"""The `calibrate` command."""
 
-from typing import TYPE_CHECKING
+import logging
+import time
+from typing import Annotated
 
-from agent.cli.options import common as options
-from agent.cli.options.calibration import read_calibration
-from agent.cli.options.config import Config
-from agent.cli.options.groups import with_options
+from agent import secrets
+from agent.cli.interruptible import run_interruptibly
+from agent.cli.views import output
+from agent.cli.views.load_tests import print_calibration
+from agent.engines.client import TIMEOUT, EngineClient
+from agent.errors import CommandError
+from agent.loadtest.calibrate import run as calibration
+from agent.loadtest.calibrate.plan import Options, Plan, shortfall
+from agent.options import Backend, CaFile, Group, Json, Option, engine_api
+from agent.render.units import number
+from agent.schema.calibration import Run
 
-if TYPE_CHECKING:
-    from agent.loadtest.calibrate.plan import Options
+logger = logging.getLogger(__name__)
 
 
-@with_options(read_calibration)
 def calibrate(
-    wanted: "Options",
-    engine_url: options.EngineApi,
-    backend: options.AnyBackend = "auto",
-    ca_file: options.CaFile = None,
-    json: options.Json = False,
-    config: Config = None,
+    options: Annotated[Options, Group("Load test")],
+    engine_url: Annotated[str, Option("The engine's address.", "URL", engine_api)],
+    backend: Backend = None,
+    ca_file: CaFile = None,
+    json: Json = False,
 ) -> None:
-    """Find the highest load that an idle engine sustains within your latency limits.
+    """Example: enginewatch calibrate --engine-url http://127.0.0.1:8000 --slo-ttft 0.5"""
+    began = time.monotonic()
+    api_key = secrets.read_api_key()
+    client = EngineClient(engine_url, api_key, min(TIMEOUT, options.budget))
+    plan = Plan(engine_url, api_key, client.describe(backend, options.model), options)
+    options.budget -= time.monotonic() - began
+    result = run_interruptibly(calibration.calibrate(plan, measured=_log_run))
+    if json:
+        output.print_json(result)
+    else:
+        print_calibration(result)
+    if problem := result.error or shortfall(result, options):
+        raise CommandError(problem)
 
-    Example: enginewatch calibrate --engine-url http://127.0.0.1:8000 --slo-ttft 0.5
-    """
-    from agent.cli.actions import calibrate as action
 
-    action.run(engine_url, options.named_backend(backend, also=("openai",)), wanted, as_json=json)
+def _log_run(run: Run) -> None:
+    logger.info("At concurrency %s: %s %s.", run.concurrency, number(run.throughput), run.unit)

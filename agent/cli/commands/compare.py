@@ -1,39 +1,54 @@
-"""`enginewatch compare`"""
+"""The `compare` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from agent.cli.options import common as options
-
-
-def _result(metavar: str, text: str) -> Any:
-    return typer.Argument(metavar=metavar, readable=False, help=text)
+from agent.cli.saved_results import as_type, read_document, write_file
+from agent.cli.views import output
+from agent.cli.views.load_tests import print_comparison
+from agent.errors import CommandError, UsageError
+from agent.loadtest.bench import compare as comparing
+from agent.loadtest.generator.results import BenchResult
+from agent.options import Argument, Json, Option, not_negative
+from agent.schema.calibration import Calibration
 
 
 def compare(
     before: Annotated[
-        Path, _result("BEFORE.json", "The output of bench --json or calibrate --json.")
+        Path, Argument("What bench --json or calibrate --json printed.", "BEFORE.json")
     ],
-    after: Annotated[Path, _result("AFTER.json", "A later output of the same command.")],
+    after: Annotated[Path, Argument("A later output of the same command.", "AFTER.json")],
     max_regression: Annotated[
         float,
-        typer.Option(
-            metavar="R",
-            callback=options.not_negative,
-            help="Exit with status 1 if a figure is worse by more than this ratio and its noise.",
-        ),
+        Option("Fail if a figure is worse by more than this and its noise.", "R", not_negative),
     ] = 0.05,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a one-file report with charts.")
+        Path | None, Option("Write a report with charts.", "FILE", readable=True)
     ] = None,
-    json: options.Json = False,
+    json: Json = False,
 ) -> None:
-    """Compare two load tests, and show what differs in their set-up.
+    """Example: enginewatch compare before.json after.json --max-regression 0.1 --html r.html"""
+    results = _read(before), _read(after)
+    comparison = comparing.compare(*results, max_regression)
+    if html:
+        from agent.loadtest.bench import export
 
-    Example: enginewatch compare before.json after.json --max-regression 0.1 --html report.html
-    """
-    from agent.cli.actions import compare as action
+        write_file(html, export.comparison_as_html(comparison, *results))
+    if json:
+        output.print_json(comparison)
+    else:
+        print_comparison(comparison)
+    if worse := [change for change in comparison.changes if change.verdict == "regression"]:
+        named = ", ".join(f"{change.figure} ({change.load})" for change in worse)
+        raise CommandError(
+            f"These figures are worse than the limit and their noise allow: {named}."
+        )
 
-    action.run((before, after), max_regression, html, as_json=json)
+
+def _read(path: Path) -> comparing.Result:
+    document = read_document(path)
+    if "sustained" in document:
+        return as_type(path, document, Calibration)
+    if "runs" in document:
+        return as_type(path, document, BenchResult)
+    raise UsageError(f"{path} is not the output of bench --json or calibrate --json.")

@@ -1,20 +1,71 @@
-"""`enginewatch demo`"""
+"""The `demo` command."""
 
+import asyncio
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
-import typer
+import msgspec
+
+from agent import secrets
+from agent.cli import launch, own_server
+from agent.cli.resources import SERVER_ADDRESS
+from agent.demo.fleet import run_fleet
+from agent.demo.workers import DemoWorker
+from agent.loadtest.calibrate.plan import Options
+from agent.options import Option
+from agent.sidecar.settings import Settings
+from agent.supervisor.parent import without_our_variables
+
+logger = logging.getLogger(__name__)
 
 
 def demo(
     listen: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="The dashboard's address. Default: 127.0.0.1:9470."),
+        str | None, Option("The dashboard's address.", "HOST:PORT", default=SERVER_ADDRESS)
     ] = None,
 ) -> None:
-    """Run a control server and a small fleet of simulated engines, until Ctrl-C.
+    """It runs until Ctrl-C.
 
     Example: enginewatch demo
     """
-    from agent.cli.actions import demo as action
 
-    action.run(listen)
+    def start_sidecar(worker: DemoWorker, log: Path, messages: Path) -> subprocess.Popen[bytes]:
+        settings = msgspec.json.encode(_settings(worker, log, server.url)).decode()
+        command = [sys.executable, "-P", "-m", launch.__name__, settings]
+        # The user's own settings are for real engines.
+        environment = {**without_our_variables(), secrets.TOKEN: server.token}
+        with messages.open("wb") as stderr:
+            return subprocess.Popen(command, env=environment, stderr=stderr)
+
+    with tempfile.TemporaryDirectory(prefix="enginewatch-demo-") as folder:
+        server = own_server.start(Path(folder, "server.db"), listen)
+        logger.info("The demo's engines and GPUs are simulated. Its sidecars and server are real.")
+        logger.info("Every scenario appears within two minutes. Press Ctrl-C to stop.")
+        try:
+            asyncio.run(run_fleet(Path(folder), start_sidecar))
+        finally:
+            os.close(server.lifeline)
+            server.process.wait()
+
+
+def _settings(worker: DemoWorker, log: Path, control_url: str) -> Settings:
+    return Settings(
+        id=worker.name,
+        labels={"simulated": "true"},
+        logs=[str(log)],
+        state_dir=str(log.with_suffix(".state")),
+        control_url=control_url,
+        price_per_hour=worker.price_per_hour,
+        simulated_gpus=worker.gpus,
+        interval=2,
+        window=15,
+        slo_e2e=worker.slo_e2e,
+        stall_after=6,
+        stuck_after=12,
+        calibration=Options(budget=25, output_tokens=16),
+    )

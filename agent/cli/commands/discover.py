@@ -1,17 +1,13 @@
-"""`enginewatch discover`"""
+"""The `discover` command."""
 
-from agent.cli.options import common as options
+from agent.cli.views import output
+from agent.cli.views.engines import describe_engines
+from agent.host.discovery.scan import Discovery
+from agent.options import Json
 
 
-def discover(json: options.Json = False) -> None:
-    """List the engines that are running on this machine, with their addresses and logs.
-
-    Example: enginewatch discover --json
-    """
-    from agent.cli.views import output
-    from agent.cli.views.engines import describe_engines
-    from agent.host.discovery.scan import Discovery
-
+def discover(json: Json = False) -> None:
+    """Example: enginewatch discover --json"""
     engines = Discovery().scan()
     if json:
         output.print_json({"engines": engines})

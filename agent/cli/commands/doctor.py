@@ -1,14 +1,80 @@
-"""`enginewatch doctor`"""
+"""The `doctor` command."""
 
-from agent.cli.options import common as options
-from agent.cli.options.groups import with_options
-from agent.cli.options.run import Setup, read_setup
+import logging
+import socket
+import tempfile
+from typing import Annotated, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+from rich.text import Text
+
+from agent import secrets
+from agent.analysis.checks.gpu_faults import engine_fault, host_fault
+from agent.cli.launch import check_sources
+from agent.cli.options.run import Setup, complete
+from agent.cli.views import output
+from agent.cli.views.terminal import console
+from agent.engines.catalog import engine_title
 from agent.errors import CommandError, UsageError
+from agent.host.gpus.vendors import open_driver
+from agent.net.addresses import explain
+from agent.options import Group, Json
+from agent.schema.hardware import engine_gpus
+from agent.schema.status import LiveStatus
+from agent.sidecar.calibration.calibrator import Calibrator
+from agent.sidecar.loop import Preview, Sidecar
+from agent.sidecar.main import read_secrets
+from agent.sidecar.settings import Secrets, Settings
+from agent.sidecar.sinks.reporter import Reporter
+from agent.sidecar.sinks.sink import Sink
+from agent.sidecar.sinks.vast.messages import Message
+from agent.sidecar.sinks.vast.sender import body_of
+from agent.sidecar.sinks.vast.settings import VastSettings
+from agent.sidecar.sinks.vast.sink import VastSink
+from agent.sidecar.state.store import StateStore
+from parsers.values import MASK
+
+_MAX_READ = 30.0
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 
 
-@with_options(read_setup)
-def doctor(setup: Setup, json: options.Json = False) -> None:
-    """Check a set-up, and print what the sidecar would send. It takes the options of run.
+class Outcome(msgspec.Struct):
+    name: str
+    result: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+
+
+class Post(msgspec.Struct):
+    url: str | None
+    body: object
+
+
+class Diagnosis(msgspec.Struct):
+    checks: list[Outcome]
+    would_send: list[Post]
+
+
+class _Collected(NamedTuple):
+    messages: list[Message]
+    problems: list[str] = []
+
+    def flush(self, timeout: float) -> None:
+        """Nothing is sent."""
+
+    def send(self, batch: list[Message]) -> None:
+        self.messages.extend(batch)
+
+    def withdraw_error(self) -> None:
+        """A preview shows all."""
+
+    def send_done(self, batch: list[Message]) -> None:
+        self.messages.extend(batch)
+
+
+def doctor(setup: Annotated[Setup, Group()], json: Json = False) -> None:
+    """It takes the options of run, except --all.
 
     It starts no engine, sends no load or report, and does not touch the state folder.
 
@@ -16,27 +82,162 @@ def doctor(setup: Setup, json: options.Json = False) -> None:
 
     Example: enginewatch doctor --config /etc/enginewatch/chat.toml
     """
-    from rich.text import Text
-
-    from agent.cli.actions.attach import attach
-    from agent.cli.actions.checkup import examine
-    from agent.cli.views import output
-    from agent.cli.views.terminal import console
-
+    complete(setup)
     if setup.settings.watches_all:
         raise UsageError(
             "doctor checks one engine. Choose it with --pid, from 'enginewatch discover'."
         )
-    checkup = examine(attach(setup.settings, setup.command, setup.pid), setup.command)
+    diagnosis = _examine(setup.settings, setup.command)
     if json:
-        output.print_json(checkup)
+        output.print_json(diagnosis)
     else:
-        colours = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
-        for check in checkup.checks:
-            verdict = (f"{check.result:8}", colours[check.result])
-            console().print(Text.assemble(verdict, f"{check.name:8}", check.detail), soft_wrap=True)
-        if checkup.would_send:
-            console().print("\nThis would be sent. It does not include a calibration result.")
-            output.print_json(checkup.would_send)
-    if failed := [check.name for check in checkup.checks if check.result == "failed"]:
+        _print(diagnosis)
+    if failed := [check.name for check in diagnosis.checks if check.result == "failed"]:
         raise CommandError(f"{len(failed)} of the checks failed: {', '.join(failed)}.")
+
+
+def _print(diagnosis: Diagnosis) -> None:
+    width = max(len(check.name) for check in diagnosis.checks)
+    for check in diagnosis.checks:
+        result = (f"{check.result:8}", _COLOURS[check.result])
+        line = Text.assemble(result, f"{check.name:{width}}  ", check.detail)
+        console().print(line, soft_wrap=True)
+    if diagnosis.would_send:
+        console().print("\nThis would be sent. It does not include a calibration result.")
+        output.print_json(diagnosis.would_send)
+
+
+def _examine(settings: Settings, command: list[str]) -> Diagnosis:
+    known = read_secrets(settings)
+    collected = _Collected([])
+    preview = None
+    try:
+        check_sources(settings, command)
+        if command:
+            checks = [
+                Outcome("logs", "skipped", f"'{command[0]}' exists. doctor does not start it.")
+            ]
+        else:
+            preview = _preview(settings, known, collected)
+            checks = [_logs(preview, settings), _engine(preview), _api(preview, settings)]
+            checks.append(_coverage(preview))
+    except CommandError as error:
+        checks = [Outcome("logs", "failed", str(error))]
+    checks += [_server(settings, known), _gpus(preview.report.status if preview else None)]
+    if vast := settings.vast:
+        urls = {"control": vast.control_url, "auth": vast.auth_url}
+        posts = [
+            Post(urls[each.to] + each.path, body_of(each, vast.container_id, MASK))
+            for each in collected.messages
+        ]
+        return Diagnosis(checks, posts)
+    url = settings.control_url and f"{settings.control_url}/api/v1/reports"
+    return Diagnosis(checks, [Post(url, {"reports": [preview.report]})] if preview else [])
+
+
+def _preview(settings: Settings, known: Secrets, outlet: _Collected) -> Preview:
+    """Run a real sidecar on a scratch folder, to see what it would send."""
+
+    def open_sinks(
+        used: Settings, _: Secrets, store: StateStore, calibrator: Calibrator, wake: object
+    ) -> list[Sink]:
+        engine = store.checkpoint.engine
+        return [VastSink(used.vast, engine, calibrator, outlet)] if used.vast else []
+
+    # The checks say all that the sidecar would log.
+    logging.getLogger("agent.sidecar").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        harmless = replace(settings, state_dir=folder, calibrate="never")
+        if harmless.vast:
+            harmless.vast = replace(harmless.vast, results_file=f"{folder}/results.json")
+        return Sidecar(harmless, known, open_sinks).preview(_MAX_READ)
+
+
+def _logs(preview: Preview, settings: Settings) -> Outcome:
+    if not settings.has_log:
+        return Outcome("logs", "skipped", "There is no log, so only the engine's API is watched.")
+    lines = preview.report.status.lines
+    if preview.source_problems:
+        return Outcome("logs", "failed", " ".join(preview.source_problems))
+    if not lines.read:
+        return Outcome("logs", "failed", "The log is empty. Check the path, or start the engine.")
+    return Outcome("logs", "ok", f"{lines.read:,} lines read, {lines.unreadable:,} unreadable.")
+
+
+def _engine(preview: Preview) -> Outcome:
+    status = preview.report.status
+    if status.backend is None or (status.phase == "unknown" and status.health.state == "blind"):
+        return Outcome(
+            "engine", "failed", "No log line is from a known engine. Check --log and --backend."
+        )
+    name = engine_title(status.backend, status.engine_version)
+    is_down = status.phase in ("failed", "stopped")
+    detail = f"{name} is {status.health.state}: {str(status.health.reason).rstrip('.')}."
+    return Outcome("engine", "failed" if is_down else "ok", detail)
+
+
+def _api(preview: Preview, settings: Settings) -> Outcome:
+    probe, phase = preview.probe, preview.report.status.phase
+    if settings.engine_url == "none":
+        return Outcome("api", "skipped", "--engine-url is none.")
+    if probe is None and phase == "ready":
+        return Outcome(
+            "api", "failed", "The log names no port, or the engine hangs. Set --engine-url."
+        )
+    if probe is None:
+        return Outcome("api", "skipped", f"The engine's phase is {phase}.")
+    if problem := probe.problem or probe.why_undescribed or probe.warning:
+        return Outcome("api", "failed", problem)
+    metrics = "with" if probe.scrape else "without"
+    return Outcome("api", "ok", f"{probe.url} answers, {metrics} metrics.")
+
+
+def _coverage(preview: Preview) -> Outcome:
+    """Check that the sidecar would see failing requests, and could check each limit."""
+    phase = preview.report.status.phase
+    if phase != "ready":
+        return Outcome("coverage", "skipped", f"The engine's phase is {phase}.")
+    if preview.blind_spots:
+        return Outcome("coverage", "warning", " ".join(preview.blind_spots))
+    if preview.probe is None or preview.probe.problem:
+        return Outcome("coverage", "skipped", "Waiting clients show only at the engine's address.")
+    return Outcome("coverage", "ok", "Clients that wait or give up can be seen.")
+
+
+def _server(settings: Settings, known: Secrets) -> Outcome:
+    if settings.vast:
+        return _vast_receivers(settings.vast)
+    if settings.control_url is None:
+        return Outcome("server", "skipped", "There is no --control-url.")
+    if known.token is None:
+        return Outcome(
+            "server", "failed", f"Set {secrets.TOKEN} to the token that the server printed."
+        )
+    if problem := Reporter(settings.control_url, known.token, settings.ca_file).check():
+        return Outcome("server", "failed", problem)
+    return Outcome("server", "ok", f"{settings.control_url} accepts the token.")
+
+
+def _vast_receivers(vast: VastSettings) -> Outcome:
+    for url in (vast.auth_url, vast.control_url):
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        try:
+            socket.create_connection((parts.hostname, port), timeout=5).close()
+        except OSError as error:
+            return Outcome("server", "failed", f"Cannot reach {url}: {explain(error)}.")
+    return Outcome("server", "ok", "Both receivers accept connections. Nothing was posted to them.")
+
+
+def _gpus(status: LiveStatus | None) -> Outcome:
+    driver = open_driver()
+    found = driver.read()
+    if not found:  # an engine may run on the CPU
+        return Outcome(
+            "gpus", "skipped", f"No GPU is visible: {driver.problem or 'the driver lists none'}."
+        )
+    used = engine_gpus(status.gpus if status else found)
+    if fault := engine_fault(used) or host_fault(used):
+        return Outcome("gpus", "failed", f"{fault.text} {fault.hint}")
+    names = ", ".join(f"{gpu.name} {gpu.id}" for gpu in used) or "none"
+    return Outcome("gpus", "ok", f"{len(found)} visible. The engine may use {names}.")

@@ -1,57 +1,35 @@
-"""`enginewatch gpu`"""
+"""The `gpu` command."""
 
 import logging
 from typing import Annotated
 
-import typer
+import psutil
 
-from agent.cli.options import common as options
+from agent.cli.views import output
+from agent.cli.views.gpus import print_gpus, print_probes
 from agent.errors import CommandError, UsageError
+from agent.host.engine_usage import EngineUsage
+from agent.host.gpus import probe as probing
+from agent.host.gpus.vendors import open_driver
+from agent.host.gpus.visibility import named
+from agent.options import Json, Option, positive
+from agent.schema.hardware import Gpu
 
 logger = logging.getLogger(__name__)
 
 
 def gpu(
     probe: Annotated[
-        bool,
-        typer.Option(
-            "--probe",
-            help="Measure the speed of each GPU with PyTorch. Without a GPU, measure the CPU.",
-        ),
+        bool, Option("Measure each GPU's speed with PyTorch, or else the CPU's.")
     ] = False,
     device: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="UUID", help="Select a GPU by its UUID or a prefix of it. Repeatable."
-        ),
+        list[str] | None, Option("Select a GPU by the start of its UUID.", "UUID")
     ] = None,
-    pid: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Show which GPUs the process with this id uses."),
-    ] = None,
-    timeout: Annotated[
-        float,
-        typer.Option(
-            metavar="SECONDS",
-            callback=options.positive,
-            help="Time limit for the probe of one GPU.",
-        ),
-    ] = 120.0,
-    json: options.Json = False,
+    pid: Annotated[int | None, Option("Show which GPUs this process uses.", "N", min=1)] = None,
+    timeout: Annotated[float, Option("The time limit for one probe.", "SECONDS", positive)] = 120.0,
+    json: Json = False,
 ) -> None:
-    """List this machine's GPUs, and optionally measure their speed.
-
-    Example: enginewatch gpu --probe --device GPU-8f6a
-    """
-    import psutil
-
-    from agent.cli.views import output
-    from agent.cli.views.gpus import print_gpus, print_probes
-    from agent.host.engine_usage import EngineUsage
-    from agent.host.gpus import probe as probing
-    from agent.host.gpus.vendors import open_driver
-    from agent.host.gpus.visibility import named
-
+    """Example: enginewatch gpu --probe --device GPU-8f6a"""
     driver = open_driver()
     gpus = driver.read()
     if pid is not None:
@@ -61,17 +39,10 @@ def gpu(
         usage.read()
         usage.mark_used(gpus or [], driver)
     if device:
-        chosen = [named(each if each[3:4] == "-" else f"GPU-{each}", gpus or []) for each in device]
-        for prefix, found in zip(device, chosen, strict=True):
-            if len(found) != 1:
-                raise UsageError(
-                    f"The prefix in --device {prefix} matches {len(found)} GPUs. "
-                    "Run 'enginewatch gpu' to list their UUIDs."
-                )
-        gpus = [found[0] for found in chosen]
+        gpus = [_chosen(prefix, gpus or []) for prefix in device]
     note = None if gpus else f"No GPU is visible: {driver.problem or 'the driver lists none'}."
     if note:
-        logger.warning("%s%s", note, " Probing the CPU instead." * probe)
+        logger.warning("%s%s", note, " Probing the CPU instead." if probe else "")
     probes = probing.probe(gpus or [], timeout) if probe else None
     if json:
         output.print_json({"gpus": gpus, "note": note, "probes": probes})
@@ -80,3 +51,13 @@ def gpu(
         print_probes(probes or [])
     if failed := next((each for each in probes or () if each.error), None):
         raise CommandError(f"Device {failed.device}: {failed.error}")
+
+
+def _chosen(prefix: str, gpus: list[Gpu]) -> Gpu:
+    found = named(prefix if prefix[3:4] == "-" else f"GPU-{prefix}", gpus)
+    if len(found) != 1:
+        raise UsageError(
+            f"The prefix in --device {prefix} matches {len(found)} GPUs. "
+            "Run 'enginewatch gpu' to list their UUIDs."
+        )
+    return found[0]

@@ -1,56 +1,55 @@
-"""`enginewatch inspect`"""
+"""The `inspect` command."""
 
+import bisect
+import logging
+from collections import deque
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from msgspec.structs import asdict, replace
 
-from agent.cli.options import common as options
-from agent.errors import CommandError
+from agent.cli.views import output
+from agent.engines.catalog import ENGINES, GENERIC
+from agent.errors import CommandError, UsageError
+from agent.options import RULES_HELP, Argument, Backend, Json, Option
+from agent.reading.incidents import Excerpt, IncidentHistory, Inspection
+from agent.reading.reader import Reader
+from agent.rulebook import Rulebook, read_user_rules
+from agent.schema.problems import Incident
+from agent.tail.finished import STDIN, find_logs, read_log
 
-MAX_CONTEXT = 200
+logger = logging.getLogger(__name__)
+
+# A cause can be this many lines above the line that shows it to be fatal.
+_LINES_KEPT = 2000
+_MAX_EXCERPT_WIDTH = 1000
 
 
 def inspect(
     files: Annotated[
         list[str],
-        typer.Argument(
-            metavar="FILE...",
-            help="Logs of one engine, oldest first: files, globs, .gz, or - for standard input.",
-        ),
+        Argument("One engine's logs, oldest first: files, globs, .gz, or - for stdin.", "FILE..."),
     ],
-    backend: options.Backend = "auto",
-    rules: options.Rules = None,
+    backend: Backend = None,
+    rules: Annotated[list[Path] | None, Option(RULES_HELP, "FILE")] = None,
     context: Annotated[
         int,
-        typer.Option(
-            metavar="N",
+        Option(
+            "Also print N raw log lines before and after each failure. They can hold prompts, "
+            "so they go to the terminal only.",
+            "N",
             min=0,
-            max=MAX_CONTEXT,
-            help="Also print N raw log lines before and after each failure. They can hold "
-            "prompts, so they go to the terminal only.",
+            max=200,
         ),
     ] = 0,
     html: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            readable=False,
-            help="Write a one-file report to hand to others. It holds no raw log line.",
-        ),
+        Path | None, Option("Write a one-file report for others. It has no raw log line.", "FILE")
     ] = None,
-    json: options.Json = False,
+    json: Json = False,
 ) -> None:
-    """Read an engine's saved logs and say what happened.
-
-    Example: docker logs engine 2>&1 | enginewatch inspect -
-    """
-    from agent.cli.actions.inspection import inspect_logs
-    from agent.cli.views import output
-
-    inspection, excerpts = inspect_logs(
-        files, options.named_backend(backend), rules or [], context, report=html
-    )
+    """Example: docker logs engine 2>&1 | enginewatch inspect -"""
+    inspection, excerpts = _read_logs(files, backend, rules or [], context, report=html)
     is_unknown = inspection.backend is None and inspection.phase == "unknown"
     if json:
         output.print_json(inspection)
@@ -62,10 +61,89 @@ def inspect(
         inspection_view.print_inspection(inspection)
     inspection_view.print_excerpts(excerpts, stderr=json)
     if is_unknown:
-        names = ", ".join("standard input" if name == "-" else name for name in files)
+        engines = ", ".join(name for name in ENGINES if name != GENERIC)
         raise CommandError(
-            f"{names} is not from an engine that enginewatch recognises. If it is from one of "
-            f"{', '.join(options.BACKEND_NAMES[:-1])}, name it with --backend."
+            f"{_titled(files)} is not from an engine that enginewatch recognises. If it is from "
+            f"one of {engines}, name it with --backend."
         )
     if html:
         inspection_view.write_report(inspection, html)
+
+
+def _titled(names: Sequence[str]) -> str:
+    return ", ".join("standard input" if name == "-" else name for name in names)
+
+
+class _Surroundings:
+    """Keeps the lines around each incident, since a pipe cannot be read again."""
+
+    def __init__(self, radius: int) -> None:
+        self._radius = radius
+        self._recent: deque[tuple[int, str]] = deque(maxlen=_LINES_KEPT)
+        self.kept: dict[int, str] = {}
+
+    def add(self, lines: Sequence[str], last: int, incidents: Iterable[Incident]) -> None:
+        numbered = list(enumerate(lines, last - len(lines) + 1))
+        known = self.kept | dict(self._recent) | dict(numbered)
+        wanted = (number for each in incidents for number in self.around(each))
+        self.kept = {n: known[n][:_MAX_EXCERPT_WIDTH] for n in wanted if n in known}
+        self._recent.extend((n, line[:_MAX_EXCERPT_WIDTH]) for n, line in numbered)
+
+    def around(self, incident: Incident) -> range:
+        line = incident.line
+        return range(line - self._radius, line + self._radius + 1) if line else range(0)
+
+
+def _read_logs(
+    names: Sequence[str],
+    backend: str | None,
+    rule_files: Sequence[Path],
+    context: int,
+    report: Path | None,
+) -> tuple[Inspection, list[Excerpt]]:
+    history = IncidentHistory()
+    rulebook = Rulebook(read_user_rules(rule_files))
+    reader = Reader(rulebook, backend, history=history)
+    paths, surroundings = find_logs(names), _Surroundings(context)
+    if report and report.exists() and any(map(report.samefile, {*paths, *rule_files} - {STDIN})):
+        raise UsageError(f"--html {report} would overwrite an input. Choose another name.")
+    # The reader numbers the lines of all files in one sequence.
+    offsets = []
+    is_blank = is_text = True
+    size = sum(path.stat().st_size for path in paths if path != STDIN)
+    with output.reading_progress(size) as advance:
+        for path in paths:
+            offsets.append(reader.line_number)
+            for batch in read_log(path, advance):
+                is_blank = is_blank and not batch.oversized and not any(map(str.strip, batch.lines))
+                reader.feed(batch)
+                if reader.state.backend is None:
+                    is_text = is_text and "\ufffd" not in "".join(batch.lines)
+                if context:
+                    surroundings.add(batch.lines, reader.line_number, history.incidents())
+    for warning in rulebook.warnings:
+        logger.warning("%s", warning)
+    shown = _titled(names)
+    if is_blank:
+        raise UsageError(f"{shown} is empty. Engines also log to stderr, so capture it with 2>&1.")
+    if reader.state.backend is None and not is_text:
+        raise UsageError(
+            f"{shown} is not from a known engine, and is not UTF-8 text. It may be a binary file."
+        )
+
+    inspection = Inspection(**asdict(reader.state.status()), incidents_omitted=history.omitted)
+    excerpts, ends = [], [*offsets[1:], reader.line_number]
+    for incident in history.incidents():
+        placed, lines = incident, {}
+        if incident.line:
+            index = bisect.bisect_left(offsets, incident.line) - 1
+            offset, name = offsets[index], paths[index].name if len(paths) > 1 else None
+            placed = replace(incident, line=incident.line - offset, file=name)
+            own = (n for n in surroundings.around(incident) if offset < n <= ends[index])
+            lines = {n - offset: surroundings.kept[n] for n in own if n in surroundings.kept}
+        inspection.incidents.append(placed)
+        if lines:
+            excerpts.append(Excerpt(placed, lines))
+    if (failure := inspection.failure) and failure.line:
+        failure.line -= offsets[bisect.bisect_left(offsets, failure.line) - 1]
+    return inspection, excerpts

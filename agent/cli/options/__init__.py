@@ -1,1 +1,1 @@
-"""Options that several commands share, the config file and secrets."""
+"""Reads the command line, the environment and the config file."""

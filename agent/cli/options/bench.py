@@ -1,123 +1,92 @@
-"""The options of `bench`, in groups, and the checks on them."""
+"""The options of `bench` that `BenchOptions` does not hold, and the checks between all."""
 
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, TypeVar, get_args
 
-import typer
+import msgspec
+from msgspec.structs import replace
 
-from agent.cli.options import common as options
-from agent.cli.options.groups import with_options
+from agent import secrets
+from agent.engines.dialect import Description
+from agent.engines.generation import Api, Sampling
 from agent.errors import UsageError
+from agent.loadtest.bench.plan import BenchOptions
+from agent.loadtest.calibrate.plan import Model, SloTpot, SloTtft
+from agent.loadtest.generator.results import Level
+from agent.loadtest.generator.target import Target
 from agent.net.addresses import parse_address
-
-if TYPE_CHECKING:
-    from agent.loadtest.bench.plan import BenchOptions
-    from agent.loadtest.generator.target import Target
+from agent.options import Backend, Option, engine_api, not_negative, positive
+from agent.schema.calibration import Image
+from agent.schema.capacity import Slo
 
 _Number = TypeVar("_Number", int, float)
 _MAX_LISTED = 100_000
+_USUAL = Target(url="", engine=Description(backend=""))
+_SAMPLING = _USUAL.sampling
 
 
-def _in(panel: str) -> Callable[..., Any]:
-    def option(metavar: str, text: str, **more: Any) -> Any:
-        return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, **more)
-
-    return option
+def _file(help: str) -> Option:
+    return Option(help, "FILE", readable=True)
 
 
-def _flag(panel: str, names: str, text: str) -> Any:
-    return typer.Option(names, help=text, rich_help_panel=panel)
+class Files(msgspec.Struct):
+    csv: Annotated[Path | None, _file("Write a CSV file with a row for each run.")] = None
+    html: Annotated[Path | None, _file("Write a one-file report with charts.")] = None
+    dump: Annotated[Path | None, _file("Write each request's timings as JSON lines.")] = None
+    engine_metrics: Annotated[Path | None, _file("Save the engine's /metrics at the end.")] = None
 
 
-_load, _workload, _request, _output = map(_in, ("Load", "Workload", "Requests", "Output"))
-_ABOVE_ZERO = {"callback": options.positive}
-_FROM_ZERO = {"callback": options.not_negative}
-
-
-class Files(NamedTuple):
-    csv: Path | None
-    html: Path | None
-    dump: Path | None
-    engine_metrics: Path | None
-
-
-class BenchRequest(NamedTuple):
-    target: "Target"
-    options: "BenchOptions"
-    files: Files
-
-
-def _read_target(
+def read_target(
     engine_url: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL",
-            callback=options.engine_api,
-            help="The engine's address. It is required, except with --dry-run.",
-        ),
+        str | None, Option("The engine's address. Only --dry-run needs none.", "URL", engine_api)
     ] = None,
-    backend: options.AnyBackend = "auto",
-    model: options.Model = None,
-    turns: Annotated[
-        int, _load("N", "Each client holds conversations of this many turns.", **_ABOVE_ZERO)
-    ] = 1,
+    backend: Backend = None,
+    model: Model = None,
     api: Annotated[
-        Literal["completions", "chat", "native", "grpc", "embeddings"] | None,
-        _request("NAME", "The API to use: completions, chat, native, grpc or embeddings."),
+        Api | None,
+        Option(f"The API: {', '.join(get_args(Api))}.", "NAME", default="the engine's usual one"),
     ] = None,
     grpc_address: Annotated[
         list[str] | None,
-        _request("HOST:PORT", "An RTP-LLM replica. Repeatable. Default: the engine's port plus 1."),
+        Option("An RTP-LLM replica.", "HOST:PORT", default="the engine's port plus 1"),
     ] = None,
-    stream: Annotated[bool, _flag("Requests", "--stream/--no-stream", "Stream replies.")] = True,
+    turns: Annotated[
+        int, Option("Each client holds conversations of this many turns.", "N", positive)
+    ] = _USUAL.turns,
+    stream: Annotated[bool, Option("Stream replies.")] = _SAMPLING.stream,
     temperature: Annotated[
-        float, _request("T", "The sampling temperature. 0 is greedy.", **_FROM_ZERO)
-    ] = 0.0,
-    top_p: Annotated[
-        float | None, _request("P", "The top-p sampling threshold.", max=1, **_ABOVE_ZERO)
-    ] = None,
-    ignore_eos: Annotated[
-        bool, _flag("Requests", "--ignore-eos/--no-ignore-eos", "Ask for replies of full length.")
-    ] = True,
+        float, Option("The sampling temperature. 0 is greedy.", "T", not_negative)
+    ] = _SAMPLING.temperature,
+    top_p: Annotated[float | None, Option("The top-p threshold.", "P", positive, max=1)] = None,
+    ignore_eos: Annotated[bool, Option("Ask for replies of full length.")] = _SAMPLING.ignore_eos,
     image_size: Annotated[
-        str, _request("WxH", "The image size, for Stable Diffusion web UI.")
-    ] = "512x512",
+        str, Option("The image size, for Stable Diffusion web UI.", "WxH")
+    ] = f"{_SAMPLING.image.width}x{_SAMPLING.image.height}",
     steps: Annotated[
-        int, _request("N", "Sampling steps, for Stable Diffusion web UI.", **_ABOVE_ZERO)
-    ] = 20,
+        int, Option("Sampling steps, for Stable Diffusion web UI.", "N", positive)
+    ] = _SAMPLING.image.steps,
     timeout: Annotated[
-        float, _request("SECONDS", "The time limit for one request.", **_ABOVE_ZERO)
-    ] = 600.0,
+        float, Option("The time limit for one request.", "SECONDS", positive)
+    ] = _USUAL.timeout,
     tokenizer: Annotated[
         str | None,
-        _request("NAME", "A tokenizer file or model name, used if the engine counts no tokens."),
+        Option("A tokenizer file or model name, if the engine counts no tokens.", "NAME"),
     ] = None,
-) -> "Target":
-    from agent import secrets
-    from agent.engines.dialect import Description
-    from agent.engines.generation import Sampling
-    from agent.loadtest.generator.target import Target
-    from agent.schema.calibration import Image
-
-    _refuse(
-        {
-            "--grpc-address needs --api grpc.": grpc_address and api != "grpc",
-            "--api grpc carries no text, so it cannot use --turns.": api == "grpc" and turns > 1,
-        }
-    )
+) -> Target:
+    if grpc_address and api != "grpc":
+        raise UsageError("--grpc-address needs --api grpc.")
+    if api == "grpc" and turns > 1:
+        raise UsageError("--api grpc carries no text, so it cannot use --turns.")
     sides = _listed("--image-size", image_size.lower().replace("x", ","), int)
+    replicas = ",".join(grpc_address).split(",") if grpc_address else []
     return Target(
         url=engine_url or "",
         api_key=secrets.read_api_key(),
-        engine=Description(backend=options.named_backend(backend, ("openai",)) or "", model=model),
+        engine=Description(backend=backend or "", model=model),
         api=api,
-        grpc_addresses=[
-            str(parse_address(address, "--grpc-address"))
-            for given in grpc_address or ()
-            for address in given.split(",")
-        ],
+        grpc_addresses=[str(parse_address(replica, "--grpc-address")) for replica in replicas],
         sampling=Sampling(
             stream=stream,
             temperature=temperature,
@@ -131,151 +100,51 @@ def _read_target(
     )
 
 
-@with_options(_read_target)
-def _read_load(
-    target: "Target",
+class Load(msgspec.Struct):
     concurrency: Annotated[
-        str | None, _load("N,...", "Requests to keep open. Each value is one run. Default: 1.")
-    ] = None,
+        str | None, Option("Requests to keep open. Each value is one run.", "N,...", default="1")
+    ] = None
     rate: Annotated[
-        str | None, _load("R,...", "Requests per second, as Poisson arrivals. inf is one burst.")
-    ] = None,
-    trace: Annotated[
-        Path | None, _load("FILE", "Replay an Azure, BurstGPT or Mooncake trace.", readable=False)
-    ] = None,
+        str | None, Option("Requests per second, as Poisson arrivals. inf is one burst.", "R,...")
+    ] = None
     time_scale: Annotated[
-        str | None, _load("X,...", "Multiply a trace's times by this. 0.5 is twice as fast.")
-    ] = None,
-    requests: Annotated[
-        int | None, _load("N", "Requests to measure in each run.", **_ABOVE_ZERO)
-    ] = None,
-    warmup: Annotated[
-        int | None,
-        _load("N", "Warm-up requests. Default: twice the concurrency, or 8.", **_FROM_ZERO),
-    ] = None,
-    gpus: Annotated[
-        int | None, _load("N", "The engine's number of GPUs. Adds rates per GPU.", **_ABOVE_ZERO)
-    ] = None,
-    per_gpu: Annotated[
-        bool, _flag("Load", "--per-gpu", "Multiply the load and --requests by --gpus.")
-    ] = False,
-    processes: Annotated[
-        int | None,
-        _load("N", "Processes that send the load. Default: as many as needed.", min=1, max=256),
-    ] = None,
-    dataset: Annotated[
-        Path | None,
-        _workload("FILE", "Take prompts from ShareGPT, JSON lines or text.", readable=False),
-    ] = None,
-    input_stddev: Annotated[
-        float, _workload("N", "The standard deviation of --input-tokens.", **_FROM_ZERO)
-    ] = 0.0,
-    output_stddev: Annotated[
-        float, _workload("N", "The standard deviation of --output-tokens.", **_FROM_ZERO)
-    ] = 0.0,
-    prefix_groups: Annotated[
-        int, _workload("N", "Start each prompt with one of N shared prefixes.", **_FROM_ZERO)
-    ] = 0,
-    prefix_tokens: Annotated[
-        int | None,
-        _workload("N", "The length of a shared prefix. Default: half the prompt.", **_ABOVE_ZERO),
-    ] = None,
-    nonce: Annotated[
-        bool,
-        _flag(
-            "Workload",
-            "--nonce/--no-nonce",
-            "Start a dataset's prompts with a random number, so that no prefix cache helps.",
-        ),
-    ] = True,
-    profile: Annotated[
-        bool, _flag("Requests", "--profile", "Run the engine's profiler around the measured part.")
-    ] = False,
-    input_tokens: options.InputTokens = None,
-    output_tokens: options.OutputTokens = None,
-    seed: options.Seed = 0,
-    slo_ttft: options.SloTtft = None,
-    slo_tpot: options.SloTpot = None,
-    min_goodput_ratio: Annotated[
-        float | None,
-        _output(
-            "R",
-            "Exit with status 1 if a smaller share of a run's requests succeeds within the limits.",
-            max=1,
-            **_FROM_ZERO,
-        ),
-    ] = None,
-) -> tuple["Target", "BenchOptions"]:
-    from agent.loadtest.bench.plan import BenchOptions
-    from agent.loadtest.generator.results import Level
-    from agent.schema.capacity import Slo
+        str | None, Option("Multiply a trace's times by this. 0.5 is twice as fast.", "X,...")
+    ] = None
+    per_gpu: Annotated[bool, Option("Multiply the load and --requests by --gpus.")] = False
+    slo_ttft: SloTtft = None
+    slo_tpot: SloTpot = None
 
-    _refuse(
-        {
-            "Give only one of --concurrency, --rate and --trace.": (
-                sum(each is not None for each in (concurrency, rate, trace)) > 1
-            ),
-            "Give only one of --trace, --dataset and --prefix-groups.": (
-                sum(map(bool, (trace, dataset, prefix_groups))) > 1
-            ),
-            "--time-scale needs --trace.": time_scale and not trace,
-            "--turns needs --concurrency.": target.turns > 1 and (rate or trace),
-            "--prefix-tokens needs --prefix-groups.": prefix_tokens and not prefix_groups,
-            "--per-gpu needs --gpus, and cannot be used with --trace.": (
-                per_gpu and (trace or not gpus)
-            ),
-        }
-    )
-    factor = gpus if per_gpu and gpus else 1
+
+def with_load(options: BenchOptions, load: Load, turns: int) -> BenchOptions:
+    """Return the options with a level for each run, and with the latency limits."""
+    trace = options.trace
+    if sum(given is not None for given in (load.concurrency, load.rate, trace)) > 1:
+        raise UsageError("Give only one of --concurrency, --rate and --trace.")
+    if sum(map(bool, (trace, options.dataset, options.prefix_groups))) > 1:
+        raise UsageError("Give only one of --trace, --dataset and --prefix-groups.")
+    if load.time_scale and not trace:
+        raise UsageError("--time-scale needs --trace.")
+    if turns > 1 and (load.rate or trace):
+        raise UsageError("--turns needs --concurrency.")
+    if options.prefix_tokens and not options.prefix_groups:
+        raise UsageError("--prefix-tokens needs --prefix-groups.")
+    if load.per_gpu and (trace or not options.gpus):
+        raise UsageError("--per-gpu needs --gpus, and cannot be used with --trace.")
+    factor = options.gpus if load.per_gpu and options.gpus else 1
     if trace:
-        levels = [Level(time_scale=x) for x in _listed("--time-scale", time_scale or "1", float)]
-    elif rate is not None:
-        levels = [Level(rate=factor * each) for each in _listed("--rate", rate, float)]
+        scales = _listed("--time-scale", load.time_scale or "1", float)
+        levels = [Level(time_scale=scale) for scale in scales]
+    elif load.rate is not None:
+        levels = [Level(rate=factor * rate) for rate in _listed("--rate", load.rate, float)]
     else:
-        listed = _listed("--concurrency", "1" if concurrency is None else concurrency, int)
-        levels = [Level(concurrency=factor * each) for each in listed]
-    return target, BenchOptions(
-        levels=levels,
-        requests=requests and factor * requests,
-        warmup=warmup,
-        trace=trace,
-        dataset=dataset,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        input_stddev=input_stddev,
-        output_stddev=output_stddev,
-        prefix_groups=prefix_groups,
-        prefix_tokens=prefix_tokens,
-        nonces=nonce,
-        seed=seed,
-        limits=Slo(slo_ttft, slo_tpot),
-        processes=processes,
-        gpus=gpus,
-        profile=profile,
-        min_goodput_ratio=min_goodput_ratio,
+        counts = (
+            [1] if load.concurrency is None else _listed("--concurrency", load.concurrency, int)
+        )
+        levels = [Level(concurrency=factor * count) for count in counts]
+    requests = options.requests and factor * options.requests
+    return replace(
+        options, levels=levels, requests=requests, limits=Slo(load.slo_ttft, load.slo_tpot)
     )
-
-
-@with_options(_read_load)
-def read_bench(
-    load: tuple["Target", "BenchOptions"],
-    csv: Annotated[
-        Path | None, _output("FILE", "Write a CSV file with a row for each run.")
-    ] = None,
-    html: Annotated[Path | None, _output("FILE", "Write a one-file report with charts.")] = None,
-    dump: Annotated[
-        Path | None, _output("FILE", "Write each request's timings as JSON lines.")
-    ] = None,
-    engine_metrics: Annotated[
-        Path | None, _output("FILE", "Save the engine's /metrics after the last run.")
-    ] = None,
-) -> BenchRequest:
-    return BenchRequest(*load, Files(csv, html, dump, engine_metrics))
-
-
-def _refuse(mistakes: dict[str, object]) -> None:
-    if mistake := next((text for text, is_made in mistakes.items() if is_made), None):
-        raise UsageError(mistake)
 
 
 def _listed(option: str, text: str, kind: Callable[[str], _Number]) -> list[_Number]:

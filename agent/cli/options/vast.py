@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import typer
 
 from agent import secrets
-from agent.cli.options import common as options
+from agent.engines.catalog import ENGINES
 from agent.errors import UsageError
+from agent.options import http_url
 from agent.sidecar.settings import Settings
 from agent.sidecar.sinks.vast.settings import Bounds, Perf, VastSettings
 from agent.tail.text import read_text
@@ -29,16 +29,17 @@ def configure(settings: Settings, sanity_file: Path | None) -> None:
     given[secrets.MASTER_TOKEN] = secrets.read_secret(secrets.MASTER_TOKEN) or ""
     if missing := [name for name, value in given.items() if not value]:
         raise UsageError(f"--protocol vast needs {', '.join(missing)} in the environment.")
-    if given["BACKEND"] not in options.BACKEND_NAMES:
-        raise UsageError(f"BACKEND must be sdauto or one of {', '.join(options.BACKEND_NAMES)}.")
+    if given["BACKEND"] not in ENGINES:
+        raise UsageError(f"BACKEND must be sdauto or one of {', '.join(ENGINES)}.")
     port = given["AUTH_PORT"]
     if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise UsageError(f"AUTH_PORT must be a port number, not '{port}'.")
     try:
-        control_url = str(options.http_url(given["REPORT_ADDR"]))
-    except typer.BadParameter as error:
-        raise UsageError(f"REPORT_ADDR is invalid: {error.message}") from error
-    settings.backend, settings.control_url = given["BACKEND"], None
+        control_url = http_url(given["REPORT_ADDR"])
+    except ValueError as error:
+        raise UsageError(f"REPORT_ADDR is invalid: {error}") from error
+    settings.backend = given["BACKEND"]
+    settings.control_url = None
     settings.usual_port = _TGI_PORT if settings.backend == "tgi" else None
     # The receiver stays silent until it has a result, so a test that gave way is tried again.
     settings.calibrate = settings.calibrate or "idle"

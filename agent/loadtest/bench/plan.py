@@ -6,12 +6,13 @@ import math
 import random
 import statistics
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from agent.engines.dialect import Description
 from agent.errors import UsageError
-from agent.loadtest.calibrate.plan import Options, size_workload
+from agent.loadtest.calibrate.plan import InputTokens, Options, OutputTokens, Seed, size_workload
 from agent.loadtest.generator import schedule
 from agent.loadtest.generator.results import Level
 from agent.loadtest.generator.schedule import Phase
@@ -19,36 +20,72 @@ from agent.loadtest.workloads import samples
 from agent.loadtest.workloads.chat import estimate_tokens
 from agent.loadtest.workloads.datasets import read_dataset
 from agent.loadtest.workloads.samples import MAX_REQUESTS, MAX_TOKENS, Lengths, Sample
+from agent.options import Option, not_negative, positive
 from agent.schema.capacity import Slo
 
 logger = logging.getLogger(__name__)
 
-# Every request's timings stay in memory until its run ends.
 # Each open request takes a port, and Linux has about 28,000 for one destination.
 MAX_CONCURRENCY = 20_000
-_MIN_REQUESTS, _ROUNDS, _OPEN_LOOP_SECONDS = 32, 4, 20
+_MIN_REQUESTS = 32
+_ROUNDS = 4
+_OPEN_LOOP_SECONDS = 20
 _OPEN_LOOP_WARMUP = 8
+_USUAL_REQUESTS = (
+    f"a whole trace, or else {_ROUNDS} for each client or {_OPEN_LOOP_SECONDS} s of arrivals, "
+    f"and at least {_MIN_REQUESTS}"
+)
+_USUAL_WARMUP = f"twice the concurrency, or {_OPEN_LOOP_WARMUP}"
 
 
 class BenchOptions(msgspec.Struct, kw_only=True):
-    levels: list[Level]
-    requests: int | None = None
-    warmup: int | None = None
-    trace: Path | None = None
-    dataset: Path | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    input_stddev: float = 0.0
-    output_stddev: float = 0.0
-    prefix_groups: int = 0
-    prefix_tokens: int | None = None
-    nonces: bool = True
-    seed: int = 0
+    levels: list[Level] = []
+    requests: Annotated[
+        int | None, Option("Requests to measure in each run.", "N", positive, _USUAL_REQUESTS)
+    ] = None
+    warmup: Annotated[
+        int | None, Option("Requests to send first, unmeasured.", "N", not_negative, _USUAL_WARMUP)
+    ] = None
+    trace: Annotated[
+        Path | None, Option("Replay an Azure, BurstGPT or Mooncake trace.", "FILE")
+    ] = None
+    dataset: Annotated[
+        Path | None, Option("Take prompts from ShareGPT, JSON lines or text.", "FILE")
+    ] = None
+    input_tokens: InputTokens = None
+    output_tokens: OutputTokens = None
+    input_stddev: Annotated[
+        float, Option("The standard deviation of --input-tokens.", "N", not_negative)
+    ] = 0.0
+    output_stddev: Annotated[
+        float, Option("The standard deviation of --output-tokens.", "N", not_negative)
+    ] = 0.0
+    prefix_groups: Annotated[
+        int, Option("Start each prompt with one of N shared prefixes.", "N", not_negative)
+    ] = 0
+    prefix_tokens: Annotated[
+        int | None, Option("The length of a shared prefix.", "N", positive, "half the prompt")
+    ] = None
+    nonces: Annotated[
+        bool,
+        Option("Start a dataset's prompts with a random number, to defeat caches.", name="nonce"),
+    ] = True
+    seed: Seed = 0
     limits: Slo = msgspec.field(default_factory=Slo)
-    processes: int | None = None
-    gpus: int | None = None
-    profile: bool = False
-    min_goodput_ratio: float | None = None
+    processes: Annotated[
+        int | None,
+        Option("Processes that send the load.", "N", default="as needed", min=1, max=256),
+    ] = None
+    gpus: Annotated[
+        int | None, Option("The engine's number of GPUs. Adds rates per GPU.", "N", positive)
+    ] = None
+    profile: Annotated[bool, Option("Run the engine's profiler around the measured part.")] = False
+    min_goodput_ratio: Annotated[
+        float | None,
+        Option(
+            "Fail if a smaller share of a run succeeds in the limits.", "R", not_negative, max=1
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         concurrency = max((level.concurrency or 0 for level in self.levels), default=0)

@@ -1,30 +1,61 @@
 """What a calibration is asked to do, and what it reports while it runs."""
 
+from typing import Annotated
+
 import msgspec
 
 from agent.engines.api_key import ApiKey
 from agent.engines.dialect import Description
-from agent.engines.registry import DIALECTS
 from agent.errors import UsageError
 from agent.loadtest.workloads.samples import MAX_TOKENS
+from agent.options import Option, positive
 from agent.schema.calibration import Calibration, Image, Workload
 
 _DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
 _IMAGE_WORKLOAD = Workload(input_tokens=16, output_tokens=0, image=Image())
 # Prompts are sized by estimate, so the defaults stay clear of the engine's limits.
 _HEADROOM = 0.85
+MAX_CONCURRENCY = 256
+
+
+def _length(of: str, default: int) -> Option:
+    return Option(
+        f"{of} length in tokens.", "N", positive, f"{default}, or less in a small context"
+    )
+
+
+Model = Annotated[
+    str | None,
+    Option("The model to ask for.", "NAME", default="the engine's first, or Ollama's loaded one"),
+]
+InputTokens = Annotated[int | None, _length("Prompt", _DEFAULT_WORKLOAD.input_tokens)]
+OutputTokens = Annotated[int | None, _length("Reply", _DEFAULT_WORKLOAD.output_tokens)]
+Seed = Annotated[int, Option("The random seed, which chooses the words of the prompts.", "N")]
+SloTtft = Annotated[
+    float | None, Option("The limit on the p95 of the time to first token.", "SECONDS", positive)
+]
+SloTpot = Annotated[
+    float | None, Option("The limit on the p95 of the time per output token.", "SECONDS", positive)
+]
 
 
 class Options(msgspec.Struct, kw_only=True):
-    model: str | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    seed: int = 0
-    slo_ttft: float | None = None
-    slo_tpot: float | None = None
-    budget: float = 90.0
-    max_concurrency: int | None = None
-    expect_tokens_per_second: float | None = None
+    model: Model = None
+    input_tokens: InputTokens = None
+    output_tokens: OutputTokens = None
+    seed: Seed = 0
+    slo_ttft: SloTtft = None
+    slo_tpot: SloTpot = None
+    budget: Annotated[
+        float,
+        Option("The time limit for a calibration, even of a hung engine.", "SECONDS", positive),
+    ] = 90.0
+    max_concurrency: Annotated[
+        int | None, Option("The highest concurrency to try.", "N", positive, str(MAX_CONCURRENCY))
+    ] = None
+    expect_tokens_per_second: Annotated[
+        float | None, Option("The lowest acceptable output tokens per second.", "N", positive)
+    ] = None
 
 
 class Plan(msgspec.Struct):
@@ -64,6 +95,9 @@ def why_untestable(engine: Description) -> str | None:
 
 def size_workload(engine: Description, options: Options) -> Workload:
     """The same for every engine that has room, so that twins can be compared."""
+    # Every sidecar imports this module for `Options`, and the dialects are slow to load.
+    from agent.engines.registry import DIALECTS
+
     if DIALECTS[engine.backend].makes_images:
         return _IMAGE_WORKLOAD
     if reason := why_untestable(engine):

@@ -11,6 +11,7 @@ from agent.engines.fields import Json
 
 # The longest prompt or reply that a load test sends or asks for.
 MAX_TOKENS = 10_000_000
+# Every request's timings stay in memory until its run ends.
 MAX_REQUESTS = 2_000_000
 
 

@@ -12,8 +12,8 @@ import uvloop
 from aiohttp import web
 
 from agent import logging_setup, secrets
-from agent.cli.actions import banner
-from agent.cli.actions.resources import claim_database
+from agent.cli import banner
+from agent.cli.resources import claim_database
 from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import tokens as stored

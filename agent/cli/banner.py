@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from agent import secrets
-from agent.cli.actions.resources import default_state_dir
+from agent.cli.resources import default_state_dir
 
 # These lines are printed at every log level.
 logger = logging.getLogger(__name__)

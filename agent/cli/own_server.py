@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent import logging_setup, secrets
-from agent.cli.actions import resources
+from agent.cli import resources
 from agent.errors import CommandError
 from agent.net.addresses import address_of
 from agent.supervisor.parent import NOTIFY_VARIABLES
@@ -51,7 +51,7 @@ def _stop_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    from agent.cli.actions.serving import serve
+    from agent.cli.serving import serve
     from agent.control.context import ServerSettings
 
     logging_setup.configure(blocking=True)

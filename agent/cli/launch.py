@@ -17,13 +17,12 @@ from typing import NoReturn
 import msgspec
 
 from agent import secrets
-from agent.cli.actions import own_server, resources
+from agent.cli import own_server, resources
+from agent.cli.options.run import Setup
 from agent.errors import CommandError, UsageError
 from agent.schema.hardware import Probe
 from agent.sidecar import main as sidecar_process
 from agent.sidecar.settings import Settings
-from agent.sidecar.state.checkpoint import StateFile
-from agent.sidecar.state.store import default_id
 from agent.supervisor import engine_output, parent, pid1
 from agent.tail.follower import check_followable
 from parsers.registry import detect_command
@@ -31,14 +30,8 @@ from parsers.registry import detect_command
 logger = logging.getLogger(__name__)
 
 
-def launch(
-    settings: Settings,
-    command: list[str],
-    listen: str | None,
-    *,
-    dashboard: bool = False,
-    probe_gpus: bool = False,
-) -> NoReturn:
+def launch(setup: Setup) -> NoReturn:
+    settings, command = setup.settings, setup.command
     check_sources(settings, command)
     secrets.read_secret(secrets.ENGINE_API_KEY)
     if not secrets.read_secret(secrets.TOKEN) and settings.control_url:
@@ -50,16 +43,15 @@ def launch(
     settings.state_dir = str(folder)
     if settings.watches_all:
         settings.id = settings.id or _host_id(folder)
-    else:
-        state = StateFile(folder)
-        state.load()
-        state.close()
-    listener = resources.listen(listen, resources.SIDECAR_ADDRESS, or_any_port=True)
-    if probe_gpus:
+    elif command or setup.dashboard:  # otherwise nothing is started before the sidecar reads it
+        _check_state(folder)
+    listener = resources.listen(setup.listen, resources.SIDECAR_ADDRESS, or_any_port=True)
+    if setup.probe_gpus:
         settings.gpu_probes = _probe_gpus()
-    if dashboard:
+    if setup.dashboard:
         server = own_server.start(folder / "server.db", listen=None)
-        settings.control_url, os.environ[secrets.TOKEN] = server.url, server.token
+        settings.control_url = server.url
+        os.environ[secrets.TOKEN] = server.token
         os.set_inheritable(server.lifeline, True)
     descriptors = [listener.fileno(), lock]
     for descriptor in descriptors:
@@ -83,8 +75,18 @@ def launch(
     os.execv(sys.executable, _python(parent.__name__, "run"))
 
 
+def _check_state(folder: Path) -> None:
+    from agent.sidecar.state.checkpoint import StateFile
+
+    state = StateFile(folder)
+    state.load()
+    state.close()
+
+
 def _host_id(folder: Path) -> str:
-    """It is kept, so that the workers' ids stay the same."""
+    """Return this host's id, which is stored so that its workers' ids stay the same."""
+    from agent.sidecar.state.store import default_id
+
     path = folder / "host-id"
     try:
         if not (path.exists() and path.stat().st_size):
@@ -95,7 +97,7 @@ def _host_id(folder: Path) -> str:
 
 
 def _probe_gpus() -> list[Probe]:
-    """Those that the engine will see. Whatever the outcome, it is then started."""
+    """Test the GPUs that the engine will see. Whatever the outcome, it is then started."""
     from agent.host.gpus.probe import probe
     from agent.host.gpus.vendors import open_driver
 
@@ -145,10 +147,14 @@ def _is_pipe(name: str) -> bool:
 def _default_folder(settings: Settings, command: list[str]) -> Path:
     if settings.watches_all:
         return resources.default_state_dir(settings.id or "all")
-    if not (command or settings.has_log):
-        digest = hashlib.sha256(str(settings.engine_url).encode()).hexdigest()[:12]
-        return resources.default_state_dir(settings.id or digest)
-    named = sorted(settings.logs) or ([settings.journal] if settings.journal else [])
-    followed = named or [str(Path.cwd()), str(settings.engine_url), *command]
-    digest = hashlib.sha256(json.dumps(followed).encode()).hexdigest()[:12]
+    if command or settings.has_log:
+        named = sorted(settings.logs) or ([settings.journal] if settings.journal else [])
+        source = json.dumps(named or [str(Path.cwd()), str(settings.engine_url), *command])
+    else:
+        source = str(settings.engine_url)
+    digest = hashlib.sha256(source.encode()).hexdigest()[:12]
     return resources.default_state_dir(settings.id or digest)
+
+
+if __name__ == "__main__":  # the demo starts its sidecars so, since no option names simulated GPUs
+    launch(Setup(msgspec.json.decode(sys.argv[1], type=Settings), listen="127.0.0.1:0"))
