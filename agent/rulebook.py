@@ -59,7 +59,9 @@ def shared_file(name: str) -> RuleFile:
 
 
 def engine_file(backend: str) -> RuleFile:
-    return _shipped(_PARSERS / "engines" / ENGINES[backend].package / "rules.toml")
+    """Return the rule file that is beside the engine's parser."""
+    _, *folders, _ = ENGINES[backend].parser.split(".")
+    return _shipped(_PARSERS.joinpath(*folders, "rules.toml"))
 
 
 def read_user_rules(paths: Sequence[Path]) -> list[RuleFile]:

@@ -13,11 +13,12 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent.engines import sglang, vllm
+from agent.engines.catalog import ENGINES
+from agent.engines.prometheus import Metrics
 from agent.rulebook import Rulebook
 from parsers.rules import PLACEHOLDER
 
-_METRICS = {"vllm": vllm.METRICS, "sglang": sglang.METRICS}
+_CHECKED = ("vllm", "sglang")
 # The files in which each engine declares its command line.
 _OPTION_FILES = re.compile(r"/(?:arg_utils|cli_args|server_args|cli/serve|arg_groups/.*)\.py$")
 _FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*[a-z\d]")
@@ -99,8 +100,9 @@ def unknown_options(source: Source) -> Iterator[str]:
 
 
 def unknown_metrics(source: Source) -> Iterator[str]:
-    metrics = _METRICS[source.name]
-    for name in sorted(metrics.names - _OLDER_METRICS):
+    metrics = ENGINES[source.name].metrics
+    assert metrics is not None
+    for name in sorted(Metrics(metrics).names - _OLDER_METRICS):
         family = re.sub(r"_(?:total|sum|count|bucket)$", "", name)
         is_published = re.search(rf"{metrics.prefix}:{family}(?:_total)?\b", source.text)
         if not (is_published or name.startswith(metrics.unprefixed)):
@@ -109,7 +111,7 @@ def unknown_metrics(source: Source) -> Iterator[str]:
 
 def main(requirements: list[str]) -> int:
     failed = False
-    for requirement in requirements or _METRICS:
+    for requirement in requirements or _CHECKED:
         with tempfile.TemporaryDirectory() as folder:
             download = ["download", "--quiet", "--no-deps", "--only-binary", ":all:", "-d", folder]
             subprocess.run([sys.executable, "-m", "pip", *download, requirement], check=True)

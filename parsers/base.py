@@ -28,14 +28,14 @@ class Parser(msgspec.Struct, omit_defaults=True):
         """Whether the line has a shape that this engine prints, whatever it says."""
         raise NotImplementedError
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         raise NotImplementedError
 
-    def may_skim(self, life: Lifecycle) -> bool:
+    def may_skim(self, lifecycle: Lifecycle) -> bool:
         """After a fault, a routine line can also mean that the engine has survived it."""
-        return life.is_untroubled
+        return lifecycle.is_untroubled
 
-    def skim(self, block: Block, life: Lifecycle) -> None:
+    def skim(self, block: Block, lifecycle: Lifecycle) -> None:
         """Takes the routine lines that come next in the block, with the effect of `feed`."""
 
     def reset(self, *kept: str) -> None:

@@ -12,8 +12,8 @@ import aiohttp
 
 from agent.demo.engine import SimulatedEngine
 from agent.demo.workers import WORKERS, DemoWorker
+from agent.engines.catalog import ENGINES
 from agent.engines.generation import Ask, user_says
-from agent.engines.registry import DIALECTS
 
 _LOAD_SECONDS = 3.0
 _FIRST_RESTART, _MAX_RESTART, _RESTARTS = 2.0, 30.0, 1000
@@ -77,7 +77,7 @@ async def _crash_loop(engine: SimulatedEngine) -> None:
 
 
 async def _client(engine: SimulatedEngine, grows_at: float | None) -> None:
-    route = DIALECTS[engine.profile.backend].routes[0]
+    route = ENGINES[engine.profile.backend].routes[0]
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
         for _ in range(_REQUESTS_PER_CLIENT):
             words, tokens = random.randint(20, 400), random.randint(20, 120)

@@ -8,10 +8,10 @@ import orjson
 
 from agent.engines import transport
 from agent.engines.api_key import ApiKey, auth_headers
-from agent.engines.catalog import ENGINES
+from agent.engines.base import Watch
+from agent.engines.catalog import ENGINES, OPENAI
 from agent.engines.dialect import Description, tokens_in
 from agent.engines.fields import Json
-from agent.engines.registry import DIALECTS
 from agent.errors import CommandError
 from agent.net.addresses import explain
 from agent.schema.scrape import Scrape
@@ -48,28 +48,31 @@ class EngineClient:
     def __init__(
         self, url: str, api_key: ApiKey | None, timeout: float = TIMEOUT, *, verify: bool = True
     ) -> None:
-        self.url, self._timeout, self._verify = url, timeout, verify
+        self.url = url
+        self._timeout = timeout
+        self._verify = verify
         self._api_key = api_key
 
     def check_health(self, backend: str) -> bool:
         """False if the server has no such route, which leaves open what it is."""
-        dialect = DIALECTS[backend]
-        status = self._request(dialect.health_path, dialect.health_timeout).status
-        if status >= 500 or status in dialect.unhealthy_statuses:
-            raise EngineError(f"{self.url}{dialect.health_path} returned HTTP {status}.")
+        route = ENGINES[backend].health
+        status = self._request(route.path, route.timeout).status
+        if status >= 500 or status in route.unhealthy_statuses:
+            raise EngineError(f"{self.url}{route.path} returned HTTP {status}.")
         return status != 404
 
     def describe(
         self, backend: str | None, model: str | None = None, *, through_proxy: bool = True
     ) -> Description:
         """A proxy in front of an engine may pass on nothing but the OpenAI routes."""
-        named = (backend, "openai" if through_proxy else backend) if backend else DIALECTS
+        named = (backend, OPENAI if through_proxy else backend) if backend else ENGINES
         for name in dict.fromkeys(named):
-            if found := DIALECTS[name].describe(self):
+            if found := ENGINES[name].dialect.describe(self):
                 return msgspec.structs.replace(
                     found, backend=backend or name, version=found.version and redact(found.version)
                 )
-        if backend == "openai" and model:  # a server need not list its models
+        # A server of which little is known need not list its models.
+        if backend and model and not ENGINES[backend].has_own_parser:
             return Description(backend=backend, model=model)
         expected = ENGINES[backend].title if backend in ENGINES else "any known engine"
         raise OtherServerError(f"{self.url} does not look like {expected}. Check --engine-url.")
@@ -83,17 +86,15 @@ class EngineClient:
         sees_queue: bool = False,
     ) -> Scrape | None:
         """None if the engine publishes nothing."""
-        dialect = DIALECTS[backend]
-        if role == "router" and dialect.scrape_router:
-            return dialect.scrape_router(self)
-        if has_log and sees_queue and dialect.scrape_lightly:
-            return dialect.scrape_lightly(self)
-        return (dialect.scrape if has_log else dialect.scrape_all or dialect.scrape)(self)
+        return ENGINES[backend].dialect.scrape(self, Watch(role, has_log, sees_queue))
 
     def text(self, path: str) -> str | None:
         reply = self._request(path)
         self._require_key(reply)
         return reply.body.decode(errors="replace") if reply.status == 200 else None
+
+    def status_of(self, path: str) -> int:
+        return self._request(path).status
 
     def json(self, path: str) -> Any:
         reply = self._request(path)
@@ -107,7 +108,7 @@ class EngineClient:
 
     def count_tokens(self, engine: Description, text: str) -> int | None:
         """None if the engine cannot say without generating."""
-        if (route := DIALECTS[engine.backend].tokenize) is None:
+        if (route := ENGINES[engine.backend].tokenize) is None:
             return None
         try:
             reply = self._request(route.path, body={"model": engine.model, route.key: text})
@@ -117,7 +118,7 @@ class EngineClient:
 
     def check_key(self, engine: Description) -> None:
         """Raises KeyNeededError for an engine such as TGI, which wants its key only for a POST."""
-        if route := DIALECTS[engine.backend].tokenize:
+        if route := ENGINES[engine.backend].tokenize:
             body = {"model": engine.model, route.key: "Hello"}
             self._require_key(self._request(route.path, body=body))
 
@@ -156,5 +157,5 @@ class EngineClient:
                 raise EngineHangsError(message) from error
             if isinstance(error, ConnectionResetError | http.client.BadStatusLine):
                 raise NotHttpError(message) from error
-            advice = " Pass its CA with --ca-file." * hasattr(error, "verify_message")
+            advice = " Pass its CA with --ca-file." if hasattr(error, "verify_message") else ""
             raise EngineError(message + advice) from error

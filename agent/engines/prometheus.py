@@ -6,125 +6,65 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, TypeAlias
 
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
-
-from agent.engines.dialect import Routes
+from agent.engines.spec import Choices, MetricNames, Selector, Totals
 from agent.schema.scrape import Buckets, Scrape
 from parsers.events import Load
 
-Names = tuple[str, ...]
-_Series = dict[str, list[Sample]]
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
+
+_Samples: TypeAlias = "list[Sample]"
+_Series = dict[str | Selector, _Samples]
 # Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
 _REPLICA_LABELS = ("engine", "dp_rank")
 # The ranks of one replica each count the same requests.
 _RANK_LABELS = frozenset(("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "attn_tp_rank"))
-# By the id of a table of names.
-_last_readings: dict[int, tuple[list[tuple[str, str]], Scrape | None]] = {}
 
 
-class Metrics(NamedTuple):
-    """Names without the prefix. Of several for one figure, the first that is published counts.
+class Metrics:
+    """Reads a page of metrics by an engine's table of names."""
 
-    A name such as "request_success_total finished_reason=stop|length" selects by a label.
-    """
-
-    prefix: str
-    running: Names
-    waiting: Names
-    kv_usage: Names = ()
-    tokens: Mapping[str, Names] = {}
-    histograms: Mapping[str, Names] = {}
-    # All of these count.
-    progress: Names = ()
-    cache_used: Names = ()
-    served: Names = ()
-    counters: Mapping[str, Names] = {}
-    # Gauges to add to `waiting`, and those that it includes although they are no queue.
-    other_queues: Names = ()
-    not_queued: Names = ()
-    awake: Names = ()
-    # Names that the engine publishes without its prefix.
-    unprefixed: Names = ()
-
-    @property
-    def selectors(self) -> set[str]:
-        selectors = {*self.running, *self.waiting, *self.kv_usage, *self.progress, *self.served}
-        selectors.update(self.other_queues, self.not_queued, self.awake, self.cache_used)
-        selectors.update(*self.tokens.values(), *self.histograms.values(), *self.counters.values())
-        return selectors
-
-    @property
-    def names(self) -> set[str]:
-        return {selector.partition(" ")[0] for selector in self.selectors}
-
-    def scrape(self, engine: Routes) -> Scrape | None:
-        return self.read(engine.text("/metrics") or "")
+    def __init__(self, table: MetricNames, *, has_log: bool = True) -> None:
+        self.path = table.path
+        self._table = table
+        more = Totals() if has_log else table.without_log
+        self._tokens = table.tokens | more.tokens
+        self._histograms = table.histograms | more.histograms
+        self._counters = table.counters | more.counters
+        wanted = {*table.running, *table.waiting, *table.other_queues, *table.not_queued}
+        wanted.update(table.kv_usage, table.awake, table.progress, table.cache_used, table.served)
+        wanted.update(*self._tokens.values(), *self._histograms.values(), *self._counters.values())
+        self._selectors = [choice for choice in wanted if isinstance(choice, Selector)]
+        self.names = {choice.name if isinstance(choice, Selector) else choice for choice in wanted}
+        name = rf"(?:{'|'.join(sorted(self.names))})(?:_bucket|_sum)?"
+        bare = "".join(f"|(?={start})" for start in table.unprefixed)
+        # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
+        self._pattern = rf"\n((?:(?:ray_)?{table.prefix}[:_]{bare})({name})[{{ ][^\r\n]*)"
+        self._latest: tuple[list[tuple[str, str]], Scrape | None] = ([], None)
 
     def read(self, text: str) -> Scrape | None:
-        """None if the text has none of the names."""
-        lines = self._lines(text)
+        """Return the page's figures, or None if it has none of the names."""
+        lines = re.findall(self._pattern, f"\n{text}")
         # An idle engine's figures are as they were at the last scrape.
-        earlier, scrape = _last_readings.get(id(self), (None, None))
+        earlier, scrape = self._latest
         if lines != earlier:
-            scrape = self._figures(self._series(lines))
-            _last_readings[id(self)] = (lines, scrape)
+            series = self._series(lines)
+            scrape = self._figures(series) if series else None
+            self._latest = (lines, scrape)
         return scrape
-
-    def _figures(self, series: _Series) -> Scrape | None:
-        if not series:
-            return None
-
-        def first(names: Names, ending: str = "") -> str:
-            return next((name for name in names if name + ending in series), "")
-
-        running, waiting, usage = (
-            _by_replica(series.get(first(names), ()))
-            for names in (self.running, self.waiting, self.kv_usage)
-        )
-        if waiting:
-            waiting += (n for name in self.other_queues for n in _by_replica(series.get(name, ())))
-            waiting += (-n for name in self.not_queued for n in _by_replica(series.get(name, ())))
-        awake = _by_replica(series.get(first(self.awake), ()))
-        chosen = _Chosen(
-            {figure: first(names) for figure, names in self.tokens.items()},
-            {figure: first(names, "_bucket") for figure, names in self.histograms.items()},
-            {figure: first(names) for figure, names in self.counters.items()},
-        )
-        scrape = chosen.totals(series)
-        scrape.load = Load(
-            running=round(sum(running)) if running else None,
-            waiting=max(0, round(sum(waiting))) if waiting else None,
-            kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
-        )
-        scrape.progress = tuple(_total(series.get(name, ())) for name in self.progress)
-        scrape.cache_used = _total(series.get(first(self.cache_used), ()))
-        scrape.served = _total(series[name]) if (name := first(self.served)) else None
-        scrape.is_asleep = not any(awake) if awake else None
-        parts = {labels: chosen.totals(part) for labels, part in _by_labels(series).items()}
-        scrape.parts = {labels: part for labels, part in parts.items() if part != Scrape()}
-        return scrape
-
-    def _lines(self, text: str) -> list[tuple[str, str]]:
-        """Those that are wanted, each with its name."""
-        # Some versions and proxies write "_" for ":", and Ray adds a prefix of its own.
-        name = rf"(?:{'|'.join(sorted(self.names))})(?:_bucket|_sum)?"
-        bare = "".join(f"|(?={each})" for each in self.unprefixed)
-        wanted = rf"\n((?:(?:ray_)?{self.prefix}[:_]{bare})({name})[{{ ][^\r\n]*)"
-        return re.findall(wanted, f"\n{text}")
 
     def _series(self, lines: list[tuple[str, str]]) -> _Series:
-        selectors = [each for each in self.selectors if " " in each]
-        series = defaultdict(list)
+        series: _Series = defaultdict(list)
         for line, name in lines:
             series[name].extend(_samples(line))
-        for selector in selectors:
-            name, label, values = re.split("[ =]", selector)
-            chosen = values.split("|")
-            series[selector] = [each for each in series[name] if each.labels.get(label) in chosen]
+        for selector in self._selectors:
+            series[selector] = [
+                sample
+                for sample in series[selector.name]
+                if sample.labels.get(selector.label) in selector.values
+            ]
         # One value that is NaN or out of range leaves the whole figure unknown.
         return {
             name: _without_repeats(samples)
@@ -132,32 +72,56 @@ class Metrics(NamedTuple):
             if samples and all(0 <= sample.value < 1e18 for sample in samples)
         }
 
+    def _figures(self, series: _Series) -> Scrape:
+        table = self._table
+        scrape = self._totals(series, series)
+        scrape.load = self._load(series)
+        scrape.progress = tuple(_total(series.get(name, [])) for name in table.progress)
+        scrape.cache_used = _total(_first(series, table.cache_used))
+        if served := _first(series, table.served):
+            scrape.served = _total(served)
+        if awake := _by_replica(_first(series, table.awake)):
+            scrape.is_asleep = not any(awake)
+        parts = {labels: self._totals(series, part) for labels, part in _by_labels(series).items()}
+        scrape.parts = {labels: part for labels, part in parts.items() if part != Scrape()}
+        return scrape
 
-class _Chosen(NamedTuple):
-    """For each figure, the name under which this page has it."""
-
-    tokens: dict[str, str]
-    histograms: dict[str, str]
-    counters: dict[str, str]
-
-    def totals(self, series: _Series) -> Scrape:
-        return Scrape(
-            tokens={
-                figure: round(_total(series[name]))
-                for figure, name in self.tokens.items()
-                if name in series
-            },
-            histograms={
-                figure: _buckets(series[f"{name}_bucket"], _total(series[f"{name}_sum"]))
-                for figure, name in self.histograms.items()
-                if f"{name}_sum" in series and f"{name}_bucket" in series
-            },
-            counters={
-                figure: _total(series[name])
-                for figure, name in self.counters.items()
-                if name in series
-            },
+    def _load(self, series: _Series) -> Load:
+        table = self._table
+        running = _by_replica(_first(series, table.running))
+        waiting = _by_replica(_first(series, table.waiting))
+        usage = _by_replica(_first(series, table.kv_usage))
+        more = sum(sum(_by_replica(series.get(name, []))) for name in table.other_queues)
+        fewer = sum(sum(_by_replica(series.get(name, []))) for name in table.not_queued)
+        return Load(
+            running=round(sum(running)) if running else None,
+            waiting=max(0, round(sum(waiting) + more - fewer)) if waiting else None,
+            kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
         )
+
+    def _totals(self, page: _Series, part: _Series) -> Scrape:
+        """Return a part's totals, under the names that the whole page uses for them."""
+        scrape = Scrape()
+        for figure, choices in self._tokens.items():
+            if samples := part.get(_published(page, choices)):
+                scrape.tokens[figure] = round(_total(samples))
+        for counter, choices in self._counters.items():
+            if samples := part.get(_published(page, choices)):
+                scrape.counters[counter] = _total(samples)
+        for latency, names in self._histograms.items():
+            name = next((name for name in names if f"{name}_bucket" in page), "")
+            buckets = part.get(f"{name}_bucket")
+            if buckets and (sums := part.get(f"{name}_sum")):
+                scrape.histograms[latency] = _buckets(buckets, _total(sums))
+        return scrape
+
+
+def _published(series: _Series, choices: Choices) -> str | Selector:
+    return next((choice for choice in choices if choice in series), "")
+
+
+def _first(series: _Series, choices: Choices) -> _Samples:
+    return series.get(_published(series, choices), [])
 
 
 def _by_labels(series: _Series) -> dict[str, _Series]:
@@ -178,14 +142,17 @@ def _key_of(labels: tuple[tuple[str, str], ...]) -> str:
 
 
 @functools.lru_cache(maxsize=512)  # most lines are as they were at the last scrape
-def _samples(line: str) -> list[Sample]:
+def _samples(line: str) -> _Samples:
+    # The library takes long to import, and many sidecars never scrape.
+    from prometheus_client.parser import text_string_to_metric_families
+
     try:
         return [each for family in text_string_to_metric_families(line) for each in family.samples]
     except (ValueError, IndexError):
         return []
 
 
-def _without_repeats(samples: list[Sample]) -> list[Sample]:
+def _without_repeats(samples: _Samples) -> _Samples:
     """Of samples that differ only in their rank, the one that is furthest ahead."""
     if _RANK_LABELS.isdisjoint(samples[0].labels):
         return samples
@@ -196,11 +163,11 @@ def _without_repeats(samples: list[Sample]) -> list[Sample]:
     return list(highest.values())
 
 
-def _total(samples: Iterable[Sample]) -> float:
+def _total(samples: _Samples) -> float:
     return sum(sample.value for sample in samples)
 
 
-def _by_replica(samples: Iterable[Sample]) -> list[float]:
+def _by_replica(samples: _Samples) -> list[float]:
     values: dict[object, float] = {}
     for sample in samples:
         replica = tuple(sample.labels.get(label) for label in _REPLICA_LABELS)
@@ -208,7 +175,7 @@ def _by_replica(samples: Iterable[Sample]) -> list[float]:
     return list(values.values())
 
 
-def _buckets(samples: Iterable[Sample], total: float) -> Buckets:
+def _buckets(samples: _Samples, total: float) -> Buckets:
     up_to: dict[float, int] = defaultdict(int)
     for sample in samples:
         try:

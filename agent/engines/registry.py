@@ -1,17 +1,5 @@
-"""The dialect of each backend. The most general come last, since detection goes in order."""
+"""Another name for the catalog's list."""
 
-from agent.engines import llamacpp, mlc_llm, ollama, openai, rtp_llm, sglang, tgi, vllm, web_uis
+from agent.engines.catalog import ENGINES
 
-DIALECTS = {
-    "tgi": tgi.DIALECT,
-    "llamacpp": llamacpp.DIALECT,
-    "vllm": vllm.DIALECT,
-    "sglang": sglang.DIALECT,
-    "mlc-llm": mlc_llm.DIALECT,
-    "rtp-llm": rtp_llm.DIALECT,
-    "ollama": ollama.DIALECT,
-    "ooba": web_uis.OOBA,
-    "a1111": web_uis.A1111,
-    "openai": openai.DIALECT,
-    "generic": openai.DIALECT,
-}
+DIALECTS = ENGINES

@@ -1,11 +1,12 @@
 """A parser with its lifecycle, and how that pair is stored in the checkpoint."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 import msgspec
 
-from agent.engines.catalog import ENGINES
+from agent.engines.catalog import ENGINES, OPENAI
 from agent.reading.engine_state import EngineState
 from parsers.base import Parser
 from parsers.events import Diagnosis, Event
@@ -20,6 +21,13 @@ RulesFor = Callable[[str], Rules]
 STATE_VERSION = 3
 _MAX_HELD_EVENTS = 2000
 _EVENTS = {shape.__name__: shape for shape in get_args(Event)}
+# The engines that a log's lines can show.
+DETECTABLE = [name for name, spec in ENGINES.items() if spec.has_own_parser or name == OPENAI]
+
+
+def detect(line: str, names: Iterable[str] = DETECTABLE) -> str | None:
+    """Return the engine that alone would print this line."""
+    return next((name for name in names if ENGINES[name].parser_class.is_signature(line)), None)
 
 
 class Candidate:
@@ -27,33 +35,42 @@ class Candidate:
 
     def __init__(self, backend: str, rules_for: RulesFor) -> None:
         self.backend = backend
-        self.parser: Parser = ENGINES[backend].parser()
-        self.life = Lifecycle(rules_for(backend))
+        self.lifecycle = Lifecycle(rules_for(backend))
         self.overflowed = False
 
+    @functools.cached_property
+    def parser(self) -> Parser:
+        """The parser, whose code is imported only once there is a line for it."""
+        return ENGINES[self.backend].parser_class()
+
+    def stored(self) -> "_Stored":
+        parser = vars(self).get("parser", {})
+        held = list(map(_tagged, self.lifecycle.events))
+        return _Stored(parser, self.lifecycle.state, held, self.overflowed)
+
     def read_along(self, text: str, number: int | None) -> None:
-        self.life.line = number
+        self.lifecycle.line = number
         try:
-            self.parser.feed(text, self.life)
+            self.parser.feed(text, self.lifecycle)
         except BrokenRecordError:
             return  # the line may well be whole, in another engine's format
-        if len(self.life.events) > _MAX_HELD_EVENTS:
-            del self.life.events[_MAX_HELD_EVENTS:]
+        if len(self.lifecycle.events) > _MAX_HELD_EVENTS:
+            del self.lifecycle.events[_MAX_HELD_EVENTS:]
             self.overflowed = True
 
     @property
     def is_reading_a_fault(self) -> bool:
-        return self.life.state.fault is not None or self.is_in_traceback
+        return self.lifecycle.state.fault is not None or self.is_in_traceback
 
     @property
     def is_in_traceback(self) -> bool:
-        return bool(self.life.state.crashes.tracebacks)
+        return bool(self.lifecycle.state.crashes.tracebacks)
 
     @property
     def died_in_own_code(self) -> bool:
         """An engine that dies before its banner is known by the files in its traceback."""
-        fault = self.life.state.fault
-        return fault is not None and self.life.failed and fault.is_own
+        fault = self.lifecycle.state.fault
+        return fault is not None and self.lifecycle.failed and fault.is_own
 
 
 class _Stored(msgspec.Struct, omit_defaults=True):
@@ -65,12 +82,7 @@ class _Stored(msgspec.Struct, omit_defaults=True):
 
 
 def save(candidates: Mapping[str, Candidate]) -> dict[str, object]:
-    stored = {
-        name: _Stored(
-            each.parser, each.life.state, list(map(_tagged, each.life.events)), each.overflowed
-        )
-        for name, each in candidates.items()
-    }
+    stored = {name: candidate.stored() for name, candidate in candidates.items()}
     return {"version": STATE_VERSION, "engines": msgspec.to_builtins(stored, str_keys=True)}
 
 
@@ -85,13 +97,15 @@ def restore(
     for name, stored in msgspec.convert(engines, dict[str, _Stored], str_keys=True).items():
         if (candidate := candidates.get(name)) is None:
             continue
-        candidate.parser = msgspec.convert(stored.parser, type(candidate.parser), str_keys=True)
+        if stored.parser != {}:
+            parser_class = ENGINES[name].parser_class
+            candidate.parser = msgspec.convert(stored.parser, parser_class, str_keys=True)
         held = [msgspec.convert(each, _EVENTS[each["type"]]) for each in stored.held]
-        candidate.life.events[:], candidate.overflowed = held, stored.overflowed
+        candidate.lifecycle.events[:], candidate.overflowed = held, stored.overflowed
         told = engine if name == engine.backend else _replayed(held)
-        candidate.life.state = stored.lifecycle or _lifecycle_of_version_1(stored.parser, told)
+        candidate.lifecycle.state = stored.lifecycle or _lifecycle_of_version_1(stored.parser, told)
         if version < 3:
-            candidate.life.state.writers = _writers_of(told)
+            candidate.lifecycle.state.writers = _writers_of(told)
 
 
 def seed_lifecycle(engine: EngineState) -> State:

@@ -7,19 +7,19 @@ import msgspec
 
 from agent.engines.catalog import ENGINES, GENERIC, OPENAI
 from agent.reading import candidates, inputs
-from agent.reading.candidates import Candidate, RulesFor
+from agent.reading.candidates import DETECTABLE, Candidate, RulesFor, detect
 from agent.reading.engine_state import EngineState
 from agent.reading.incidents import IncidentHistory
 from parsers.events import Error, Event, Finished
 from parsers.patterns import regex
-from parsers.registry import detect
 
 # For each engine, those that embed it, as Ollama embeds llama.cpp.
 _HOSTS = {name: [host for host, row in ENGINES.items() if name in row.embeds] for name in ENGINES}
 # In these phases a line may turn out to be another engine's.
 UNSETTLED = ("unknown", "failed", "stopped")
 _MAY_BE_FAULT = regex(r'Traceback |File "')
-_MAX_BACKLOG, _MAX_BACKLOG_LINE = 200, 16 * 1024
+_MAX_BACKLOG = 200
+_MAX_BACKLOG_LINE = 16 * 1024
 # Most engines print ordinary access lines, so it takes this many to settle for "openai".
 _ACCESS_LINES_FOR_OPENAI = 500
 
@@ -52,11 +52,11 @@ class Detector:
         self._backlog.clear()
         self._access_lines = 0
         is_known = state.backend in ENGINES and not state.is_presumed_generic
-        names = [str(state.backend)] if is_known else ENGINES
+        names = [str(state.backend)] if is_known else DETECTABLE
         self._candidates = {name: Candidate(name, self._rules_for) for name in names}
         self.chosen = self._candidates[str(state.backend)] if is_known else None
         if self.chosen is not None:
-            self.chosen.life.state = candidates.seed_lifecycle(state)
+            self.chosen.lifecycle.state = candidates.seed_lifecycle(state)
 
     def save(self) -> dict[str, object]:
         self._read_backlog()
@@ -78,8 +78,7 @@ class Detector:
             name = detect(text)
         else:
             # A log without its head can begin with the lines of the engine that its writer runs.
-            hosts = _HOSTS[str(current)]
-            name = next((name for name in hosts if ENGINES[name].parser.is_signature(text)), None)
+            name = detect(text, _HOSTS[str(current)])
         if name == OPENAI:
             self._access_lines += 1
             if self._access_lines >= _ACCESS_LINES_FOR_OPENAI:
@@ -100,10 +99,11 @@ class Detector:
         self.chosen, self._candidates = chosen, {name: chosen}
         self._read_backlog()
         # If it has found requests in the lines that it read, the skipped ones had some too.
-        has_missed = self.has_skipped and any(type(each) is Finished for each in chosen.life.events)
+        has_requests = any(type(event) is Finished for event in chosen.lifecycle.events)
+        has_missed = self.has_skipped and has_requests
         self._state.apply(inputs.LinesRead(gaps=chosen.overflowed or has_missed))
         chosen.overflowed = self.has_skipped = False
-        self._apply(chosen.life.events)
+        self._apply(chosen.lifecycle.events)
         return chosen
 
     def set_backend(self, name: str | None) -> None:
@@ -114,7 +114,7 @@ class Detector:
     def read_along(self, text: str, number: int | None) -> None:
         """Only the generic parser reads at once, or an unknown log would be parsed ten times."""
         generic = self._candidates[GENERIC]
-        was_failed, held = generic.life.failed, len(generic.life.events)
+        was_failed, held = generic.lifecycle.failed, len(generic.lifecycle.events)
         generic.read_along(text, number)
         self._backlog.append((text[:_MAX_BACKLOG_LINE], number))
         if (
@@ -133,7 +133,7 @@ class Detector:
             for each in self._engines():
                 if each.parser.matches_format(old):
                     each.read_along(old, number)
-        if was_failed != generic.life.failed or len(generic.life.events) > held:
+        if was_failed != generic.lifecycle.failed or len(generic.lifecycle.events) > held:
             self._presume_generic(generic)
 
     def _read_backlog(self) -> None:
@@ -149,9 +149,9 @@ class Detector:
 
     def _presume_generic(self, generic: Candidate) -> None:
         """Shows an unknown program's crash until it goes on, or until a known engine starts."""
-        events = generic.life.events
+        events = generic.lifecycle.events
         error = next((event for event in reversed(events) if isinstance(event, Error)), None)
-        if error is None or not generic.life.failed:
+        if error is None or not generic.lifecycle.failed:
             events.clear()
             self.set_backend(None)
             return

@@ -1,23 +1,22 @@
 """Hurries through a long log of no known engine, in which only the end and a few clues matter."""
 
+import functools
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 from agent.engines.catalog import ENGINES
-from agent.reading.candidates import RulesFor
+from agent.reading.candidates import DETECTABLE, RulesFor, detect
 from agent.reading.markers import MARK
 from parsers.formats.blocks import Block
 from parsers.formats.envelopes import Envelopes
 from parsers.patterns import regex
-from parsers.registry import detect
 
 # So many lines before a clue, and before the log's end, are read in full.
 LINES_KEPT = 500
 # Longer lines would take too much memory to keep.
 _MAX_MEAN_LENGTH = 4096
 _MAX_SHAPES, _MAX_SHAPE_LENGTH = 2000, 500
-_OPENINGS = "|".join(row.parser.opening for row in ENGINES.values() if row.parser.opening)
-_MAY_BE_SIGNATURE = regex(rf"\n((?={_OPENINGS}).*)")
 # A stack dump of any length can follow these, and an engine's parent writes the first.
 _ALWAYS_READ = regex(rf"\n(?:{MARK}|panic: |fatal error: |SIG[A-Z]+: |Fatal Python|terminate call)")
 _FRAME = regex(r'File "([^"\n]*)"')
@@ -69,10 +68,10 @@ class Lookahead:
             return True
         # An engine that dies before its banner is known by the files in its traceback.
         if paths := set(_FRAME.findall(text)):
-            engines = [self._rules_for(name) for name in ENGINES]
+            engines = [self._rules_for(name) for name in DETECTABLE]
             if any(rules.is_own_program(path) for rules in engines for path in paths):
                 return True
-        lines = _MAY_BE_SIGNATURE.findall(text)
+        lines = _may_be_signature().findall(text)
         # Lines that differ only in their numbers and ids need one check between them.
         joined = "\n".join(lines).encode(errors="replace")
         shapes = joined.translate(None, b"0123456789abcdef").split(b"\n")
@@ -84,6 +83,12 @@ class Lookahead:
             self._shapes.clear()
         self._shapes.update(shape for shape in new if len(shape) <= _MAX_SHAPE_LENGTH)
         return False
+
+
+@functools.cache
+def _may_be_signature() -> re.Pattern[str]:
+    openings = filter(None, (ENGINES[name].parser_class.opening for name in DETECTABLE))
+    return re.compile(rf"\n((?={'|'.join(openings)}).*)")
 
 
 def _is_signature(line: str) -> bool:

@@ -107,14 +107,14 @@ class Reader:
     def presumes_death(self) -> bool:
         """The engine failed on a probe's word alone, which a later probe may take back."""
         chosen = self._detector.chosen
-        fault = chosen.life.state.fault if chosen else None
+        fault = chosen.lifecycle.state.fault if chosen else None
         return self.state.phase == "failed" and fault is not None and fault.unlogged
 
     @property
     def remedies(self) -> Mapping[str, str]:
         """What to try, in this engine's own flags."""
-        life = self._detector.likeliest.life
-        return _remedies(life.rules, life.state.version)
+        lifecycle = self._detector.likeliest.lifecycle
+        return _remedies(lifecycle.rules, lifecycle.state.version)
 
     @property
     def mid_line(self) -> bool:
@@ -157,15 +157,17 @@ class Reader:
                 self._process_ended(None, requested=False, logged=False)
             elif probe.dead_worker and state.phase == "ready":
                 words = f"The engine's process {probe.dead_worker} has died"
-                chosen.life.fail(words, None, own=words, certainty=Certainty.DEATH)
+                chosen.lifecycle.fail(words, None, own=words, certainty=Certainty.DEATH)
             elif probe.answers:
                 if state.phase != "ready":  # a quiet log level hides the ready line
-                    chosen.life.ready(None, implied=True)
-                run, name = state.run, probe.model and redact(probe.model)
+                    chosen.lifecycle.ready(None, implied=True)
+                run = state.run
+                name = probe.model and redact(probe.model)
                 version = run.engine_version or probe.version
-                chosen.life.state.version = version or chosen.life.state.version
-                chosen.life.emit(Described(version, run.model or name, run.served_model or name))
-            self._apply(chosen.life.events)
+                chosen.lifecycle.state.version = version or chosen.lifecycle.state.version
+                described = Described(version, run.model or name, run.served_model or name)
+                chosen.lifecycle.emit(described)
+            self._apply(chosen.lifecycle.events)
         if probe.flags is not None:
             state.apply(inputs.FlagsRead(probe.flags))
         # The same scrape comes at every turn until there is a new one.
@@ -183,8 +185,8 @@ class Reader:
         was_reset = bool(scrape and run.baseline and not scrape.follows(run.baseline))
         if not state.starts or backend != state.backend or is_new_process or was_reset:
             chosen = self._detector.choose(backend)
-            chosen.life.start(None)
-            self._apply(chosen.life.events)
+            chosen.lifecycle.start(None)
+            self._apply(chosen.lifecycle.events)
         state.apply(engine)
 
     def _process_ended(self, status: int | None, *, requested: bool, logged: bool = True) -> None:
@@ -192,12 +194,12 @@ class Reader:
         if self._detector.chosen is None and requested:
             self.state.apply(Stopped())
             return
-        life = (self._detector.chosen or self._detector.choose(GENERIC)).life
-        life.line = None
-        life.exited(
+        lifecycle = (self._detector.chosen or self._detector.choose(GENERIC)).lifecycle
+        lifecycle.line = None
+        lifecycle.exited(
             markers.describe_exit(status), requested=requested, succeeded=status == 0, logged=logged
         )
-        self._apply(life.events)
+        self._apply(lifecycle.events)
 
     def rebuild_split_lines(self, lines: Iterable[str]) -> None:
         """Takes the pieces from lines that were counted before a restart."""
@@ -234,12 +236,12 @@ class Reader:
             return
         if self.state.own_load.canary_age is not None:
             return  # its lines must be told from the others
-        if self._envelopes.mid_line or not chosen.parser.may_skim(chosen.life):
+        if self._envelopes.mid_line or not chosen.parser.may_skim(chosen.lifecycle):
             return
-        chosen.parser.skim(block, chosen.life)
+        chosen.parser.skim(block, chosen.lifecycle)
         self._counts.read += block.index - start
-        if chosen.life.events:
-            self._apply(chosen.life.events)
+        if chosen.lifecycle.events:
+            self._apply(chosen.lifecycle.events)
             self._understood()
         elif block.index > start:
             self._quiet += block.lines[start : block.index]
@@ -317,11 +319,11 @@ class Reader:
         if (chosen := detector.chosen) is None:
             detector.read_along(text, self._number)
             return False
-        life = chosen.life
-        life.line = self._number
-        chosen.parser.feed(text, life)
-        if life.events:
-            self._apply(life.events, text)
+        lifecycle = chosen.lifecycle
+        lifecycle.line = self._number
+        chosen.parser.feed(text, lifecycle)
+        if lifecycle.events:
+            self._apply(lifecycle.events, text)
             return True
         if self.listener:
             self.listener.other_line(text)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.analysis.traffic.limits import LATENCY_NAMES
-from agent.engines.catalog import ENGINES, GENERIC, OPENAI
+from agent.engines.catalog import ENGINES, GENERIC
 from agent.reading.engine_state import EngineState
 from agent.reading.reader import Reader
 from agent.sidecar.collectors.connections import Obstacle
@@ -52,7 +52,7 @@ def while_serving(
 
 
 def _lacks_access_lines(state: EngineState) -> bool:
-    if state.backend == OPENAI:
+    if not ENGINES[state.backend or GENERIC].has_own_parser:
         return state.requests.finished is None
     return not state.run.logs_requests
 
@@ -66,12 +66,12 @@ def _lacks_latency(state: EngineState, probe: ProbeResult | None, name: str) -> 
         return True
     if backend.times_only_in_metrics and scrape is None:
         return not (probe and probe.problem)
-    if state.backend == "ollama" and name != "e2e" and _is_before(run.engine_version, [0, 30]):
+    if name != "e2e" and _is_before(run.engine_version, backend.times_tokens_from):
         return True
     return min(run.ended, state.clients_outcomes.successes) >= _ENOUGH_SUCCESSES
 
 
-def _is_before(version: str | None, first: list[int]) -> bool:
+def _is_before(version: str | None, first: tuple[int, int]) -> bool:
     """A build from source has the version 0.0.0."""
     numbers = [int(each) for each in (version or "").split(".")[:2] if each.isdecimal()]
-    return [0, 0] < numbers < first
+    return [0, 0] < numbers < list(first)

@@ -4,25 +4,28 @@ import glob
 import gzip
 import io
 import logging
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from agent.engines.catalog import ENGINES
 from agent.errors import UsageError
 from agent.reading.reader import Batch
 from agent.tail.log_file import GZIP_MAGIC
 from agent.tail.splitter import CHUNK, LineSplitter
 from agent.tail.text import decode
-from parsers.registry import reading_order
 
 logger = logging.getLogger(__name__)
 
 STDIN = Path("-")
 ARRIVALS_ONLY = (
     "The file {} logs requests when they arrive, not when they end. "
-    "Use RTP-LLM's access log instead."
+    "Use the engine's access log instead."
 )
+_FIRST_FILES = [spec.first_log_file for spec in ENGINES.values() if spec.first_log_file]
+_ARRIVALS_FILES = [spec.arrivals_log_file for spec in ENGINES.values() if spec.arrivals_log_file]
 
 
 def expand(pattern: str) -> list[Path]:
@@ -38,9 +41,18 @@ def expand(pattern: str) -> list[Path]:
     return [path for _, path in sorted(stamped)]
 
 
+def is_read_first(path: Path) -> bool:
+    return any(re.match(pattern, path.name) for pattern in _FIRST_FILES)
+
+
+def _logs_arrivals(path: Path) -> bool:
+    return any(re.match(pattern, path.name) for pattern in _ARRIVALS_FILES)
+
+
 def in_reading_order(paths: Iterable[Path]) -> list[Path]:
-    ranked = [(order, path) for path in paths if (order := reading_order(path.name)) is not None]
-    return [path for _, path in sorted(ranked, key=lambda pair: pair[0])]
+    """Return the files in the order in which to read them, without those that would miscount."""
+    counted = (path for path in paths if not _logs_arrivals(path))
+    return sorted(counted, key=is_read_first, reverse=True)
 
 
 def find_logs(patterns: Sequence[str]) -> list[Path]:

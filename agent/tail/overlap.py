@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from parsers.registry import reading_order
+from agent.tail.finished import is_read_first
 
 _WINDOW = 600.0
 _MAX_TURNS = 64
@@ -57,5 +57,5 @@ def _is_one_engine(pattern: str, live: list[Path]) -> bool:
     folders = {path.parent for path in live}
     matched = map(Path, glob.iglob(pattern))  # noqa: PTH207
     return len(folders) == 1 and any(
-        path.parent in folders and reading_order(path.name) == 0 for path in matched
+        path.parent in folders and is_read_first(path) for path in matched
     )

@@ -14,40 +14,40 @@ class WebUi(msgspec.Struct, omit_defaults=True):
     # The lines that said a port is open. Without a banner, a repeat is the sign of a new start.
     ports: list[str] = []
 
-    def start(self, time: float | None, life: Lifecycle) -> None:
+    def start(self, time: float | None, lifecycle: Lifecycle) -> None:
         self.loaded, self.loading_model, self.ports = False, False, []
-        life.banner("start", time)
+        lifecycle.banner("start", time)
 
-    def begin_load(self, time: float | None, life: Lifecycle) -> None:
-        if life.phase in ("unknown", "stopping"):
-            self.start(time, life)
+    def begin_load(self, time: float | None, lifecycle: Lifecycle) -> None:
+        if lifecycle.phase in ("unknown", "stopping"):
+            self.start(time, lifecycle)
         self.loaded, self.loading_model = False, True
-        life.load(time)
+        lifecycle.load(time)
 
-    def end_load(self, time: float | None, life: Lifecycle) -> None:
+    def end_load(self, time: float | None, lifecycle: Lifecycle) -> None:
         self.loaded, self.loading_model = True, False
-        self._settle(time, life)
+        self._settle(time, lifecycle)
 
-    def port_open(self, name: str, time: float | None, life: Lifecycle) -> None:
+    def port_open(self, name: str, time: float | None, lifecycle: Lifecycle) -> None:
         if name in self.ports:
             loaded, loading_model = self.loaded, self.loading_model
-            self.start(time, life)
+            self.start(time, lifecycle)
             self.loaded, self.loading_model = loaded, loading_model
         self.ports.append(name)
-        if life.is_starting:
-            self._settle(time, life)
-        life.listening()
+        if lifecycle.is_starting:
+            self._settle(time, lifecycle)
+        lifecycle.listening()
 
-    def served(self, life: Lifecycle) -> None:
+    def served(self, lifecycle: Lifecycle) -> None:
         """A request succeeded."""
-        if life.is_starting:
+        if lifecycle.is_starting:
             self.loaded, self.loading_model = True, False
             self.ports = self.ports or ["implied"]
-        life.served()
+        lifecycle.served()
 
-    def _settle(self, time: float | None, life: Lifecycle) -> None:
+    def _settle(self, time: float | None, lifecycle: Lifecycle) -> None:
         if self.loaded and self.ports:
-            life.ready(time)
+            lifecycle.ready(time)
         else:
             stage = "serve" if self.loaded else "weights" if self.loading_model else "no_model"
-            life.stage(Stage(stage, time))
+            lifecycle.stage(Stage(stage, time))

@@ -6,8 +6,8 @@ import re
 import pytest
 from aiohttp import web
 
+from agent.engines.catalog import ENGINES
 from agent.engines.generation import Sampling
-from agent.engines.registry import DIALECTS
 from agent.engines.sse import EventDecoder
 from tests.loadtest.support import send_one
 from tests.support.logs import STREAMS
@@ -79,7 +79,7 @@ def test_a_stream_of_something_else_is_malformed(play, body):
 @pytest.mark.parametrize("backend", ["vllm", "llamacpp"])
 def test_a_role_alone_is_no_token(backend):
     first, second, *_ = EventDecoder().feed((STREAMS / backend / "chat-stream.body").read_bytes())
-    read = DIALECTS[backend].routes[1].read_event
+    read = ENGINES[backend].routes[1].read_event
     assert (read(first).has_output, read(second).has_output) == (False, True)
 
 

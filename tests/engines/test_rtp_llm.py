@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from agent.engines.generation import Ask
-from agent.engines.rtp_llm_grpc import ERROR_TRAILER, MESSAGES, encode_request
+from agent.engines.rtp_llm.grpc_messages import ERROR_TRAILER, MESSAGES, encode_request
 from tests.loadtest.support import send_one
 from tests.support.programs import ENGINEWATCH, PATIENCE, free_port
 

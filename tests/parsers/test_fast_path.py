@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from agent.engines.catalog import ENGINES
+from agent.reading.candidates import detect
 from agent.reading.detector import Detector
 from agent.reading.incidents import IncidentHistory
 from agent.reading.lookahead import LINES_KEPT
@@ -17,7 +18,6 @@ from agent.reading.reader import Batch
 from agent.rulebook import engine_file
 from benchmarks import logs
 from parsers.formats.envelopes import Envelopes
-from parsers.registry import detect
 from tests.support.engines import HEALTHY, loading, serving, traceback
 from tests.support.logs import GOLDEN, document, each_golden_log, lines_of, new_reader
 
@@ -224,7 +224,7 @@ def test_every_signature_has_its_parser_s_opening():
             line = envelopes.unwrap(raw) if not raw.startswith("{") else raw
             if line and (name := detect(line)):
                 found.add(name)
-                assert re.match(ENGINES[name].parser.opening, line), line
+                assert re.match(ENGINES[name].parser_class.opening, line), line
     assert found == ENGINES.keys() - {"generic"}
 
 

@@ -195,11 +195,11 @@ def test_a_parser_never_raises_but_to_say_that_a_record_is_broken(backend):
         cut = chance.randint(0, len(line))
         line = line[:cut] + chance.choice(NOISE) + line[chance.choice([cut, cut + 1, len(line)]) :]
         with contextlib.suppress(BrokenRecordError):
-            candidate.parser.feed(line, candidate.life)
+            candidate.parser.feed(line, candidate.lifecycle)
         # These must not raise either.
         candidate.parser.is_signature(line)
         candidate.parser.matches_format(line)
-    events = [msgspec.to_builtins(event) for event in candidate.life.events]
+    events = [msgspec.to_builtins(event) for event in candidate.lifecycle.events]
     figures = [v for event in events for k, v in event.items() if type(v) in (int, float)]
     assert len(events) > 100
     assert [each for each in figures if not 0 <= each < 1e18] == []

@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from agent.engines.catalog import ENGINES
-from agent.engines.registry import DIALECTS
 from agent.rulebook import Rulebook, engine_file, shared_file
 from parsers.faults.crashes import CrashReader, Finding
 from parsers.faults.diagnosis import Situation, advise, diagnose
@@ -16,7 +15,7 @@ from tests.support.engines import each_engine, serving
 FILES = [
     *(("generic", shared_file(name)) for name in SHARED_FILES),
     ("ooba", shared_file("ggml")),
-    *((backend, engine_file(backend)) for backend in ENGINES if backend != "openai"),
+    *((backend, engine_file(backend)) for backend in ENGINES if ENGINES[backend].has_own_parser),
 ]
 FAULTS = [(backend, rule) for backend, file in FILES for rule in file.fault]
 ADVICE = [(backend, rule) for backend, file in FILES for rule in file.advice]
@@ -88,8 +87,3 @@ def test_no_line_of_a_healthy_start_is_a_fault(backend):
         if verdict and verdict.severity != "ignore"
     }
     assert faults == {}
-
-
-def test_every_engine_has_a_parser_and_a_dialect():
-    # "openai" is for load tests of a server that we do not know, so it has no log.
-    assert DIALECTS.keys() == ENGINES.keys()

@@ -5,7 +5,8 @@ import json
 import msgspec
 import pytest
 
-from agent.engines.registry import DIALECTS
+from agent.engines.base import Watch
+from agent.engines.catalog import ENGINES
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import Scraped
 from agent.schema.scrape import Buckets, Scrape, successes_in
@@ -22,7 +23,7 @@ class Pages(dict):
 
 
 def scrape(backend, text, path="/metrics"):
-    return DIALECTS[backend].scrape(Pages({path: text}))
+    return ENGINES[backend].dialect.scrape(Pages({path: text}), Watch())
 
 
 def reading(tokens, counts=(0, 0, 0), bounds=(1.0, 2.0)):
@@ -100,13 +101,14 @@ def test_rtp_llm_s_worker_status_in_both_eras():
     assert scrape("rtp-llm", json.dumps(new), "/worker_status").load == Load(2, 2, 0.5)
 
 
-@pytest.mark.parametrize("backend", DIALECTS)
+@pytest.mark.parametrize("backend", ENGINES)
 @pytest.mark.parametrize("page", ["null", "[1]", '{"data": [7]}', '"text"'])
 def test_a_page_of_something_else_says_nothing(backend, page):
     pages = Pages.fromkeys(
         ("/metrics", "/slots", "/worker_status", "/props", "/info", "/api/version"), page
     )
-    assert (DIALECTS[backend].scrape(pages), DIALECTS[backend].describe(pages)) == (None, None)
+    assert ENGINES[backend].dialect.scrape(pages, Watch()) is None
+    assert ENGINES[backend].dialect.describe(pages) is None
 
 
 def test_totals_outlast_repeats_resets_restarts_and_checkpoints():

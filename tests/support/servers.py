@@ -8,8 +8,8 @@ from aiohttp import web
 
 from agent.demo.engine import SimulatedEngine
 from agent.demo.profile import Profile
+from agent.engines.catalog import ENGINES
 from agent.engines.generation import Ask, user_says
-from agent.engines.registry import DIALECTS
 from tests.support.programs import PATIENCE, http
 
 
@@ -56,6 +56,6 @@ class Servers:
 
 def ask(engine, tokens=3, **options):
     """One client's request to a simulated engine."""
-    route = DIALECTS[engine.profile.backend].routes[0]
+    route = ENGINES[engine.profile.backend].routes[0]
     body = route.body(Ask(engine.profile.model, [user_says("a customer's words")], tokens))
     return http.post(engine.url + route.path, json=body, timeout=PATIENCE, **options)

@@ -13,59 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from agent.engines.catalog import ENGINES
+from agent.engines.spec import Server
 
-class Server(NamedTuple):
-    backend: str
-    # Programs, scripts or Python modules, each with the subcommand that it needs, if any.
-    commands: tuple[str, ...]
-    default_port: int
-    port_flags: tuple[str, ...] = ("--port",)
-    port_variable: str = ""
-    host_variable: str = ""
-    # For a script with a common name: a file that must be beside it.
-    landmark: str = ""
-    # It takes the next free port if its default is in use.
-    picks_a_port: bool = False
-    # The default port of earlier versions.
-    older_port: int | None = None
-
-
-_SERVERS = (
-    Server(
-        "llamacpp",
-        ("llama-server", "llama serve", "llama server"),
-        9931,
-        port_variable="LLAMA_ARG_PORT",
-        host_variable="LLAMA_ARG_HOST",
-        older_port=8080,
-    ),
-    Server("ollama", ("ollama serve", "ollama start"), 11434),
-    Server(
-        "vllm",
-        (
-            "vllm serve",
-            "vllm.entrypoints.cli.main serve",
-            "vllm.entrypoints.openai.api_server",
-            "vllm.entrypoints.api_server",
-        ),
-        8000,
-    ),
-    Server("sglang", ("sglang serve", "sglang.launch_server"), 30000),
-    Server("tgi", ("text-generation-launcher",), 3000, ("--port", "-p"), "PORT"),
-    Server(
-        "rtp-llm",
-        ("rtp_llm.start_server", "maga_transformer.start_server"),
-        8088,
-        ("--start_port",),
-        "START_PORT",
-    ),
-    Server("mlc-llm", ("mlc_llm serve",), 8000),
-    Server("ooba", ("server.py",), 5000, ("--api-port",), landmark="modules/text_generation.py"),
-    Server(
-        "a1111", ("launch.py", "webui.py"), 7860, landmark="modules/sd_models.py", picks_a_port=True
-    ),
-)
-_BY_COMMAND = {command: server for server in _SERVERS for command in server.commands}
+_BY_COMMAND = {
+    command: (name, spec.server)
+    for name, spec in ENGINES.items()
+    if spec.server
+    for command in spec.server.commands
+}
 _PYTHON = re.compile(r"python[\d.]*t?")
 _PYTHON_FLAGS_WITH_VALUES = ("-W", "-X")
 _NOT_SERVING = frozenset(("-h", "--help", "--usage", "--version", "--list-devices"))
@@ -73,6 +29,7 @@ _TLS_FLAGS = ("--ssl-certfile", "--ssl-cert-file", "--tls-certfile")
 
 
 class Command(NamedTuple):
+    backend: str
     server: Server
     arguments: Sequence[str]
 
@@ -99,25 +56,26 @@ def recognise(pid: int, words: Sequence[str]) -> Command | None:
     if not words:
         return None
     program, arguments = words[0].rpartition("/")[2], words[1:]
-    server = _BY_COMMAND.get(program) or _BY_COMMAND.get(" ".join((program, *arguments[:1])))
-    if server is None or _NOT_SERVING.intersection(arguments):
+    known = _BY_COMMAND.get(program) or _BY_COMMAND.get(" ".join((program, *arguments[:1])))
+    if known is None or _NOT_SERVING.intersection(arguments):
         return None
+    backend, server = known
     if server.landmark:
         base = "root" if words[0].startswith("/") else "cwd"
         folder = Path(f"/proc/{pid}/{base}/{words[0]}").parent
         if not os.path.isfile(folder / server.landmark):  # noqa: PTH113 (it never raises)
             return None
-    return Command(server, arguments)
+    return Command(backend, server, arguments)
 
 
 def binding_of(pid: int, command: Command, environment: Mapping[str, str]) -> Binding:
-    server, arguments = command
+    _, server, arguments = command
     port = _value(arguments, server.port_flags) or environment.get(server.port_variable or "=")
     host = _value(arguments, ("--host",)) or environment.get(server.host_variable or "=")
-    if server.backend == "ollama":
-        host, port = _ollama_address(environment.get("OLLAMA_HOST", ""))
+    if server.address_variable:
+        host, port = _host_and_port(environment.get(server.address_variable, ""))
     config, digest = _value(arguments, ("--config",)), None
-    number: int | None = server.default_port
+    number: int | None = server.port
     if port and re.fullmatch(r"[0-9]{1,5}", port):
         number = int(port) or None
     elif config:
@@ -158,7 +116,7 @@ def _value(arguments: Sequence[str], flags: Sequence[str]) -> str | None:
     return found
 
 
-def _ollama_address(text: str) -> tuple[str | None, str | None]:
+def _host_and_port(text: str) -> tuple[str | None, str | None]:
     text = text.strip().strip("\"'")
     try:
         parts = urlsplit(text if "://" in text else f"//{text}")

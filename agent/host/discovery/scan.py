@@ -129,10 +129,10 @@ class Discovery:
             log = LogSource(problem="It was started by 'enginewatch run', which reads its output.")
         return Engine(
             pid=pid,
-            backend=command.server.backend,
+            backend=command.backend,
             url=endpoint.url,
             log=log.path,
-            id=_id(command.server.backend, place, binding),
+            id=_id(command.backend, place, binding),
             started_at=psutil.Process(pid).create_time(),
             start_ticks=table.processes[pid].started,
             logs=log.patterns,

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from agent.engines.catalog import ENGINES
 from agent.engines.client import EngineClient, EngineError, KeyNeededError
-from agent.engines.registry import DIALECTS
 from agent.errors import CommandError
 from agent.loadtest.bench.plan import BenchOptions, RequestPlan
 from agent.loadtest.generator.load import ClientLoad, LoadGenerator, as_embedding_server
@@ -147,25 +147,26 @@ def _prompt_sizer(target: Target) -> PromptSizer:
 
 @contextlib.asynccontextmanager
 async def _profiling(target: Target) -> AsyncIterator[None]:
-    dialect = DIALECTS[target.engine.backend]
-    start, stop = dialect.profiler or ("", "")
+    profiler = ENGINES[target.engine.backend].profiler
+    assert profiler is not None  # the options have been checked
     client = EngineClient(target.url, target.api_key)
     try:
-        await asyncio.to_thread(client.command, start, _PROFILER_TIMEOUT)
+        await asyncio.to_thread(client.command, profiler.start, _PROFILER_TIMEOUT)
     except KeyNeededError as error:
         raise EngineError(
-            f"The engine refused to start its profiler. Start it with {dialect.profiler_key_flag}, "
+            f"The engine refused to start its profiler. Start it with {profiler.key_flag}, "
             "and set ENGINEWATCH_ENGINE_API_KEY to that key."
         ) from error
     except EngineError as error:
         raise EngineError(f"Start the engine with its profiler enabled. {error}") from error
     except asyncio.CancelledError:
-        client.command(stop, _PROFILER_TIMEOUT)
+        client.command(profiler.stop, _PROFILER_TIMEOUT)
         raise
     try:
         yield
     finally:
-        client.command(stop, _PROFILER_TIMEOUT)  # not awaited: a second Ctrl-C must not skip it
+        # It is not awaited, so that a second Ctrl-C cannot skip it.
+        client.command(profiler.stop, _PROFILER_TIMEOUT)
 
 
 def _spare_cores() -> int:

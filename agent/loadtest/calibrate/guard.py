@@ -5,8 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from agent.engines.catalog import ENGINES
 from agent.engines.client import EngineClient, EngineError
-from agent.engines.registry import DIALECTS
 from agent.loadtest.generator.target import Target
 
 _INTERVAL = 0.3
@@ -34,7 +34,7 @@ class Guard:
 
     async def watch(self, take_own_peak: Callable[[], int]) -> None:
         """Ends only by raising."""
-        lag = DIALECTS[self._backend].gauge_lag
+        lag = ENGINES[self._backend].gauge_lag
         own: deque[tuple[float, int]] = deque()
         over = 0
         while over < _READINGS_THAT_COUNT:

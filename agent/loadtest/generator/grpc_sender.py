@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import grpc
 
-from agent.engines import rtp_llm_grpc
 from agent.engines.dialect import tokens_in
 from agent.engines.generation import Ask
+from agent.engines.rtp_llm import grpc_messages
 from agent.loadtest.generator.http_sender import open_session
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.target import Target
@@ -44,22 +44,22 @@ class GrpcSender:
     async def send(self, ask: Ask, due: float | None, reply: Reply) -> None:
         tokens, timeout = await self._tokenize(ask.prompt), self._target.timeout
         request_id = next(self._ids)
-        request = rtp_llm_grpc.encode_request(request_id, tokens, ask, timeout)
+        request = grpc_messages.encode_request(request_id, tokens, ask, timeout)
         await reply.begin(due)
         if not tokens:
             reply.error = "tokenize"
             return
         channel = self._channels[request_id % len(self._channels)]
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-        method = channel.unary_stream(rtp_llm_grpc.PATH)
+        method = channel.unary_stream(grpc_messages.PATH)
         call = method(request, timeout=timeout)
         try:
             async for message in call:
                 now = time.monotonic() if ask.sampling.stream else None
-                reply.take(rtp_llm_grpc.read_reply(message, reply.output_tokens or 0), now)
+                reply.take(grpc_messages.read_reply(message, reply.output_tokens or 0), now)
         except grpc.aio.AioRpcError as error:
-            detail = error.trailing_metadata().get(rtp_llm_grpc.ERROR_TRAILER)
-            named = rtp_llm_grpc.kind_of_detail(detail) if isinstance(detail, bytes) else None
+            detail = error.trailing_metadata().get(grpc_messages.ERROR_TRAILER)
+            named = grpc_messages.kind_of_detail(detail) if isinstance(detail, bytes) else None
             reply.error = named or _KINDS.get(error.code(), "server_error")
         except ValueError:
             reply.error = "malformed"

@@ -8,8 +8,8 @@ import aiohttp
 import orjson
 
 from agent.engines.api_key import auth_headers
+from agent.engines.catalog import ENGINES
 from agent.engines.generation import HEADERS, Ask, Route, kind_of_status
-from agent.engines.registry import DIALECTS
 from agent.engines.sse import EventDecoder, decode_object
 from agent.engines.transport import tls_context
 from agent.loadtest.generator.reply import Reply
@@ -24,7 +24,7 @@ _KEEP_CONNECTION = 1.0
 
 def open_session(target: Target) -> aiohttp.ClientSession:
     is_secure = target.url.startswith("https:")
-    keeps = DIALECTS[target.engine.backend].keeps_connections or is_secure
+    keeps = ENGINES[target.engine.backend].keeps_connections or is_secure
     return aiohttp.ClientSession(
         # The default pool would queue requests above 100 and report the wait as the engine's.
         connector=aiohttp.TCPConnector(

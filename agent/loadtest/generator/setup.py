@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 import psutil
-import requests
 
-from agent.engines.api_key import ApiKey, auth_headers
+from agent.engines.api_key import ApiKey
+from agent.engines.catalog import ENGINES
+from agent.engines.client import EngineClient, EngineError
 from agent.engines.command_line import performance_flags
 from agent.engines.dialect import Description
 from agent.host.machine import server_on
@@ -34,7 +35,7 @@ def examine(
     command, environment = _command_of_listener(urlsplit(url).port if is_local else None)
     flags = performance_flags(engine.backend, command, environment)
     role = engine.role or role_in(command)
-    if role is None and engine.backend in ("vllm", "openai", "generic"):
+    if role is None and ENGINES[engine.backend].routes_show_role:
         role = "embedding" if _has_only_embeddings(url, api_key) else None
     limits = {
         "context_tokens": engine.context_tokens,
@@ -68,13 +69,9 @@ def _command_of_listener(port: int | None) -> tuple[list[str], dict[str, str]]:
 def _has_only_embeddings(url: str, api_key: ApiKey | None) -> bool:
     """A GET is answered with 405 where a POST route exists, and with 404 where none does."""
     expected = {"/v1/embeddings": 405, "/v1/completions": 404, "/v1/chat/completions": 404}
-    with requests.Session() as session, contextlib.suppress(requests.RequestException):
-        session.trust_env = False
-        session.headers.update(auth_headers(api_key))
-        return all(
-            session.get(url + path, timeout=_TIMEOUT, allow_redirects=False).status_code == status
-            for path, status in expected.items()
-        )
+    client = EngineClient(url, api_key, _TIMEOUT)
+    with contextlib.suppress(EngineError):
+        return all(client.status_of(path) == status for path, status in expected.items())
     return False
 
 

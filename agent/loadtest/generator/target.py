@@ -4,11 +4,11 @@ from typing import Protocol
 
 import msgspec
 
-from agent.engines import openai
 from agent.engines.api_key import ApiKey
+from agent.engines.catalog import ENGINES
 from agent.engines.dialect import Description
 from agent.engines.generation import Api, Ask, Product, Route, Sampling
-from agent.engines.registry import DIALECTS
+from agent.engines.openai_api import EMBEDDINGS
 from agent.loadtest.generator.reply import Reply
 
 
@@ -32,9 +32,9 @@ class Target(msgspec.Struct, kw_only=True):
     @property
     def routes(self) -> list[Route]:
         """In the order in which to try them."""
-        known = DIALECTS[self.engine.backend].routes
+        known = ENGINES[self.engine.backend].routes
         if self.api == "embeddings" or (self.api is None and self.engine.role == "embedding"):
-            return [route for route in known if route.api == "embeddings"] or [openai.EMBEDDINGS]
+            return [route for route in known if route.api == "embeddings"] or [EMBEDDINGS]
         generating = (route for route in known if route.api != "embeddings")
         routes = [route for route in generating if self.api in (None, route.api)]
         return sorted(routes, key=lambda route: self.turns > 1 and not route.takes_turns)

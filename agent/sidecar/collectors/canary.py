@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from agent.analysis.health.stall import StallWatch
 from agent.engines.canary import Answer, send_canary
+from agent.engines.catalog import ENGINES
 from agent.engines.client import EngineClient, EngineError, EngineHangsError
 from agent.engines.dialect import Description
-from agent.engines.registry import DIALECTS
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import CalibrationServed, CountedAsOwn
 from agent.reading.outcomes import EMBEDDED, FINISHED
@@ -78,7 +78,7 @@ class Canary:
         if probe is None or probe.problem or (engine := probe.description) is None:
             return None
         # Requests would keep an engine that sleeps when idle awake for ever.
-        if probe.sleeps_when_idle or DIALECTS[engine.backend].makes_images:
+        if probe.sleeps_when_idle or ENGINES[engine.backend].makes_images:
             return None
         # One half of a pair cannot serve a request alone.
         return None if engine.role in ("prefill", "decode") else engine

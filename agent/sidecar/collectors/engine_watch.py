@@ -4,7 +4,7 @@ import math
 import time
 
 from agent.analysis.health.verdict import by_health_route
-from agent.engines.catalog import ENGINES, OPENAI
+from agent.engines.catalog import ENGINES
 from agent.host.machine import has_ended
 from agent.reading.inputs import Attached, Probed
 from agent.reading.reader import Reader
@@ -101,7 +101,7 @@ class EngineWatch:
         return Probed(
             attached=attached,
             answers=probe.problem is None and engine is not None,
-            is_unknown_server=engine is not None and engine.backend == OPENAI,
+            is_unknown_server=engine is not None and not ENGINES[engine.backend].has_own_parser,
             model=engine.model if engine else None,
             version=engine.version if engine else None,
             scrape=probe.scrape,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from agent.engines.catalog import ENGINES
 from agent.engines.dialect import Description
 from agent.host.discovery import commands, processes
 from agent.host.machine import writes_to
@@ -29,13 +30,14 @@ def contradiction(run: EngineRun, server: Description) -> str | None:
     """What the server says of itself that the log says otherwise."""
     if run.reloads or server.role == "router":  # it loads models as it runs
         return None
-    logged_model = run.model if server.backend == "tgi" else run.served_model
+    spec = ENGINES[server.backend]
+    logged_model = run.model if spec.describes_model_source else run.served_model
     facts = {
         "model": (server.model and redact(server.model), logged_model),
         "version": (_release(server.version), _release(run.engine_version)),
         "number of slots": (server.concurrency, run.capacity.concurrency),
     }
-    if server.backend not in ("llamacpp", "tgi"):  # others count them otherwise in their logs
+    if not spec.describes_logged_slots:
         del facts["number of slots"]
     for name, (said, logged) in facts.items():
         if said and logged and said != logged:

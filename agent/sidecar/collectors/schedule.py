@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from agent.engines.api_key import ApiKey
+from agent.engines.catalog import ENGINES, OPENAI
 from agent.engines.client import (
     EngineClient,
     EngineError,
@@ -20,22 +21,25 @@ from agent.engines.client import (
 )
 from agent.engines.command_line import performance_flags
 from agent.engines.dialect import Description
-from agent.engines.registry import DIALECTS
 from agent.host import machine
 from agent.net.addresses import Address
+from agent.net.backoff import Backoff
 from agent.schema.scrape import Scrape
 from agent.sidecar.collectors.identity import is_another_engine
 from agent.sidecar.collectors.trust import may_have_key
 from agent.sidecar.settings import Settings
 from parsers.events import Setting
 
-_FAILING_INTERVAL, _INTERVAL_WITHOUT_PROCESS = 0.5, 2.0
-_DESCRIBE_RETRY, _SCRAPE_RETRY, _MAX_KEY_RETRY = 10.0, 60.0, 600.0
+# In seconds.
+_FAILING_INTERVAL = 0.5
+_INTERVAL_WITHOUT_PROCESS = 2.0
+_DESCRIBE_RETRY = 10.0
+_SCRAPE_RETRY = 60.0
+# Engines log each refusal of a key, and a firewall may count them.
+_KEY_RETRY = Backoff(first=20.0, longest=600.0)
 # TGI logs its ready line just before it binds the port.
 _FAILURES_THAT_COUNT = 2
 _EMPTY_SCRAPES_THAT_COUNT = 5
-# These cannot describe themselves until they have a model, or unless their API is turned on.
-_MAY_BE_UNDESCRIBED = ("ooba", "a1111", "generic", "openai")
 _KEY_WITHHELD = (
     "{url} asks for an API key. It was not sent, because the process on that port could not be "
     "confirmed as the engine. If it is the engine, give its address with --engine-url."
@@ -96,8 +100,8 @@ class ProbeResult(NamedTuple):
 class ProbeSchedule:
     def __init__(self, target: ProbeTarget, settings: Settings, api_key: str | None) -> None:
         self.target, self._settings, self._api_key = target, settings, api_key
-        self._backend = target.backend or "openai"
-        self._dialect = DIALECTS[self._backend]
+        self._backend = target.backend or OPENAI
+        self._spec = ENGINES[self._backend]
         self._is_given = not (target.is_derived or settings.is_discovered)
         given_key = ApiKey(api_key) if api_key and self._is_given else None
         self._result = ProbeResult(target, verify=self._is_given, api_key=given_key)
@@ -108,7 +112,7 @@ class ProbeSchedule:
         self._impostor: str | None = None
         self._failures = self._empty_scrapes = 0
         self._health_due = self._describe_due = self._scrape_due = self._now = 0.0
-        self._key_retry = _DESCRIBE_RETRY
+        self._refusals = 0
         # The connections show the queue.
         self.sees_queue = False
 
@@ -183,13 +187,13 @@ class ProbeSchedule:
         # With the process in sight its end shows sooner than any probe could show it.
         if self._result.process is None:
             interval = min(interval, _INTERVAL_WITHOUT_PROCESS)
-        self._health_due = self._now + max(interval, self._dialect.least_health_interval)
+        self._health_due = self._now + max(interval, self._spec.health.least_interval)
 
     def _find_process(self) -> None:
         parts, settings = urlsplit(self._result.url), self._settings
         server = machine.server_on(parts.port, parts.hostname) if parts.port else None
         process = server.process if server else None
-        self._may_sleep = machine.may_have_setting(process, self._dialect.sleep_settings)
+        self._may_sleep = machine.may_have_setting(process, self._spec.sleep_settings)
         self._update(process=process, workers=(), flags=None, sleeps_when_idle=False)
         self._impostor = None
         self._offer = None
@@ -203,7 +207,7 @@ class ProbeSchedule:
             self._api_key and not self._is_given and may_have_key(process, self._api_key, settings)
         ):
             self._offer = ApiKey(self._api_key, server.socket)
-        workers = machine.descendants_titled(process, self._dialect.worker_titles)
+        workers = machine.descendants_titled(process, self._spec.worker_titles)
         self._update(workers=tuple(workers.items()), sleeps_when_idle=self._may_sleep)
         with contextlib.suppress(psutil.Error):  # another user's environment is hidden
             self._update(
@@ -225,9 +229,9 @@ class ProbeSchedule:
             if self._describe_due <= self._now:
                 self._describe()
         except OtherServerError as error:
-            is_telling = target.is_derived and self._backend not in _MAY_BE_UNDESCRIBED
+            is_telling = target.is_derived and not self._spec.may_be_undescribed
             # A server that its access lines have shown need not list its models.
-            is_known = self._has_health_route or target.backend == "openai"
+            is_known = self._has_health_route or (target.backend and not self._spec.has_own_parser)
             if is_telling or not (has_log and is_known):
                 self._describe_due = time.monotonic() + _INTERVAL_WITHOUT_PROCESS
                 self._update(problem=str(error))
@@ -272,9 +276,9 @@ class ProbeSchedule:
         is_withheld = self._api_key is not None and self._result.api_key is None
         warning = _KEY_WITHHELD.format(url=self._result.url) if is_withheld else str(error)
         self._update(warning=warning)
-        # Engines log each refusal, and a firewall may count them.
-        self._key_retry = min(2 * self._key_retry, _MAX_KEY_RETRY)
-        return time.monotonic() + self._key_retry
+        delay = _KEY_RETRY.delay(self._refusals)
+        self._refusals += 1
+        return time.monotonic() + delay
 
     def _update(self, **changes: Any) -> None:
         self._result = self._result._replace(**changes)

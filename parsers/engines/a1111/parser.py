@@ -82,77 +82,79 @@ class A1111Parser(Parser):
             or any(s.match(line) for s in shapes)
         )
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         if bar := _BAR.match(line):
             line = line[bar.end() :]
         if api := _API.match(line):
-            self._access(Access(api[2], api[3], int(api[1]), float(api[4])), life)
+            self._access(Access(api[2], api[3], int(api[1]), float(api[4])), lifecycle)
         elif error := _API_ERROR.match(line):
-            self._api_error(error, line, life)
+            self._api_error(error, line, lifecycle)
         elif line.startswith(_UI_ERROR):
-            self._request_fault("Error completing request", life)
+            self._request_fault("Error completing request", lifecycle)
         elif not line.startswith(("*** Arguments", "Arguments")):  # those hold the prompt
-            self._other(line, life)
+            self._other(line, lifecycle)
 
-    def _access(self, access: Access, life: Lifecycle) -> None:
-        life.emit(Described(counts=("finished",)))
+    def _access(self, access: Access, lifecycle: Lifecycle) -> None:
+        lifecycle.emit(Described(counts=("finished",)))
         if not access.generates:
             return
-        outcome = access.outcome(serving=not life.failed)
+        outcome = access.outcome(serving=not lifecycle.failed)
         counted, self.error_pending = self.error_pending, False
         if isinstance(outcome, Finished):
-            self.ui.served(life)
+            self.ui.served(lifecycle)
         if outcome and not (counted and access.status == 500):
-            life.emit(outcome)
+            lifecycle.emit(outcome)
 
-    def _api_error(self, error: re.Match[str], line: str, life: Lifecycle) -> None:
+    def _api_error(self, error: re.Match[str], line: str, lifecycle: Lifecycle) -> None:
         is_counted = error["type"] in ("HTTPException", "RequestValidationError")  # by its 4xx line
         if is_counted or not Access(error["method"], error["url"], 500).generates:
-            life.state.crashes.expect_handled()
+            lifecycle.state.crashes.expect_handled()
         else:
-            self._request_fault(error["type"], life)
-            life.read(f"{error['type']}: {line[error.end() :][:2000]}", None, "ERROR")
+            self._request_fault(error["type"], lifecycle)
+            lifecycle.read(f"{error['type']}: {line[error.end() :][:2000]}", None, "ERROR")
 
-    def _request_fault(self, words: str, life: Lifecycle) -> None:
+    def _request_fault(self, words: str, lifecycle: Lifecycle) -> None:
         self.error_pending = True
-        life.listening()
-        life.state.crashes.end_messages()
-        life.request_failed(words, None)
+        lifecycle.listening()
+        lifecycle.state.crashes.end_messages()
+        lifecycle.request_failed(words, None)
 
-    def _other(self, line: str, life: Lifecycle) -> None:
+    def _other(self, line: str, lifecycle: Lifecycle) -> None:
         ui = self.ui
         if version := _VERSION.match(line):
             self.version = version[1]
         elif _BANNER.match(line):
             self.model = None
-            ui.start(None, life)
+            ui.start(None, lifecycle)
             counts = ("finished",) if " --api-log" in line else ()
-            life.emit(Described(engine_version=self.version, counts=counts))
+            lifecycle.emit(Described(engine_version=self.version, counts=counts))
         elif loading := _LOADING.match(line):
             self.model = redact(loading[1])
-            ui.begin_load(None, life)
-            life.emit(Described(model=self.model))
+            ui.begin_load(None, lifecycle)
+            lifecycle.emit(Described(model=self.model))
         elif forge := _FORGE_MODEL.match(line):
             self.model = redact(forge["model"])
             if forge["step"] == "Loading Model":
-                ui.begin_load(None, life)
-            elif life.is_starting and not ui.loading_model:
-                ui.end_load(None, life)
-            life.emit(Described(model=self.model))
+                ui.begin_load(None, lifecycle)
+            elif lifecycle.is_starting and not ui.loading_model:
+                ui.end_load(None, lifecycle)
+            lifecycle.emit(Described(model=self.model))
         elif _LOADED.match(line):
-            ui.end_load(None, life)
+            ui.end_load(None, lifecycle)
         elif up := _UP.match(line.lstrip("* ")):
-            ui.port_open("http", None, life)
-            life.emit(Described(model=self.model, engine_version=self.version, port=int(up[1])))
+            ui.port_open("http", None, lifecycle)
+            lifecycle.emit(
+                Described(model=self.model, engine_version=self.version, port=int(up[1]))
+            )
         elif line.startswith("Interrupted with signal"):
-            life.stop()
+            lifecycle.stop()
         elif _LOAD_FAILED.match(line):
             words = "Stable diffusion model failed to load"  # the traceback says why
-            life.fail(words, None, "model_load", own=words, certainty=Certainty.SYMPTOM)
+            lifecycle.fail(words, None, "model_load", own=words, certainty=Certainty.SYMPTOM)
         elif line.startswith("Failed to create model quickly"):
-            life.survived()
+            lifecycle.survived()
         elif line.strip() == "---":
-            life.state.crashes.end_messages()
+            lifecycle.state.crashes.end_messages()
         else:
             # A failed request's traceback is indented, and may come without its header.
-            life.read(line.removeprefix("    ") if self.error_pending else line)
+            lifecycle.read(line.removeprefix("    ") if self.error_pending else line)

@@ -36,33 +36,33 @@ class OpenAiParser(GenericParser):
             return False
         return access.generates or access.embeds
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         if access := read_any_access(line):
-            self._access(access, life)
+            self._access(access, lifecycle)
         elif started := _STARTED.match(line):
             self.has_workers |= started[1] == "parent"
             if not self.has_workers:
-                life.start(None)
+                lifecycle.start(None)
         elif listening := _LISTENING.match(line):
-            if life.phase != "loading":
-                life.start(None)
-            life.emit(Described(port=int(listening[1])))
-            life.ready(None)
+            if lifecycle.phase != "loading":
+                lifecycle.start(None)
+            lifecycle.emit(Described(port=int(listening[1])))
+            lifecycle.ready(None)
         elif _STOPPING.match(line):
-            life.stop()
+            lifecycle.stop()
         else:
-            super().feed(line, life)
+            super().feed(line, lifecycle)
 
-    def _access(self, access: Access, life: Lifecycle) -> None:
+    def _access(self, access: Access, lifecycle: Lifecycle) -> None:
         if not self.has_access_lines:
             self.has_access_lines = True
-            life.emit(Described(counts=_COUNTS))
-        life.answered()
-        outcome = access.outcome(serving=life.phase != "stopping")
+            lifecycle.emit(Described(counts=_COUNTS))
+        lifecycle.answered()
+        outcome = access.outcome(serving=lifecycle.phase != "stopping")
         if outcome is None:
             return
         if isinstance(outcome, Rejected):
-            life.survived()
+            lifecycle.survived()
         else:
-            life.served()
-        life.emit(outcome)
+            lifecycle.served()
+        lifecycle.emit(outcome)

@@ -28,37 +28,37 @@ class GenericParser(Parser):
     def matches_format(line: str) -> bool:
         return True
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         prefix = _STAMP.match(line)
         assert prefix is not None  # every part is optional
         text, level = line[prefix.end() :], prefix["level"]
         if level == "DEBUG":
             return
         if level == "INFO" and (access := read_access(text)):
-            if access.status < 400 and life.phase != "stopping":
-                life.survived()
+            if access.status < 400 and lifecycle.phase != "stopping":
+                lifecycle.survived()
             return
         if level in ("INFO", "WARN", "WARNING"):
-            is_fault = life.read(text, None, "INFO")
+            is_fault = lifecycle.read(text, None, "INFO")
         else:
             # A traceback with a stamp was logged by a program that caught it.
             is_logged = prefix.end() > 0 and "Traceback" in text
-            is_fault = life.read(text, None, "ERROR" if level and not is_logged else None)
+            is_fault = lifecycle.read(text, None, "ERROR" if level and not is_logged else None)
             if is_logged:
-                life.state.crashes.mark_handled()
+                lifecycle.state.crashes.mark_handled()
         if is_fault:
             self.ordinary_lines = 0
-        elif life.state.fault is not None and not _AFTERMATH.match(text[:500]):
+        elif lifecycle.state.fault is not None and not _AFTERMATH.match(text[:500]):
             self.ordinary_lines += 1
-            self._go_on(life)
+            self._go_on(lifecycle)
 
-    def _go_on(self, life: Lifecycle) -> None:
-        fault = life.state.fault
+    def _go_on(self, lifecycle: Lifecycle) -> None:
+        fault = lifecycle.state.fault
         assert fault is not None
         if fault.effect == "certain":
             if self.ordinary_lines >= _LINES_AFTER_CRASH:
-                life.resume()
+                lifecycle.resume()
         elif self.ordinary_lines >= (
             _LINES_AFTER_UNCAUGHT if fault.is_uncaught else _LINES_AFTER_CAUGHT
         ):
-            life.survived()
+            lifecycle.survived()

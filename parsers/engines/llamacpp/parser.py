@@ -152,12 +152,12 @@ class LlamaCppParser(Parser):
         _, level, text = _split_prefix(_split_child(line)[1])
         return level is not None or text.startswith(JSON_OPENING) or _SHAPE.match(text) is not None
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         child, line = _split_child(line)
         for text in plain_lines(line):
-            self._feed_plain(text, child, life)
+            self._feed_plain(text, child, lifecycle)
 
-    def _feed_plain(self, line: str, child: int | None, life: Lifecycle) -> None:
+    def _feed_plain(self, line: str, child: int | None, lifecycle: Lifecycle) -> None:
         time, level, text = _split_prefix(line)
         if level == "D":  # holds prompts and answers
             if not text.startswith(_UNTERMINATED):
@@ -167,7 +167,7 @@ class LlamaCppParser(Parser):
                 return
         slots, microseconds = self.requests, None if time is None else round(time * 1e6)
         if child is not None:
-            slots, time = self._slots_of(child, life), None  # each process has its own clock
+            slots, time = self._slots_of(child, lifecycle), None  # each process has its own clock
         if text.startswith("parse: error parsing grammar"):
             self.in_grammar = True
         elif self.in_grammar and text.endswith("failed to parse grammar"):
@@ -176,34 +176,34 @@ class LlamaCppParser(Parser):
             if text.startswith("slot launch_slot_"):
                 # A slot that takes a task proves that the server is up, whatever came before.
                 self.in_grammar = False
-                if child is None or str(child) in life.writers.starting:
-                    life.listening()
-                if life.phase != "serving" and (child is None or life.phase == "unknown"):
-                    self._ready(time, None, life, implied=True)
+                if child is None or str(child) in lifecycle.writers.starting:
+                    lifecycle.listening()
+                if lifecycle.phase != "serving" and (child is None or lifecycle.phase == "unknown"):
+                    self._ready(time, None, lifecycle, implied=True)
             for event in events:
                 if isinstance(event, Finished | Embedded):
-                    self._served(child, life)
+                    self._served(child, lifecycle)
                 # A shutdown cancels what is open, our own scrapes too.
                 is_cancelled = isinstance(event, Rejected) and event.kind == "cancelled"
-                if not (life.phase == "stopping" and is_cancelled):
-                    life.emit(event)
+                if not (lifecycle.phase == "stopping" and is_cancelled):
+                    lifecycle.emit(event)
             if text.startswith("srv ") and (reason := _FIXABLE.search(text, 0, 300)):
-                self._rejected_for(reason[0], time, life)
+                self._rejected_for(reason[0], time, lifecycle)
         elif not self.in_grammar:
-            self._other(text, time, _LEVELS.get(level), child, life)
+            self._other(text, time, _LEVELS.get(level), child, lifecycle)
 
-    def _rejected_for(self, reason: str, time: float | None, life: Lifecycle) -> None:
+    def _rejected_for(self, reason: str, time: float | None, lifecycle: Lifecycle) -> None:
         """One prompt that is too long is the client's mistake. Several are the operator's."""
         self.long_prompts += reason == _LONG_PROMPT
         if reason != _LONG_PROMPT or self.long_prompts >= _LONG_PROMPTS_FOR_ADVICE:
-            life.read(reason, time, "INFO")
+            lifecycle.read(reason, time, "INFO")
 
-    def skim(self, block: Block, life: Lifecycle) -> None:
-        if not self.in_grammar and life.ignores_chatter:
-            life.events += skim_slots(self.requests, block)
+    def skim(self, block: Block, lifecycle: Lifecycle) -> None:
+        if not self.in_grammar and lifecycle.ignores_chatter:
+            lifecycle.events += skim_slots(self.requests, block)
 
-    def _slots_of(self, child: int, life: Lifecycle) -> Slots:
-        if not life.failed:
+    def _slots_of(self, child: int, lifecycle: Lifecycle) -> Slots:
+        if not lifecycle.failed:
             self.last_child = child
         if child not in self.children:
             self.children[child] = Slots()
@@ -211,90 +211,90 @@ class LlamaCppParser(Parser):
                 del self.children[next(iter(self.children))]
         return self.children[child]
 
-    def _served(self, child: int | None, life: Lifecycle) -> None:
-        if life.failed and child not in (None, self.last_child):
-            life.ready(None, implied=True)  # the router has lost one model, and serves another
-        elif life.phase != "loading":
-            life.served()
+    def _served(self, child: int | None, lifecycle: Lifecycle) -> None:
+        if lifecycle.failed and child not in (None, self.last_child):
+            lifecycle.ready(None, implied=True)  # the router has lost one model, and serves another
+        elif lifecycle.phase != "loading":
+            lifecycle.served()
 
     def _other(
-        self, text: str, time: float | None, level: Level, child: int | None, life: Lifecycle
+        self, text: str, time: float | None, level: Level, child: int | None, lifecycle: Lifecycle
     ) -> None:
-        if life.phase == "serving" and text.startswith(("slot ", "srv  update_slots: all")):
-            life.read(text, time, "INFO")
+        if lifecycle.phase == "serving" and text.startswith(("slot ", "srv  update_slots: all")):
+            lifecycle.read(text, time, "INFO")
             return
         if banner := _BANNER.match(text):
-            self._banner(banner, time, child, life)
+            self._banner(banner, time, child, lifecycle)
         elif ready := _READY.match(text):
             port = int(ready[1]) if ready[1] and child is None else None
-            self._ready(time, port, life, implied=False)
+            self._ready(time, port, lifecycle, implied=False)
         elif _STOPPING.match(text):
             # A start that fails cleans up too, and only then says so.
-            if child is None and (life.failed or life.phase != "loading"):
-                life.stop()
+            if child is None and (lifecycle.failed or lifecycle.phase != "loading"):
+                lifecycle.stop()
         elif instance := _INSTANCE.match(text):
-            self._instance(instance, life)
-        elif life.is_starting:
+            self._instance(instance, lifecycle)
+        elif lifecycle.is_starting:
             if text.startswith("llama_model_loader: - kv"):
                 return  # the model's own metadata, which may say anything
-            self._loading(text, time, life)
+            self._loading(text, time, lifecycle)
             if _TRIAL_FAILED.search(text, 0, 300):
-                life.survived()
+                lifecycle.survived()
                 return
-        life.read(text, time, level, "" if child is None else str(child))
+        lifecycle.read(text, time, level, "" if child is None else str(child))
 
     def _banner(
-        self, banner: re.Match[str], time: float | None, child: int | None, life: Lifecycle
+        self, banner: re.Match[str], time: float | None, child: int | None, lifecycle: Lifecycle
     ) -> None:
         name = banner.lastgroup or ""
         if child is not None:
             if child != self.loading_child:
                 self.loading_child, self.flags, self.loading_draft = child, Flags(), False
-                life.load(None)
+                lifecycle.load(None)
             if name in _FIRST_BANNERS:
-                life.writers.begin_load(is_alone=False)
-                life.writers.add_starting(str(child))
-        elif name == "loading" and life.phase == "serving":
+                lifecycle.writers.begin_load(is_alone=False)
+                lifecycle.writers.add_starting(str(child))
+        elif name == "loading" and lifecycle.phase == "serving":
             return  # waking from --sleep-idle-seconds reloads the model in the same start
         else:
-            has_ended = life.phase == "stopping" or life.has_certainly_failed
+            has_ended = lifecycle.phase == "stopping" or lifecycle.has_certainly_failed
             if has_ended and not self.children:  # without a router it is one process
-                life.writers.end_latest()
-            if life.banner(name, time):
+                lifecycle.writers.end_latest()
+            if lifecycle.banner(name, time):
                 self.reset()
         if name in ("build", "print_build"):
             number = banner["number"] or banner["new_number"]
             commit = banner["commit"] or banner["new_commit"]
-            life.emit(Described(engine_version=f"b{number}-{commit}"))
+            lifecycle.emit(Described(engine_version=f"b{number}-{commit}"))
         elif name == "build_info":
-            life.emit(Described(engine_version=banner["version"]))
+            lifecycle.emit(Described(engine_version=banner["version"]))
         elif name == "system":
             self.flags.update({"threads": int(banner["threads"])})
         elif name == "unified":
             self.flags.update({"unified": True})
         elif name == "loading":
             self.flags.update({"model": banner["model"]})
-            life.emit(Described(model=self.flags.text("model")))
-            life.stage(Stage("weights", time))
+            lifecycle.emit(Described(model=self.flags.text("model")))
+            lifecycle.stage(Stage("weights", time))
 
-    def _instance(self, instance: re.Match[str], life: Lifecycle) -> None:
+    def _instance(self, instance: re.Match[str], lifecycle: Lifecycle) -> None:
         if name := instance["spawned"]:
             self.loading_child = None
-            life.emit(Described(served_model=redact(name)))
+            lifecycle.emit(Described(served_model=redact(name)))
         elif name := instance["stopped"]:
             self.unloading = [*self.unloading[-_MAX_CHILDREN:], redact(name)]
         elif (name := redact(instance["exited"])) in self.unloading:
             self.unloading = [each for each in self.unloading if each != name]
         elif instance["status"] != "0":
             words = f"A model's process exited with status {instance['status']}"
-            life.fail(words, None, own=words, certainty=Certainty.DEATH)
+            lifecycle.fail(words, None, own=words, certainty=Certainty.DEATH)
 
-    def _loading(self, text: str, time: float | None, life: Lifecycle) -> None:
+    def _loading(self, text: str, time: float | None, lifecycle: Lifecycle) -> None:
         if (fact := _FACTS.match(text)) and fact["slots"]:
             self.flags.update({"slots": int(fact["slots"])})
             if fact["each_context"]:
                 self.flags.update({"slot_context": int(fact["each_context"])})
-            life.stage(Stage("serve", time))
+            lifecycle.stage(Stage("serve", time))
         elif fact and fact.lastgroup and (fact["slot_context"] or not self.loading_draft):
             self.flags.update({fact.lastgroup: int(fact[fact.lastgroup])})
         if (unified := _UNIFIED.match(text)) and (fact or not self.loading_draft):
@@ -304,10 +304,10 @@ class LlamaCppParser(Parser):
         elif "loading draft model" in text:
             self.loading_draft = True
         elif _WARMUP.match(text):
-            life.stage(Stage("warmup", time))
+            lifecycle.stage(Stage("warmup", time))
 
     def _ready(
-        self, time: float | None, port: int | None, life: Lifecycle, *, implied: bool
+        self, time: float | None, port: int | None, lifecycle: Lifecycle, *, implied: bool
     ) -> None:
         slots, context = self.flags.count("slots"), self.flags.count("slot_context")
         if self.flags.values.get("unified"):
@@ -315,6 +315,6 @@ class LlamaCppParser(Parser):
             kv_tokens = self.flags.count("context") or context
         else:
             kv_tokens = slots * context if slots and context else None
-        life.emit(Described(port=port, settings=self.flags.only(_SETTINGS), counts=_COUNTS))
-        life.emit(EngineLimits(kv_tokens, context, self.flags.count("batch"), slots))
-        life.ready(time, implied=implied)
+        lifecycle.emit(Described(port=port, settings=self.flags.only(_SETTINGS), counts=_COUNTS))
+        lifecycle.emit(EngineLimits(kv_tokens, context, self.flags.count("batch"), slots))
+        lifecycle.ready(time, implied=implied)

@@ -83,92 +83,96 @@ class MlcLlmParser(Parser):
     def matches_format(line: str) -> bool:
         return _PREFIX.match(line) is not None
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         prefix = _PREFIX.match(line)
         if prefix is None:
             if not self.in_client_text:
-                self._bare(line, life)
+                self._bare(line, lifecycle)
             return
         if stamp := prefix["python"] or prefix["cpp"]:
             self.clock.advance_time_of_day(stamp)
         message, self.in_client_text = line[prefix.end() :], False
         if prefix["uvicorn"]:
-            self._uvicorn(message, prefix["uvicorn"], life)
+            self._uvicorn(message, prefix["uvicorn"], lifecycle)
         else:
-            self._logged(message, prefix["level"], life)
+            self._logged(message, prefix["level"], lifecycle)
 
-    def _uvicorn(self, message: str, level: str, life: Lifecycle) -> None:
+    def _uvicorn(self, message: str, level: str, lifecycle: Lifecycle) -> None:
         if access := read_access(message):
-            if life.is_starting:
-                life.emit(Described(counts=_COUNTS))
-                life.answered()
-            outcome = access.outcome(serving=life.is_serving)
-            if outcome and not isinstance(outcome, Rejected) and not life.is_starting:
-                life.served()
+            if lifecycle.is_starting:
+                lifecycle.emit(Described(counts=_COUNTS))
+                lifecycle.answered()
+            outcome = access.outcome(serving=lifecycle.is_serving)
+            if outcome and not isinstance(outcome, Rejected) and not lifecycle.is_starting:
+                lifecycle.served()
             if outcome and (access.status != 500 or self.tally.is_new("error", "access")):
-                life.emit(outcome)
+                lifecycle.emit(outcome)
         elif ready := _READY.match(message):
-            fault = life.state.fault
+            fault = lifecycle.state.fault
             # The port opens even after the engine's thread has died.
             if fault is None or fault.effect != "certain":
-                life.emit(Described(port=int(ready[1]), counts=_COUNTS))
+                lifecycle.emit(Described(port=int(ready[1]), counts=_COUNTS))
                 # uvicorn's lines have no stamp, and the weights load after the last that has one.
-                life.ready(None)
+                lifecycle.ready(None)
         elif message.startswith(("Shutting down", "Finished server process")):
-            life.stop()
+            lifecycle.stop()
         else:
-            self._loading(message, life)
-            life.read(message, self._time(life), "ERROR" if level == "ERROR" else "INFO")
+            self._loading(message, lifecycle)
+            lifecycle.read(message, self._time(lifecycle), "ERROR" if level == "ERROR" else "INFO")
 
-    def _logged(self, message: str, level: str | None, life: Lifecycle) -> None:
+    def _logged(self, message: str, level: str | None, lifecycle: Lifecycle) -> None:
         if error := _REQUEST_ERROR.match(message):
             self.in_client_text = True
-            if self._is_new(error[2], error[1], life) and self.tally.is_new("error", "exception"):
-                life.emit(Rejected("server_error"))
+            if self._is_new(error[2], error[1], lifecycle) and self.tally.is_new(
+                "error", "exception"
+            ):
+                lifecycle.emit(Rejected("server_error"))
         elif cancelled := _CANCELLED.match(message):
-            if self._is_new(cancelled[1], "cancelled", life):
-                life.emit(Rejected("cancelled"))
-        elif level == "ERROR" and life.state.has_served:
+            if self._is_new(cancelled[1], "cancelled", lifecycle):
+                lifecycle.emit(Rejected("cancelled"))
+        elif level == "ERROR" and lifecycle.state.has_served:
             self.in_client_text = True
         else:
             is_choice = message.startswith("Using device")
             # The compiler is a child that looks for devices again.
             again = self.device_chosen and is_choice and self.stage != "compile"
-            has_ended = life.phase != "loading" or life.failed or not life.state.banners
+            has_ended = (
+                lifecycle.phase != "loading" or lifecycle.failed or not lifecycle.state.banners
+            )
             if message.startswith(_OPENING) and (has_ended or again):
                 self.reset("clock")
-                life.banner("device", self.clock.now)
+                lifecycle.banner("device", self.clock.now)
             self.device_chosen |= is_choice
-            self._loading(message, life)
-            life.read(message, self._time(life), "ERROR" if level == "ERROR" else "INFO")
+            self._loading(message, lifecycle)
+            lifecycle.read(message, self._time(lifecycle), "ERROR" if level == "ERROR" else "INFO")
 
-    def _is_new(self, request: str, writer: str, life: Lifecycle) -> bool:
+    def _is_new(self, request: str, writer: str, lifecycle: Lifecycle) -> bool:
         # A chat request's id is its `user` field, so only a checksum is kept.
         key = str(zlib.crc32(request.encode(errors="replace")))
-        is_up = life.phase in ("serving", "unknown") and not life.failed
+        is_up = lifecycle.phase in ("serving", "unknown") and not lifecycle.failed
         return is_up and self.failed_requests.is_new(key, writer)
 
-    def _loading(self, message: str, life: Lifecycle) -> None:
-        if not life.is_starting:
+    def _loading(self, message: str, lifecycle: Lifecycle) -> None:
+        if not lifecycle.is_starting:
             return
         if capacity := _CAPACITY.match(message):
-            life.emit(Described(settings={"mode": capacity[1]}))
-            life.emit(EngineLimits(int(capacity[3]), None, int(capacity[4]), int(capacity[2])))
+            lifecycle.emit(Described(settings={"mode": capacity[1]}))
+            lifecycle.emit(EngineLimits(int(capacity[3]), None, int(capacity[4]), int(capacity[2])))
         # The library's path names the model only when nothing better has.
         if (model := _MODEL.match(message)) and self.stage != "download":
-            life.emit(Described(model=redact(model[1])))
+            lifecycle.emit(Described(model=redact(model[1])))
         for openings, name in _STAGES:
             if message.startswith(openings):
                 self.stage = name
-                life.stage(Stage(name, self.clock.now))
+                lifecycle.stage(Stage(name, self.clock.now))
 
-    def _bare(self, line: str, life: Lifecycle) -> None:
-        if (bar := _BAR.match(line)) and life.phase == "loading":
+    def _bare(self, line: str, lifecycle: Lifecycle) -> None:
+        if (bar := _BAR.match(line)) and lifecycle.phase == "loading":
             progress = min(1.0, int(bar[1]) / int(bar[2]))
-            life.stage(Stage("weights", self.clock.now, progress=progress))
+            lifecycle.stage(Stage("weights", self.clock.now, progress=progress))
         else:
-            life.read(line, self._time(life))
+            lifecycle.read(line, self._time(lifecycle))
 
-    def _time(self, life: Lifecycle) -> float | None:
+    def _time(self, lifecycle: Lifecycle) -> float | None:
         """Once it serves, the last stamp may be from hours ago."""
-        return None if life.state.has_served else self.clock.now
+        return None if lifecycle.state.has_served else self.clock.now

@@ -132,30 +132,30 @@ class OllamaParser(Parser):
     def matches_format(line: str) -> bool:
         return bool(_RECORD.match(line) or _RUNNER_LINE.match(line) or read_gin(line))
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         if access := read_gin(line):
-            self._access(access, life)
+            self._access(access, lifecycle)
         elif record := _RECORD.match(line):
             self.now = seconds_of(record[1])
             message, rest = record[3] or record[4] or "", line[record.end() : _ATTRIBUTES_WITHIN]
-            self._logged(message, rest, life)
+            self._logged(message, rest, lifecycle)
             if record[2] in ("INFO", "WARN", "ERROR"):
                 plain = "".join(_PLAIN_ATTRIBUTE.findall(rest))
-                life.read(message + plain, self.now, "INFO")
+                lifecycle.read(message + plain, self.now, "INFO")
         elif _OLD_CONFIG.match(line):
-            self._start(None, life)
+            self._start(None, lifecycle)
         else:
-            self._bare(line, life)
+            self._bare(line, lifecycle)
 
-    def skim(self, block: Block, life: Lifecycle) -> None:
+    def skim(self, block: Block, lifecycle: Lifecycle) -> None:
         if not self.loading_model and (rows := block.take(_ROUTINE)):
             self.load_failed_by = None
-            self._note_runner(life)
+            self._note_runner(lifecycle)
             seconds = [each for row in rows if (each := go_seconds(row[1])) is not None]
-            life.emit(Successes(len(rows), {"e2e": seconds}))
+            lifecycle.emit(Successes(len(rows), {"e2e": seconds}))
 
-    def _access(self, access: Access, life: Lifecycle) -> None:
-        outcome = access.outcome(serving=not life.failed or access.status == 503)
+    def _access(self, access: Access, lifecycle: Lifecycle) -> None:
+        outcome = access.outcome(serving=not lifecycle.failed or access.status == 503)
         if outcome in (Rejected("server_error"), Rejected("cancelled")) and self.left_queue:
             self.left_queue -= 1
             outcome = Rejected("cancelled", never_ran=True)
@@ -165,143 +165,143 @@ class OllamaParser(Parser):
             self.abandoned = max(0, self.abandoned - 1)
         succeeded = outcome is not None and not isinstance(outcome, Rejected)
         if succeeded:
-            self._note_runner(life)
-        if life.phase == "unknown" or (succeeded and not self.loading_model):
-            if life.is_starting:
-                life.emit(Described(counts=_COUNTS))
+            self._note_runner(lifecycle)
+        if lifecycle.phase == "unknown" or (succeeded and not self.loading_model):
+            if lifecycle.is_starting:
+                lifecycle.emit(Described(counts=_COUNTS))
             if succeeded:
-                life.served(self.now)
+                lifecycle.served(self.now)
                 self.load_failed_by = None
             else:
-                life.answered(self.now)
+                lifecycle.answered(self.now)
         if outcome:
-            life.emit(outcome)
+            lifecycle.emit(outcome)
 
-    def _logged(self, message: str, rest: str, life: Lifecycle) -> None:
+    def _logged(self, message: str, rest: str, lifecycle: Lifecycle) -> None:
         if message == "server config":
-            self._start(self.now, life)
+            self._start(self.now, lifecycle)
         elif message.startswith("total blobs"):  # the first line of the earliest versions
-            self._be_starting(self.now, life)
+            self._be_starting(self.now, lifecycle)
         elif listening := _LISTENING.match(message):
-            self._be_starting(self.now, life)
-            life.emit(
+            self._be_starting(self.now, lifecycle)
+            lifecycle.emit(
                 Described(port=int(listening[1]), engine_version=listening[2], counts=_COUNTS)
             )
-            life.ready(self.now)
+            lifecycle.ready(self.now)
             self.has_no_runner = True
         elif message.startswith("shutting down scheduler"):
-            life.stop()
-        elif life.phase != "stopping":
-            self._runner(message, rest, life)
+            lifecycle.stop()
+        elif lifecycle.phase != "stopping":
+            self._runner(message, rest, lifecycle)
 
-    def _runner(self, message: str, rest: str, life: Lifecycle) -> None:
+    def _runner(self, message: str, rest: str, lifecycle: Lifecycle) -> None:
         is_runner = message == "starting runner" and " --model " in rest
         is_request = message == "load" and "Operation:close" not in rest
         if not self.loading_model and (is_runner or is_request or _LOAD_BEGINS.match(message)):
-            self._begin_load(life)
+            self._begin_load(lifecycle)
         if is_runner or is_request or message.startswith("starting llama"):
             for new, old, value in _LIMIT.findall(rest):
                 self.limits.update({new or _LIMIT_NAMES[old]: int(value)})
         elif (progress := _PROGRESS.match(message)) and self.loading_model:
-            life.stage(Stage("weights", self.now, progress=float(progress[1])))
+            lifecycle.stage(Stage("weights", self.now, progress=float(progress[1])))
         elif message.startswith(_LOADED):
-            if self.loading_model or life.phase == "unknown":  # it is printed twice
-                self._loaded(life)
+            if self.loading_model or lifecycle.phase == "unknown":  # it is printed twice
+                self._loaded(lifecycle)
         elif message == "loaded runners" and rest == " count=1" and self.loading_model:
             self.has_no_runner = True  # the one that it counts is loading
-            life.writers.begin_load(is_alone=True)
+            lifecycle.writers.begin_load(is_alone=True)
         elif message.endswith("evicting a model to make space") and self.loading_model:
-            self._give_up_load(life)  # it begins again once a busy model has finished
+            self._give_up_load(lifecycle)  # it begins again once a busy model has finished
         elif _LOAD_IS_RETRIED.match(message) and self.load_failed_by:
             self.load_failed_by = None
-            life.tries_again(self.now)
+            lifecycle.tries_again(self.now)
         elif message in _LOAD_FAILED:
-            self._load_failed(message, _attribute(rest, "error"), life)
+            self._load_failed(message, _attribute(rest, "error"), lifecycle)
         elif message in _REQUEST_FAILED and _ABANDONED in rest:
             self.abandoned += 1
         elif message.startswith("aborting") and message.endswith("client closing the connection"):
             self.left_queue += 1
         elif _RUNNER_DIED.match(message) or message in _REQUEST_FAILED:
             self._runner_died(
-                message, _attribute(rest, "string") or _attribute(rest, "error"), life
+                message, _attribute(rest, "string") or _attribute(rest, "error"), lifecycle
             )
         elif message == "template selection":
             self.served_name = redact(_attribute(rest, "model").rpartition("library/")[2]) or None
         elif not message and self.loading_model:
             self.name = redact(_attribute(rest, "name")) or None
 
-    def _bare(self, line: str, life: Lifecycle) -> None:
-        is_before_listening = life.phase == "loading" and not life.state.reloading
+    def _bare(self, line: str, lifecycle: Lifecycle) -> None:
+        is_before_listening = lifecycle.phase == "loading" and not lifecycle.state.reloading
         if _REFUSED_START.match(line) or (is_before_listening and line.startswith("Error: ")):
-            self._be_starting(None, life)
-            life.fail(line, self.now, "config")
+            self._be_starting(None, lifecycle)
+            lifecycle.fail(line, self.now, "config")
         elif name := _MODEL_NAME.match(line):
             self.name = redact(name[1])
         elif (events := self.slots.read(line)) is not None:
-            self._note_runner(life)
+            self._note_runner(lifecycle)
             # The access line counts the request, and has its whole time.
             for event in events:
                 if isinstance(event, Finished):
-                    life.emit(replace(event, e2e=None, delay=0, repeat=True))
+                    lifecycle.emit(replace(event, e2e=None, delay=0, repeat=True))
                 elif isinstance(event, Embedded):
-                    life.emit(replace(event, e2e=None, repeat=True))
+                    lifecycle.emit(replace(event, e2e=None, repeat=True))
         elif context := _OLD_CONTEXT.match(line):
             if self.loading_model and not self.limits.count("KvSize"):
                 self.limits.update({"KvSize": int(context[1]), "Parallel": 1})
         elif not line.startswith("llama_model_loader: - kv"):
-            is_discovery = self.awaits_first_load and life.phase == "serving"
+            is_discovery = self.awaits_first_load and lifecycle.phase == "serving"
             is_routine = line.startswith(("srv ", "slot ")) or (
                 is_discovery and ".service: " not in line
             )
-            life.read(line, self.now, "INFO" if is_routine else None)
+            lifecycle.read(line, self.now, "INFO" if is_routine else None)
 
-    def _start(self, time: float | None, life: Lifecycle) -> None:
+    def _start(self, time: float | None, lifecycle: Lifecycle) -> None:
         self.reset("now")
         self.awaits_first_load = True
-        life.banner("config", time)
+        lifecycle.banner("config", time)
 
-    def _be_starting(self, time: float | None, life: Lifecycle) -> None:
-        if life.phase != "loading" or life.state.reloading or life.failed:
-            self._start(time, life)
+    def _be_starting(self, time: float | None, lifecycle: Lifecycle) -> None:
+        if lifecycle.phase != "loading" or lifecycle.state.reloading or lifecycle.failed:
+            self._start(time, lifecycle)
 
-    def _begin_load(self, life: Lifecycle) -> None:
+    def _begin_load(self, lifecycle: Lifecycle) -> None:
         self.loading_model, self.load_failed_by, self.awaits_first_load = True, None, False
         self.limits = Flags()
-        life.load(self.now)
-        life.writers.begin_load(is_alone=self.has_no_runner)
+        lifecycle.load(self.now)
+        lifecycle.writers.begin_load(is_alone=self.has_no_runner)
 
-    def _note_runner(self, life: Lifecycle) -> None:
+    def _note_runner(self, lifecycle: Lifecycle) -> None:
         """Notes that a runner takes requests."""
         self.has_no_runner = False
-        life.listening()
+        lifecycle.listening()
 
-    def _loaded(self, life: Lifecycle) -> None:
-        self._note_runner(life)
+    def _loaded(self, lifecycle: Lifecycle) -> None:
+        self._note_runner(lifecycle)
         cache, slots = self.limits.count("KvSize"), self.limits.count("Parallel")
         context = cache // slots if cache and slots else None
-        life.emit(Described(model=self.name, served_model=self.served_name, counts=_COUNTS))
-        life.emit(EngineLimits(cache, context, self.limits.count("BatchSize"), slots))
-        life.ready(self.now)
+        lifecycle.emit(Described(model=self.name, served_model=self.served_name, counts=_COUNTS))
+        lifecycle.emit(EngineLimits(cache, context, self.limits.count("BatchSize"), slots))
+        lifecycle.ready(self.now)
         self.loading_model, self.load_failed_by = False, None
 
-    def _give_up_load(self, life: Lifecycle) -> None:
+    def _give_up_load(self, lifecycle: Lifecycle) -> None:
         self.loading_model = False
-        life.listening()
-        if not life.state.retrying:
-            life.answered(self.now)
+        lifecycle.listening()
+        if not lifecycle.state.retrying:
+            lifecycle.answered(self.now)
 
-    def _load_failed(self, message: str, error: str, life: Lifecycle) -> None:
+    def _load_failed(self, message: str, error: str, lifecycle: Lifecycle) -> None:
         if _ABANDONED in error:
-            self._give_up_load(life)
+            self._give_up_load(lifecycle)
             return
         # An older server refuses a model before it says that it is loading one.
         if not self.loading_model and self.load_failed_by in (None, message):
-            self._begin_load(life)
-        life.fail(error.replace("\\n", " ") or message, self.now, "model_load", of_a_load=True)
-        life.listening()
+            self._begin_load(lifecycle)
+        lifecycle.fail(error.replace("\\n", " ") or message, self.now, "model_load", of_a_load=True)
+        lifecycle.listening()
         self.loading_model, self.load_failed_by = False, message
 
-    def _runner_died(self, message: str, how: str, life: Lifecycle) -> None:
+    def _runner_died(self, message: str, how: str, lifecycle: Lifecycle) -> None:
         # A runner is also killed when its load is given up; the load's own line says which it was.
         if self.loading_model or self.load_failed_by:
             return
@@ -312,7 +312,7 @@ class OllamaParser(Parser):
         is_plain = re.fullmatch(r"signal: [a-z ()]{1,40}|exit status \w{1,12}", how)
         words = f"{message}: {how}" if is_plain else message
         certainty = Certainty.DEATH if is_plain else Certainty.SYMPTOM
-        life.fail(words, self.now, own=words, certainty=certainty)
+        lifecycle.fail(words, self.now, own=words, certainty=certainty)
 
 
 def _attribute(text: str, wanted: str) -> str:

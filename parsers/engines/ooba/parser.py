@@ -79,7 +79,7 @@ class OobaParser(Parser):
             _PREFIX.match(line) or _OUTPUT.match(line) or line.startswith(("llama", "prompt"))
         )
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         piece = line.strip()
         if prefix := _PREFIX.match(line):
             self.clock.advance_time_of_day(prefix[1] or prefix[3])
@@ -87,81 +87,83 @@ class OobaParser(Parser):
             self.level = "ERROR" if "ERROR" in (prefix["level"], prefix["old_level"]) else None
             self.in_prompt, self.cut_in_word = message.startswith("PROMPT="), False
             self.stamps_requests |= message.startswith(("Output generated", "Starting TextGen"))
-            life.state.crashes.end_messages()
-            self._message(message, life)
+            lifecycle.state.crashes.end_messages()
+            self._message(message, lifecycle)
         elif self.unfinished is not None and (
             line.startswith(_INDENT) or piece.startswith("http") or not piece
         ):
             joined = self.unfinished + " " * (not self.cut_in_word) + piece
             self.cut_in_word = len(piece) >= _WIDTH and " " not in piece
-            self._message(joined.strip(), life)
+            self._message(joined.strip(), lifecycle)
         else:
             self.unfinished = None
-            self._bare(line, life)
+            self._bare(line, lifecycle)
 
-    def _message(self, message: str, life: Lifecycle) -> None:
+    def _message(self, message: str, lifecycle: Lifecycle) -> None:
         ui, now = self.ui, self.clock.now
         self.unfinished = None
         if output := _OUTPUT.match(message):
-            self._output(output, life)
+            self._output(output, lifecycle)
         elif message.startswith(_BANNER):
             self.reset("clock", "stamps_requests")
-            self.ui.start(now, life)
+            self.ui.start(now, lifecycle)
         elif loading := _LOADING.match(message):
             self.model = redact(loading[1] or loading[2])
-            ui.begin_load(now, life)
-            life.emit(Described(model=self.model))
+            ui.begin_load(now, lifecycle)
+            lifecycle.emit(Described(model=self.model))
         elif loaded := _LOADED.match(message):
             self.model = redact(loaded[1]) if loaded[1] else self.model
-            ui.end_load(now, life)
-            life.emit(Described(model=self.model, served_model=self.model, counts=_COUNTS))
+            ui.end_load(now, lifecycle)
+            lifecycle.emit(Described(model=self.model, served_model=self.model, counts=_COUNTS))
         elif context := _CONTEXT.match(message):
-            life.emit(EngineLimits(context_tokens=int(context[1])))
+            lifecycle.emit(EngineLimits(context_tokens=int(context[1])))
         elif api := _API.match(message):
             # In 2023 this line had no stamp of its own.
-            ui.port_open("api", now, life)
-            life.emit(Described(model=self.model, port=int(api[1]) if api[1] else None))
+            ui.port_open("api", now, lifecycle)
+            lifecycle.emit(Described(model=self.model, port=int(api[1]) if api[1] else None))
         elif message.startswith("Received Ctrl+C"):
-            life.stop()
+            lifecycle.stop()
         elif message.startswith(_WRAPPED) and len(message) < _MAX_MESSAGE:
             self.unfinished = redact(message)
         elif not self.in_prompt:
-            self._trouble(message, life)
+            self._trouble(message, lifecycle)
 
-    def _trouble(self, message: str, life: Lifecycle) -> None:
+    def _trouble(self, message: str, lifecycle: Lifecycle) -> None:
         if own := next((words for words in _LOAD_FAILED if message.startswith(words)), None):
-            life.fail(message, self.clock.now, "model_load", own=own, certainty=Certainty.SYMPTOM)
+            lifecycle.fail(
+                message, self.clock.now, "model_load", own=own, certainty=Certainty.SYMPTOM
+            )
         elif failed := _REQUEST_FAILED.match(message):
-            self._request_fault(failed[0], life)
+            self._request_fault(failed[0], lifecycle)
         elif message.startswith(("Failed to build the chat prompt", "No model is loaded")):
-            if not life.failed:
-                life.emit(Rejected("invalid_request"))
+            if not lifecycle.failed:
+                lifecycle.emit(Rejected("invalid_request"))
         elif message.startswith("The request exceeds the available context"):
-            life.emit(Rejected("invalid_request"))
+            lifecycle.emit(Rejected("invalid_request"))
         else:
-            life.read(message, self.clock.now, self.level or "WARNING")
+            lifecycle.read(message, self.clock.now, self.level or "WARNING")
 
-    def _request_fault(self, words: str, life: Lifecycle) -> None:
-        life.request_failed(words, self.clock.now, new=not self.request_failed)
+    def _request_fault(self, words: str, lifecycle: Lifecycle) -> None:
+        lifecycle.request_failed(words, self.clock.now, new=not self.request_failed)
         self.request_failed = True
 
-    def _output(self, output: re.Match[str], life: Lifecycle) -> None:
+    def _output(self, output: re.Match[str], lifecycle: Lifecycle) -> None:
         failed, self.request_failed, self.in_prompt = self.request_failed, False, False
         if not failed and int(output[2]):
-            self.ui.served(life)
-            life.emit(Finished(int(output[3]), int(output[2]), e2e=float(output[1])))
+            self.ui.served(lifecycle)
+            lifecycle.emit(Finished(int(output[3]), int(output[2]), e2e=float(output[1])))
 
-    def _bare(self, line: str, life: Lifecycle) -> None:
+    def _bare(self, line: str, lifecycle: Lifecycle) -> None:
         if line.startswith("Output generated") and not self.stamps_requests:
-            self._message(line, life)
+            self._message(line, lifecycle)
         elif self.in_prompt:
             return
         elif line.startswith(("Starting API at", "OpenAI")):
-            self._message(line.strip(), life)
+            self._message(line.strip(), lifecycle)
         elif line.lstrip("* ").startswith("Running on local URL"):
-            self.ui.port_open("ui", self.clock.now, life)
+            self.ui.port_open("ui", self.clock.now, lifecycle)
         elif not line.startswith("llama_model_loader: - kv"):
             is_unannounced = not self.ui.loading_model and not self.request_failed
             if is_unannounced and _GENERATION_FRAME.search(line, 0, 500):
-                self._request_fault("Failed to generate reply", life)  # 2023 has no such line
-            life.read(line.removeprefix(_INDENT), self.clock.now, self.level)
+                self._request_fault("Failed to generate reply", lifecycle)  # 2023 has no such line
+            lifecycle.read(line.removeprefix(_INDENT), self.clock.now, self.level)

@@ -122,26 +122,26 @@ class RtpLlmParser(Parser):
     def matches_format(line: str) -> bool:
         return RtpLlmParser.is_signature(line) or _UVICORN.match(line) is not None
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         if line.startswith('{"'):
-            self._access(line, life)
+            self._access(line, lifecycle)
         elif (record := read_record(line)) is None:
-            self._bare(line, life)
+            self._bare(line, lifecycle)
         elif record.level == "DEBUG":
             self.in_client_text = True
         elif (failure := self._request_failure(record)) is not None:
             self.in_client_text = True
-            life.events += failure
+            lifecycle.events += failure
         else:
             self.in_client_text = False
-            self._logged(record, life)
+            self._logged(record, lifecycle)
 
-    def _access(self, line: str, life: Lifecycle) -> None:
+    def _access(self, line: str, lifecycle: Lifecycle) -> None:
         for event in self.requests.read_access(line, has_results=self.is_recent):
             # History is read a file at a time, so a success says nothing about a later failure.
-            if life.phase == "unknown" and isinstance(event, Finished):
-                life.answered()
-            life.emit(event)
+            if lifecycle.phase == "unknown" and isinstance(event, Finished):
+                lifecycle.answered()
+            lifecycle.emit(event)
 
     def _request_failure(self, record: Record) -> Iterator[Event] | None:
         message = record.message
@@ -155,56 +155,58 @@ class RtpLlmParser(Parser):
             return None
         return self.requests.failure(failed[1], writer, kind, record.time)
 
-    def _logged(self, record: Record, life: Lifecycle) -> None:
+    def _logged(self, record: Record, lifecycle: Lifecycle) -> None:
         message, time = record.message, record.time
         if not record.from_engine and (banner := _BANNER.match(message)):
-            self._banner(str(banner.lastgroup), time, life)
+            self._banner(str(banner.lastgroup), time, lifecycle)
         if _is_before(time, self.began):
             self.in_client_text = True
             return  # another file's line about an earlier start
         if record.from_engine and (opening := _ASSERT.match(message)):
-            self._assert(message[opening.end() :], time, life)
+            self._assert(message[opening.end() :], time, lifecycle)
         elif not record.from_engine and (fatal := _FATAL.match(message)):
-            life.state.crashes.end_messages()
+            lifecycle.state.crashes.end_messages()
             certainty = Certainty.DEATH if fatal["death"] else Certainty.SYMPTOM
-            life.fail(message.partition(", trace:")[0], time, own=fatal[0], certainty=certainty)
+            lifecycle.fail(
+                message.partition(", trace:")[0], time, own=fatal[0], certainty=certainty
+            )
         elif message.startswith("AsyncLogHandler: dropped"):
-            life.emit(Dropped())
+            lifecycle.emit(Dropped())
         elif message.startswith(_STOPPING):
-            life.stop()
+            lifecycle.stop()
         else:
-            life.events += self._facts(record)
-            self._progress(record, life)
-            life.read(message, time, "ERROR" if record.level == "ERROR" else "INFO")
+            lifecycle.events += self._facts(record)
+            self._progress(record, lifecycle)
+            lifecycle.read(message, time, "ERROR" if record.level == "ERROR" else "INFO")
 
-    def _banner(self, name: str, time: float | None, life: Lifecycle) -> None:
-        if self.began is None and life.failed and _is_before(time, self.suspect_time):
+    def _banner(self, name: str, time: float | None, lifecycle: Lifecycle) -> None:
+        if self.began is None and lifecycle.failed and _is_before(time, self.suspect_time):
             return  # the engine log came first and has told how this start ends
-        if life.phase == "loading" and not life.state.banners:
-            life.start(time)  # the engine log was read first, and showed no start
-        elif not life.banner(name, time):
+        if lifecycle.phase == "loading" and not lifecycle.state.banners:
+            lifecycle.start(time)  # the engine log was read first, and showed no start
+        elif not lifecycle.banner(name, time):
             self.is_recent |= name == "process"
             return
-        life.state.banners[:] = [name]
+        lifecycle.state.banners[:] = [name]
         are_ahead = time != self.began and _is_before(time, self.facts_time)
         self.reset("requests", "starts", *(("flags", "facts_time") if are_ahead else ()))
         self.began, self.starts, self.is_recent = time, self.starts + 1, name == "process"
-        life.emit(self._capacity())
+        lifecycle.emit(self._capacity())
 
-    def _progress(self, record: Record, life: Lifecycle) -> None:
+    def _progress(self, record: Record, lifecycle: Lifecycle) -> None:
         message = record.message
-        if not life.is_starting:
+        if not lifecycle.is_starting:
             return
-        is_old = message.startswith(_OLD_READY) and "backend" not in life.state.banners
+        is_old = message.startswith(_OLD_READY) and "backend" not in lifecycle.state.banners
         if message.startswith(_READY) or is_old:
             self.became_ready = record.time
-            life.ready(record.time)
+            lifecycle.ready(record.time)
             return
         order = ["", *_STAGES]
         for name, openings in _STAGES.items():
             if message.startswith(openings) and order.index(name) > order.index(self.stage):
                 self.stage = name
-                life.stage(Stage(name, record.time))
+                lifecycle.stage(Stage(name, record.time))
 
     def _facts(self, record: Record) -> Iterator[Event]:
         message, flags = record.message, self.flags
@@ -238,27 +240,27 @@ class RtpLlmParser(Parser):
             concurrency=enforced or limit,
         )
 
-    def _assert(self, text: str, time: float | None, life: Lifecycle) -> None:
+    def _assert(self, text: str, time: float | None, lifecycle: Lifecycle) -> None:
         """An assertion throws, so while the engine serves it may fail only one request."""
         if _is_before(time, self.became_ready):
             return  # the start survived it
         own = "An assertion failed in the engine"
-        life.fail(text, time, own=own, fatal=life.phase == "loading")
-        if life.failed:
+        lifecycle.fail(text, time, own=own, fatal=lifecycle.phase == "loading")
+        if lifecycle.failed:
             self.suspect_time = time
 
-    def _bare(self, line: str, life: Lifecycle) -> None:
+    def _bare(self, line: str, lifecycle: Lifecycle) -> None:
         if level := _UVICORN.match(line):
             access = read_uvicorn_access(line[level.end() :])
             # The JSON log never has these.
             if access and access.method == "POST" and access.status in (409, 429):
-                life.emit(Rejected("overloaded"))
+                lifecycle.emit(Rejected("overloaded"))
         elif line.startswith(_SIGNAL):
             # This line has no stamp, so after a restart it may be history. The main log has those.
-            if life.failed or self.starts < 2:
-                life.read(line)
+            if lifecycle.failed or self.starts < 2:
+                lifecycle.read(line)
         elif not self.in_client_text:
-            life.read(line)
+            lifecycle.read(line)
 
 
 def _is_before(time: float | None, other: float | None) -> bool:

@@ -123,27 +123,27 @@ class SglangParser(Parser):
             return is_request_json(record.message)
         return record.stamp is not None or record.from_uvicorn
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         record = read_record(line)
         message = record.message
         if is_request_record(message):
             self.in_client_text = False
-            self._request(record, life)
+            self._request(record, lifecycle)
         elif record.stamp is None and not record.from_uvicorn:
             if not self.in_client_text:
-                self._bare(record, life)
+                self._bare(record, lifecycle)
         else:
             self.stamp, self.in_client_text = record.stamp, False
             if self.requests.transfers.unconfirmed:
                 self.requests.transfers.expire(record.time)
             if message.startswith(_BATCH):
-                self._batch(record, life)
+                self._batch(record, lifecycle)
             elif access := read_access(message):
-                self._access(record, access, life)
+                self._access(record, access, lifecycle)
             else:
-                self._logged(record, life)
+                self._logged(record, lifecycle)
 
-    def skim(self, block: Block, life: Lifecycle) -> None:
+    def skim(self, block: Block, lifecycle: Lifecycle) -> None:
         """Lines are only counted, except the last few, which leave the load and the time."""
         if (
             self.streams.may_be_probe
@@ -167,44 +167,44 @@ class SglangParser(Parser):
                 decoding.add(replica)
             last_rows.append(row)
         if successes:
-            life.events += self.requests.read_successes(successes)
+            lifecycle.events += self.requests.read_successes(successes)
             self.streams.successes += successes if self._finds_refusals else 0
         for row in reversed(last_rows):
-            self.feed(row[0][:-1], life)
+            self.feed(row[0][:-1], lifecycle)
 
     @property
     def _finds_refusals(self) -> bool:
         return self.requests.plain and self.startup.has_one_scheduler
 
-    def _request(self, record: Record, life: Lifecycle) -> None:
-        life.listening()
+    def _request(self, record: Record, lifecycle: Lifecycle) -> None:
+        lifecycle.listening()
         for event in self.requests.read_record(record.message):
-            if life.phase == "unknown" and isinstance(event, Finished):
-                self._implied_ready(record, life)
-            is_warm_up = life.phase == "loading" and isinstance(event, Accepted | Finished)
+            if lifecycle.phase == "unknown" and isinstance(event, Finished):
+                self._implied_ready(record, lifecycle)
+            is_warm_up = lifecycle.phase == "loading" and isinstance(event, Accepted | Finished)
             if not is_warm_up:
-                life.emit(event)
+                lifecycle.emit(event)
 
-    def _access(self, record: Record, access: Access, life: Lifecycle) -> None:
-        if life.is_starting:
-            life.listening()
+    def _access(self, record: Record, access: Access, lifecycle: Lifecycle) -> None:
+        if lifecycle.is_starting:
+            lifecycle.listening()
             if access.status == 200 and (access.generates or access.embeds):
-                if life.phase == "loading" and not self.warm_up_answered:
+                if lifecycle.phase == "loading" and not self.warm_up_answered:
                     self.warm_up_answered = True  # the server's own request
                     return
-                self._implied_ready(record, life)
-        life.events += self.requests.read_access(access, serving=life.is_serving)
-        if life.is_serving and self._finds_refusals:
-            life.events += self.streams.read_access(access, record.time)
+                self._implied_ready(record, lifecycle)
+        lifecycle.events += self.requests.read_access(access, serving=lifecycle.is_serving)
+        if lifecycle.is_serving and self._finds_refusals:
+            lifecycle.events += self.streams.read_access(access, record.time)
 
-    def _batch(self, record: Record, life: Lifecycle) -> None:
-        life.listening()
-        if life.phase == "unknown":
-            self._implied_ready(record, life)
-        if life.phase == "loading":
+    def _batch(self, record: Record, lifecycle: Lifecycle) -> None:
+        lifecycle.listening()
+        if lifecycle.phase == "unknown":
+            self._implied_ready(record, lifecycle)
+        if lifecycle.phase == "loading":
             return
-        life.served()
-        if not life.is_serving:
+        lifecycle.served()
+        if not lifecycle.is_serving:
             return
         message, replica = record.message, record.tag("DP") if "DP" in record.tags else 0
         running, queued = _RUNNING.search(message), _QUEUED.search(message)
@@ -226,47 +226,47 @@ class SglangParser(Parser):
             if load.running and (before := self.load_by_replica.get(replica)):
                 load.output_tokens_per_second = before.output_tokens_per_second
         self.load_by_replica[replica] = load
-        life.events += (total_load(self.load_by_replica.values()), Working())
+        lifecycle.events += (total_load(self.load_by_replica.values()), Working())
 
-    def _logged(self, record: Record, life: Lifecycle) -> None:
+    def _logged(self, record: Record, lifecycle: Lifecycle) -> None:
         message = record.message
         if args := _ARGS.match(message):
-            self._start(record, args.end(), life)
+            self._start(record, args.end(), lifecycle)
         elif message.startswith(_READY):
-            self._count_requests(life)
-            life.ready(record.time)
-        elif self._ends_follower_start(record) and life.is_starting:
-            life.ready(record.time)
+            self._count_requests(lifecycle)
+            lifecycle.ready(record.time)
+        elif self._ends_follower_start(record) and lifecycle.is_starting:
+            lifecycle.ready(record.time)
         elif message.startswith(_STOPPING):
-            life.stop()
+            lifecycle.stop()
         elif message.startswith(_RETRACTED):
             if self.retraction_speakers.setdefault(record.tag("DP"), record.tags) == record.tags:
                 count = _RETRACTIONS.search(message)
-                life.emit(Preempted(int(count[1]) if count else 1))
+                lifecycle.emit(Preempted(int(count[1]) if count else 1))
         elif transfer := _TRANSFER_FAILED.match(message):
-            self._transfer_failed(transfer, record, life)
-        elif self._may_be_a_request(life) and message.startswith(_ABOUT_A_REQUEST):
+            self._transfer_failed(transfer, record, lifecycle)
+        elif self._may_be_a_request(lifecycle) and message.startswith(_ABOUT_A_REQUEST):
             self.in_client_text = True
-            if message.startswith("Error in request") and life.is_serving:
-                life.events += self.requests.read_error()
+            if message.startswith("Error in request") and lifecycle.is_serving:
+                lifecycle.events += self.requests.read_error()
         else:
-            self._starting_up(record, life)
-            life.state.crashes.end_messages()
+            self._starting_up(record, lifecycle)
+            lifecycle.state.crashes.end_messages()
             for line in message.split("\n"):
-                life.read(line, record.time)
+                lifecycle.read(line, record.time)
 
-    def _transfer_failed(self, line: re.Match[str], record: Record, life: Lifecycle) -> None:
+    def _transfer_failed(self, line: re.Match[str], record: Record, lifecycle: Lifecycle) -> None:
         """Each rank may log it. The client chooses the request's id, so only a checksum is kept."""
-        if life.phase == "unknown":
-            self._implied_ready(record, life)
+        if lifecycle.phase == "unknown":
+            self._implied_ready(record, lifecycle)
         self.in_client_text = True
         request = str(zlib.crc32(line["request"].encode(errors="replace")))
-        if life.is_serving and self.failed_transfers.is_new(request, line["rank"]):
-            life.read(line["words"], record.time)
-            life.events += self.requests.read_failed_transfer(record.time)
+        if lifecycle.is_serving and self.failed_transfers.is_new(request, line["rank"]):
+            lifecycle.read(line["words"], record.time)
+            lifecycle.events += self.requests.read_failed_transfer(record.time)
 
-    def _may_be_a_request(self, life: Lifecycle) -> bool:
-        return life.phase != "loading" or self.startup.warming_up
+    def _may_be_a_request(self, lifecycle: Lifecycle) -> bool:
+        return lifecycle.phase != "loading" or self.startup.warming_up
 
     def _ends_follower_start(self, record: Record) -> bool:
         is_follower = self.startup.flags.count("node_rank") is not None
@@ -275,40 +275,40 @@ class SglangParser(Parser):
             is_follower and record.message.startswith("Uvicorn running")
         )
 
-    def _bare(self, record: Record, life: Lifecycle) -> None:
+    def _bare(self, record: Record, lifecycle: Lifecycle) -> None:
         record.stamp = self.stamp
-        life.read(record.message, record.time)
-        if life.phase == "loading":
-            self._starting_up(record, life)
+        lifecycle.read(record.message, record.time)
+        if lifecycle.phase == "loading":
+            self._starting_up(record, lifecycle)
 
-    def _start(self, record: Record, args_start: int, life: Lifecycle) -> None:
+    def _start(self, record: Record, args_start: int, lifecycle: Lifecycle) -> None:
         self.reset("requests", "stamp")
-        life.banner("args", record.time)
+        lifecycle.banner("args", record.time)
         # The log has no version, but its arguments show which flags this one has.
         has_new_flags = "disable_decode_cuda_graph" in record.message
         is_before_1_0 = record.message.startswith("server_args=ServerArgs(") and not has_new_flags
-        life.state.version = "0" if is_before_1_0 else "1.0"
-        life.emit(self.startup.read_args(record.message, args_start))
-        life.read_settings(self.startup.flags.values)
+        lifecycle.state.version = "0" if is_before_1_0 else "1.0"
+        lifecycle.emit(self.startup.read_args(record.message, args_start))
+        lifecycle.read_settings(self.startup.flags.values)
         given = [self.startup.flags.values.get(flag) for flag in RECORD_FLAGS]
         self.requests.start(plain=given[0] is False and not any(given))
 
-    def _starting_up(self, record: Record, life: Lifecycle) -> None:
-        if not life.is_starting:
+    def _starting_up(self, record: Record, lifecycle: Lifecycle) -> None:
+        if not lifecycle.is_starting:
             return
         for event in self.startup.read(record):
             if isinstance(event, Stage):
-                life.stage(event)
+                lifecycle.stage(event)
             else:
-                life.emit(event)
-                life.read_settings(self.startup.cache_figures())
+                lifecycle.emit(event)
+                lifecycle.read_settings(self.startup.cache_figures())
         if self.startup.warming_up:
-            life.listening()
+            lifecycle.listening()
 
-    def _implied_ready(self, record: Record, life: Lifecycle) -> None:
-        self._count_requests(life)
-        life.answered(record.time)
+    def _implied_ready(self, record: Record, lifecycle: Lifecycle) -> None:
+        self._count_requests(lifecycle)
+        lifecycle.answered(record.time)
 
-    def _count_requests(self, life: Lifecycle) -> None:
+    def _count_requests(self, lifecycle: Lifecycle) -> None:
         if self.startup.flags.text("log_level_http") in (None, "info", "debug"):
-            life.emit(Described(counts=("finished", "embeddings")))
+            lifecycle.emit(Described(counts=("finished", "embeddings")))

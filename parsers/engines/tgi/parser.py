@@ -133,28 +133,28 @@ class TgiParser(Parser):
     def matches_format(line: str) -> bool:
         return TgiParser.is_signature(line)
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         record = read_record(line)
         if record is None:
-            self._further_line(line, life)
+            self._further_line(line, lifecycle)
             return
         self.args_field, self.in_request_error, self.in_notice = None, False, False
         if not record.target.startswith("text_generation_"):
             return
         if record.message == "Success":
-            self._success(record, life)
+            self._success(record, lifecycle)
         elif record.level == "ERROR":
-            self._error(record, life)
+            self._error(record, lifecycle)
         elif record.level in ("INFO", "WARN"):
-            self._notice(record, life)
+            self._notice(record, lifecycle)
         else:
             self.in_request_error = True  # DEBUG records hold prompts and outputs
 
-    def may_skim(self, life: Lifecycle) -> bool:
+    def may_skim(self, lifecycle: Lifecycle) -> bool:
         """A success in the same moment as a failed batch says nothing about that failure."""
-        return life.is_serving if self.batches.writers else life.is_untroubled
+        return lifecycle.is_serving if self.batches.writers else lifecycle.is_untroubled
 
-    def skim(self, block: Block, life: Lifecycle) -> None:
+    def skim(self, block: Block, lifecycle: Lifecycle) -> None:
         lines, tokens, has_failed_batch = block.lines, 0, bool(self.batches.writers)
         totals, queues, per_tokens = [], [], []
         for index in range(block.index, len(lines)):
@@ -178,9 +178,9 @@ class TgiParser(Parser):
             block.index += len(totals)
             self.args_field, self.in_request_error, self.in_notice = None, False, False
             latencies = {"e2e": totals, "queue": queues, "time_per_token": per_tokens}
-            life.emit(Successes(len(totals), latencies, output_tokens=tokens))
+            lifecycle.emit(Successes(len(totals), latencies, output_tokens=tokens))
 
-    def _success(self, record: Record, life: Lifecycle) -> None:
+    def _success(self, record: Record, lifecycle: Lifecycle) -> None:
         span = record.span or Span()
         total, queue, inference, per_token = (
             None if text is None else seconds(text)
@@ -188,11 +188,11 @@ class TgiParser(Parser):
         )
         # TGI divides the one by the count to get the other; max_new_tokens is only a ceiling.
         tokens = round(inference / per_token) if inference is not None and per_token else None
-        if life.is_starting:
-            self._describe_limits(life)
+        if lifecycle.is_starting:
+            self._describe_limits(lifecycle)
         if self.batches.are_over(record.timestamp):
-            life.served()
-        life.emit(
+            lifecycle.served()
+        lifecycle.emit(
             Finished(
                 output_tokens=tokens,
                 e2e=total,
@@ -202,70 +202,72 @@ class TgiParser(Parser):
             )
         )
 
-    def _error(self, record: Record, life: Lifecycle) -> None:
+    def _error(self, record: Record, lifecycle: Lifecycle) -> None:
         first, *rest = record.message.split("\n")
         self.now = record.time
         if first.startswith(("no permits available", "Model is overloaded")):
-            life.emit(Rejected("overloaded"))
+            lifecycle.emit(Rejected("overloaded"))
         elif _ENGINE_FAULT.match(first):
-            life.state.crashes.end_messages()
-            self._read([first, *rest], life)
+            lifecycle.state.crashes.end_messages()
+            self._read([first, *rest], lifecycle)
         elif batch := _BATCH_FAULT.match(first):
-            life.state.crashes.end_messages()
+            lifecycle.state.crashes.end_messages()
             writer = batch["words"].split()[0]
             has_failed_request = "Request" in self.batches.writers
             is_new = self.batches.begins(writer, first, self.now)
             if writer == "Request" and has_failed_request and not is_new:
-                life.emit(AlsoFailed())
-            life.request_failed(batch["words"], self.now, new=is_new)
-            self._read([f"RuntimeError: {first[batch.end() :]}"] * (len(first) > batch.end()), life)
-            self._read(rest, life)
+                lifecycle.emit(AlsoFailed())
+            lifecycle.request_failed(batch["words"], self.now, new=is_new)
+            self._read(
+                [f"RuntimeError: {first[batch.end() :]}"] * (len(first) > batch.end()), lifecycle
+            )
+            self._read(rest, lifecycle)
         elif first.startswith(_INVALID) or record.target.startswith(
             "text_generation_router::infer"
         ):
             self.in_request_error = True
             # Incomplete generation
             is_ours = first.startswith("Incomplete")
-            if first.startswith(_INVALID) or life.phase != "stopping":
-                life.emit(Rejected("server_error" if is_ours else "invalid_request"))
-        elif life.is_starting:
-            self._read([first, *rest], life)  # such as a download that is retried
+            if first.startswith(_INVALID) or lifecycle.phase != "stopping":
+                lifecycle.emit(Rejected("server_error" if is_ours else "invalid_request"))
+        elif lifecycle.is_starting:
+            self._read([first, *rest], lifecycle)  # such as a download that is retried
         else:
             self.in_request_error = True
 
-    def _read(self, lines: Sequence[str], life: Lifecycle) -> None:
+    def _read(self, lines: Sequence[str], lifecycle: Lifecycle) -> None:
         for line in lines:
-            life.read(split_rank(line)[0], self.now, "ERROR")
+            lifecycle.read(split_rank(line)[0], self.now, "ERROR")
 
-    def _notice(self, record: Record, life: Lifecycle) -> None:
+    def _notice(self, record: Record, lifecycle: Lifecycle) -> None:
         message = record.message
         self.now = record.time
         if message.startswith(_ARGS):
-            self._start(record, life)
+            self._start(record, lifecycle)
             return
         self.in_notice = True
         for pattern, name in _LIMITS:
             if limit := pattern.match(message):
                 self.flags.update({name: int(limit[1][:18])})
         if message == "Connected":
-            self._describe_limits(life)
-            life.ready(self.now)
+            self._describe_limits(lifecycle)
+            lifecycle.ready(self.now)
         elif message.startswith(_STOPPING):
-            life.stop()
-        elif life.is_starting and (stage := self._stage(record)):
-            life.stage(stage)
+            lifecycle.stop()
+        elif lifecycle.is_starting and (stage := self._stage(record)):
+            lifecycle.stage(stage)
             if self.loading_ranks:
-                life.emit(Described(ranks=len(self.loading_ranks)))
-        life.read(message, self.now, "INFO" if record.level == "INFO" else "WARNING")
+                lifecycle.emit(Described(ranks=len(self.loading_ranks)))
+        lifecycle.read(message, self.now, "INFO" if record.level == "INFO" else "WARNING")
 
-    def _start(self, record: Record, life: Lifecycle) -> None:
+    def _start(self, record: Record, lifecycle: Lifecycle) -> None:
         self.reset("now")
-        life.banner("args", self.now)
+        lifecycle.banner("args", self.now)
         if record.message == _ARGS:
             self.args_field = ""
         else:
             self.flags.update(read_fields(record.message, len(_ARGS), _ALLOWED_ARGS))
-            life.emit(self._described())
+            lifecycle.emit(self._described())
 
     def _stage(self, record: Record) -> Stage | None:
         message = record.message
@@ -285,7 +287,7 @@ class TgiParser(Parser):
         behind = set(self.loading_ranks) - set(self.ready_ranks) if self.ready_ranks else ()
         return Stage("weights", record.time, tuple(sorted(behind)))
 
-    def _describe_limits(self, life: Lifecycle) -> None:
+    def _describe_limits(self, lifecycle: Lifecycle) -> None:
         """Not before it is ready: the router settles the limits after warm-up."""
         limits = EngineLimits(
             kv_tokens=self.flags.count("max_batch_total_tokens"),
@@ -293,17 +295,17 @@ class TgiParser(Parser):
             prefill_tokens=self.flags.count("max_batch_prefill_tokens"),
             concurrency=self.flags.count("max_concurrent_requests"),
         )
-        life.events += (self._described(), limits)
+        lifecycle.events += (self._described(), limits)
 
-    def _further_line(self, line: str, life: Lifecycle) -> None:
+    def _further_line(self, line: str, lifecycle: Lifecycle) -> None:
         if self.args_field is not None:
-            self._args_line(line, self.args_field, life)
+            self._args_line(line, self.args_field, lifecycle)
         # A client's text can follow a request's error. A real exit also has a record.
         elif not self.in_request_error:
-            is_logged = self.now is not None and not self.in_notice and not life.failed
-            life.read(split_rank(line)[0], self.now, "ERROR" if is_logged else None)
+            is_logged = self.now is not None and not self.in_notice and not lifecycle.failed
+            lifecycle.read(split_rank(line)[0], self.now, "ERROR" if is_logged else None)
 
-    def _args_line(self, line: str, field: str, life: Lifecycle) -> None:
+    def _args_line(self, line: str, field: str, lifecycle: Lifecycle) -> None:
         """Reads Args a field at a time, so that no checkpoint holds a secret one."""
         name = _PRETTY_FIELD.match(line)
         if name or line.startswith("}"):
@@ -313,7 +315,7 @@ class TgiParser(Parser):
             self.args_field = (field + line)[:_MAX_FIELD]
         if line.startswith("}"):
             self.args_field = None
-            life.emit(self._described())
+            lifecycle.emit(self._described())
 
     def _described(self) -> Described:
         return Described(

@@ -129,40 +129,40 @@ class VllmParser(Parser):
             return False
         return bool(record.process or (record.level and record.message))
 
-    def feed(self, line: str, life: Lifecycle) -> None:
+    def feed(self, line: str, lifecycle: Lifecycle) -> None:
         record = read_record(line)
         if record.level is None:
-            life.read(record.message, self.clock.now, None, record.writer)
-            if life.phase == "loading":
-                self._starting_up(record, life)
-        elif record.source is None and record.stamp is None and self._is_foreign(record, life):
+            lifecycle.read(record.message, self.clock.now, None, record.writer)
+            if lifecycle.phase == "loading":
+                self._starting_up(record, lifecycle)
+        elif record.source is None and record.stamp is None and self._is_foreign(record, lifecycle):
             return
         elif record.source is None and (access := read_access(record.message)):
-            self._access(access, life)
+            self._access(access, lifecycle)
         elif private := _PRIVATE.match(record.message):
-            self._private(record, private.lastgroup, life)
+            self._private(record, private.lastgroup, lifecycle)
         else:
             if record.stamp is not None:
                 self.clock.advance(record.stamp)
             if record.level != "DEBUG" and record.source not in self.private_sources:
-                self._logged(record, life)
+                self._logged(record, lifecycle)
 
-    def skim(self, block: Block, life: Lifecycle) -> None:
+    def skim(self, block: Block, lifecycle: Lifecycle) -> None:
         if self.shares_log or not (rows := block.take(_ROUTINE)):
             return
         for (source, role, _), count in Counter(map(re.Match.groups, rows)).items():
             if source is None:
-                life.emit(Successes(count))
+                lifecycle.emit(Successes(count))
                 continue
-            self._mark_private(source, life)
+            self._mark_private(source, lifecycle)
             if role == "Added":
-                life.emit(Accepted(count))
+                lifecycle.emit(Accepted(count))
 
-    def _is_foreign(self, record: Record, life: Lifecycle) -> bool:
+    def _is_foreign(self, record: Record, lifecycle: Lifecycle) -> bool:
         """Whether a line of uvicorn is from another service, as in a batch job's log."""
         if record.process:
             return False
-        is_loading = life.phase == "loading" and self.startup.stage != "serve"
+        is_loading = lifecycle.phase == "loading" and self.startup.stage != "serve"
         if started := _UVICORN_STARTED.match(record.message):
             is_other = self.server_pid not in (None, int(started[1]))
             # Version 0.6 prints nothing between its warm-up and its own server's start.
@@ -171,100 +171,102 @@ class VllmParser(Parser):
         # Without tags, the two can be told apart only until vLLM's own server starts.
         return self.shares_log and (self.server_pid is not None or is_loading)
 
-    def _access(self, access: Access, life: Lifecycle) -> None:
-        if life.is_starting:
-            life.emit(Described(counts=_COUNTS))
-            life.answered(self.clock.now)
+    def _access(self, access: Access, lifecycle: Lifecycle) -> None:
+        if lifecycle.is_starting:
+            lifecycle.emit(Described(counts=_COUNTS))
+            lifecycle.answered(self.clock.now)
         if access.sleep:
-            life.emit(access.sleep)
-        outcome = access.outcome(serving=life.is_serving)
+            lifecycle.emit(access.sleep)
+        outcome = access.outcome(serving=lifecycle.is_serving)
         if outcome is not None:
-            if not isinstance(outcome, Rejected) and not life.is_starting:
-                life.served()
-            life.emit(outcome)
+            if not isinstance(outcome, Rejected) and not lifecycle.is_starting:
+                lifecycle.served()
+            lifecycle.emit(outcome)
         if access.status == 400 and access.route.endswith("/chat/completions"):
-            self._chat_rejected(life)
+            self._chat_rejected(lifecycle)
 
-    def _chat_rejected(self, life: Lifecycle) -> None:
+    def _chat_rejected(self, lifecycle: Lifecycle) -> None:
         """vLLM tells only the client why, so the flags must show what the reason can be."""
         self.rejected_chats += 1
         takes_tools = self.startup.flags.values.get("enable_auto_tool_choice") is True
         if self.has_arguments and not takes_tools and self.rejected_chats == _REJECTIONS_FOR_ADVICE:
-            life.read_settings({"rejects_chats_without_tool_choice": True})
+            lifecycle.read_settings({"rejects_chats_without_tool_choice": True})
 
-    def _mark_private(self, source: str | None, life: Lifecycle) -> None:
-        life.listening()
+    def _mark_private(self, source: str | None, lifecycle: Lifecycle) -> None:
+        lifecycle.listening()
         if source is not None and source not in self.private_sources:
             self.private_sources.append(source)
             del self.private_sources[:-_REMEMBERED_SOURCES]
 
-    def _private(self, record: Record, role: str | None, life: Lifecycle) -> None:
-        self._mark_private(record.source, life)
+    def _private(self, record: Record, role: str | None, lifecycle: Lifecycle) -> None:
+        self._mark_private(record.source, lifecycle)
         if role == "added":
-            life.answered(self.clock.now)
-            life.emit(Accepted())
-        elif role == "aborted" and life.is_serving:
-            life.emit(Rejected("cancelled"))
-        elif role == "stream" and life.is_serving:
-            life.emit(Refused(1, "server_error"))
+            lifecycle.answered(self.clock.now)
+            lifecycle.emit(Accepted())
+        elif role == "aborted" and lifecycle.is_serving:
+            lifecycle.emit(Rejected("cancelled"))
+        elif role == "stream" and lifecycle.is_serving:
+            lifecycle.emit(Refused(1, "server_error"))
 
-    def _logged(self, record: Record, life: Lifecycle) -> None:
+    def _logged(self, record: Record, lifecycle: Lifecycle) -> None:
         message, now = record.message, self.clock.now
         if stats := _STATS.match(message):
-            if life.phase == "unknown" or self.startup.stage == "serve":
-                life.answered(now)
-            life.emit(self._load(int(stats[1] or 0), message))
+            if lifecycle.phase == "unknown" or self.startup.stage == "serve":
+                lifecycle.answered(now)
+            lifecycle.emit(self._load(int(stats[1] or 0), message))
             if not message.startswith("0.0 ", stats.end()):  # a long prefill generates nothing
-                life.emit(Working())
+                lifecycle.emit(Working())
         elif banner := _BANNER.match(message):
-            self._banner(record, banner, life)
+            self._banner(record, banner, lifecycle)
             return  # the arguments hold keys
         elif message.startswith("Application startup complete"):
             is_quiet = self.startup.flags.values.get("disable_uvicorn_access_log") is True
-            life.emit(Described(logs_requests=False) if is_quiet else Described(counts=_COUNTS))
-            life.ready(now)
+            lifecycle.emit(
+                Described(logs_requests=False) if is_quiet else Described(counts=_COUNTS)
+            )
+            lifecycle.ready(now)
         elif message.startswith(_RUST_READY):
-            self._starting_up(record, life)
-            life.emit(Described(logs_requests=False))
-            life.ready(now)
+            self._starting_up(record, lifecycle)
+            lifecycle.emit(Described(logs_requests=False))
+            lifecycle.ready(now)
         elif _STOPPING.match(message):
-            life.stop()
+            lifecycle.stop()
         elif _PREEMPTED.match(message):
-            life.emit(Preempted())
+            lifecycle.emit(Preempted())
         else:
-            self._starting_up(record, life)
+            self._starting_up(record, lifecycle)
         level = _LEVELS.get(record.level or "", "INFO")
         for text in (message, *record.further.splitlines()):
-            life.read(text, now, level, record.writer, f" {record.source}")
+            lifecycle.read(text, now, level, record.writer, f" {record.source}")
 
-    def _starting_up(self, record: Record, life: Lifecycle) -> None:
+    def _starting_up(self, record: Record, lifecycle: Lifecycle) -> None:
         # "Uvicorn running on" names the port after the ready line.
-        if not (life.is_starting or record.message.startswith("Uvicorn running")):
+        if not (lifecycle.is_starting or record.message.startswith("Uvicorn running")):
             return
         for event in self.startup.read(record, self.clock.now):
             if isinstance(event, Stage):
-                life.stage(event)
+                lifecycle.stage(event)
             else:
-                life.emit(event)
+                lifecycle.emit(event)
         if self.startup.only_a_start_prints(record.message):
-            life.writers.add_starting(record.writer)
+            lifecycle.writers.add_starting(record.writer)
         if self.startup.opens_port(record.message):
-            life.listening()
-        if self.startup.ends_headless_start(record.message) and not life.failed:
-            life.ready(self.clock.now)
+            lifecycle.listening()
+        if self.startup.ends_headless_start(record.message) and not lifecycle.failed:
+            lifecycle.ready(self.clock.now)
 
-    def _banner(self, record: Record, banner: re.Match[str], life: Lifecycle) -> None:
-        if record.process.startswith("ApiServer_") and life.phase != "unknown":
+    def _banner(self, record: Record, banner: re.Match[str], lifecycle: Lifecycle) -> None:
+        if record.process.startswith("ApiServer_") and lifecycle.phase != "unknown":
             return  # one of several API servers, which repeat their parent's lines
         name, is_engine = f"{banner.lastgroup} {record.process}", bool(banner["engine"])
         if (
             is_engine
             and self.startup.headless
-            and life.is_serving
-            and name not in life.state.banners
+            and lifecycle.is_serving
+            and name not in lifecycle.state.banners
         ):
             return  # one of a headless node's engines is ready before another has begun
-        if life.banner(name, self.clock.now, may_be_late=is_engine, process=record.writer):
+        if lifecycle.banner(name, self.clock.now, may_be_late=is_engine, process=record.writer):
             self.reset("clock")
         if record.process == "APIServer":
             self.server_pid = record.pid
@@ -272,12 +274,12 @@ class VllmParser(Parser):
             self.startup.headless = "engines" if banner["headless"] else "workers"
         if version := banner["version"] or banner["built"] or banner["launched"]:
             self.startup.flags.update({"version": version})
-            life.state.version = version
-            life.emit(Described(engine_version=version))
+            lifecycle.state.version = version
+            lifecycle.emit(Described(engine_version=version))
         self.has_arguments |= bool(banner["args"])
         if banner["args"] or is_engine:
-            life.events += self.startup.read_config(record.message, banner.end())
-            life.read_settings(self.startup.flags.values)
+            lifecycle.events += self.startup.read_config(record.message, banner.end())
+            lifecycle.read_settings(self.startup.flags.values)
 
     def _load(self, replica: int, message: str) -> Load:
         # Fields come and go between versions, so they are read by name.

@@ -33,7 +33,7 @@ ID = "0123456789abcdef" * 4
 )
 def test_servers_and_their_ports(line, environment, backend, port):
     command = recognise(os.getpid(), line.split())
-    assert command.server.backend == backend
+    assert command.backend == backend
     assert binding_of(os.getpid(), command, environment).port == port
 
 
@@ -57,9 +57,9 @@ def test_other_programs(line):
 def test_a_web_ui_is_known_by_its_folder(tmp_path, monkeypatch, script, landmark, backend):
     (tmp_path / "modules").mkdir()
     (tmp_path / "modules" / landmark).touch()
-    assert recognise(os.getpid(), ["python", str(tmp_path / script)]).server.backend == backend
+    assert recognise(os.getpid(), ["python", str(tmp_path / script)]).backend == backend
     monkeypatch.chdir(tmp_path)
-    assert recognise(os.getpid(), ["python", script]).server.backend == backend
+    assert recognise(os.getpid(), ["python", script]).backend == backend
 
 
 @pytest.mark.parametrize(

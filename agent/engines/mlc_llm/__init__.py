@@ -4,8 +4,9 @@ import re
 
 import orjson
 
-from agent.engines import openai
-from agent.engines.dialect import Dialect, Routes
+from agent.engines import openai_api
+from agent.engines.base import Dialect, Watch
+from agent.engines.dialect import Routes
 from agent.engines.fields import Json
 from agent.engines.generation import Ask
 from agent.schema.scrape import Scrape
@@ -13,12 +14,6 @@ from agent.schema.scrape import Scrape
 # completion_tokens_sum<TAB>4211
 _TOTAL = re.compile(r"^(prompt|completion)_tokens_sum\s+(\d{1,18})(?:\.0*)?\s*$", re.MULTILINE)
 _FIGURES = {"prompt": "prompt_tokens", "completion": "output_tokens"}
-
-
-def _scrape(engine: Routes) -> Scrape | None:
-    found = _TOTAL.findall(engine.text("/metrics") or "")
-    tokens = {_FIGURES[name]: int(total) for name, total in found}
-    return Scrape(tokens=tokens, progress=tuple(tokens.values())) if tokens else None
 
 
 def _quirks(ask: Ask) -> Json:
@@ -30,10 +25,10 @@ def _quirks(ask: Ask) -> Json:
     return quirks
 
 
-DIALECT = Dialect(
-    lambda engine: openai.describe(engine, "mlc-llm", owners=("MLC-LLM",)),
-    openai.routes(_quirks),
-    _scrape,
-    health_path="/v1/models",
-    profiler=("/debug/cuda_profiler_start", "/debug/cuda_profiler_stop"),
-)
+class MlcLlmDialect(Dialect):
+    routes = openai_api.routes(_quirks)
+
+    def scrape(self, engine: Routes, watch: Watch) -> Scrape | None:
+        found = _TOTAL.findall(engine.text("/metrics") or "")
+        tokens = {_FIGURES[name]: int(total) for name, total in found}
+        return Scrape(tokens=tokens, progress=tuple(tokens.values())) if tokens else None

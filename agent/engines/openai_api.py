@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from agent.engines.dialect import Description, Dialect, Routes
-from agent.engines.fields import Json, count_in, figures_in, list_in, text_in
+from agent.engines.dialect import Routes
+from agent.engines.fields import Json, count_in, figures_in, list_in
 from agent.engines.generation import Ask, Chunk, Route, kind_of_status, without_nulls
 
 _OTHER_OUTPUT = ("reasoning", "reasoning_content", "tool_calls")
@@ -31,20 +31,6 @@ _MLC_TIMINGS = {
 
 def first_model(engine: Routes) -> Json | None:
     return next(iter(list_in(engine.json("/v1/models"), "data")), None)
-
-
-def describe(
-    engine: Routes, backend: str = "openai", owners: tuple[str, ...] = ()
-) -> Description | None:
-    """With `owners`, only if the server names one of them as its model's."""
-    model = first_model(engine)
-    if model is None or (owners and text_in(model, "owned_by") not in owners):
-        return None
-    return Description(
-        backend=backend,
-        model=text_in(model, "id"),
-        context_tokens=count_in(model, "max_model_len"),
-    )
 
 
 def _options(ask: Ask) -> Json:
@@ -110,26 +96,9 @@ def _read_embedding(reply: Json) -> Chunk:
     return Chunk(is_last=bool(list_in(reply, "data")), prompt_tokens=tokens)
 
 
-def _describe_any(engine: Routes) -> Description | None:
-    if found := describe(engine):
-        return found
-    # Text Embeddings Inference has /v1/embeddings, and lists its model only here.
-    info = engine.json("/info")
-    if text_in(info, "model_type", "embedding", "pooling") is None:
-        return None
-    return Description(
-        backend="openai",
-        model=text_in(info, "model_id"),
-        version=text_in(info, "version"),
-        context_tokens=count_in(info, "max_input_length"),
-        role="embedding",
-    )
-
-
 EMBEDDINGS = Route(
     "embeddings",
     "/v1/embeddings",
     lambda ask: without_nulls(model=ask.model, input=ask.prompt),
     _read_embedding,
 )
-DIALECT = Dialect(_describe_any, routes(), health_path="/v1/models", keeps_connections=False)

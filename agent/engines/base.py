@@ -1,0 +1,62 @@
+"""The API of an engine that has no code of its own: the OpenAI routes, and Prometheus metrics."""
+
+from typing import NamedTuple
+
+from agent.engines import openai_api
+from agent.engines.dialect import Description, Routes
+from agent.engines.fields import Json, count_in, list_in, text_in
+from agent.engines.generation import Route
+from agent.engines.prometheus import Metrics
+from agent.engines.spec import EngineSpec
+from agent.schema.scrape import Scrape
+
+
+class Watch(NamedTuple):
+    """What is known of an engine apart from its metrics."""
+
+    role: str | None = None
+    has_log: bool = True
+    # The connections show its queue.
+    sees_queue: bool = False
+
+
+class Dialect:
+    """An engine's API. An engine that differs from this one has a subclass in its folder."""
+
+    routes: tuple[Route, ...] = openai_api.routes()
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+        self._metrics = Metrics(spec.metrics) if spec.metrics else None
+        self._all_metrics = Metrics(spec.metrics, has_log=False) if spec.metrics else None
+
+    def describe(self, engine: Routes) -> Description | None:
+        """Return what the server says of itself, or None if it is not this engine."""
+        model = openai_api.first_model(engine)
+        if not self.recognises(engine, model):
+            return None
+        return Description(
+            backend=self.spec.name,
+            model=text_in(model, "id"),
+            context_tokens=count_in(model, "max_model_len"),
+        )
+
+    def recognises(self, engine: Routes, model: Json | None) -> bool:
+        if self.spec.owners:
+            return text_in(model, "owned_by") in self.spec.owners
+        return self.scrape(engine, Watch(has_log=False)) is not None
+
+    def scrape(self, engine: Routes, watch: Watch) -> Scrape | None:
+        """Return its figures, or None if it publishes none."""
+        return self.read_metrics(engine, has_log=watch.has_log)
+
+    def read_metrics(self, engine: Routes, query: str = "", *, has_log: bool) -> Scrape | None:
+        metrics = self._metrics if has_log else self._all_metrics
+        return metrics.read(engine.text(metrics.path + query) or "") if metrics else None
+
+    def plan_canary(self, engine: Routes, found: Description) -> tuple[list[Route], Json] | None:
+        """Return the routes to try and further fields, or None if a request could load a model."""
+        if self.spec.may_load_on_demand and len(list_in(engine.json("/v1/models"), "data")) > 1:
+            return None
+        generating = () if found.role == "embedding" else self.routes
+        return [*generating, openai_api.EMBEDDINGS], {}

@@ -1,0 +1,248 @@
+"""What an engine's engine.toml may hold."""
+
+import functools
+import pkgutil
+import re
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import msgspec
+
+from agent.errors import UsageError
+
+if TYPE_CHECKING:
+    from agent.engines.base import Dialect
+    from agent.engines.generation import Route
+    from parsers.base import Parser
+
+# It reads the access lines and the tracebacks of any server.
+_ACCESS_LOG_PARSER = "parsers.engines.generic.openai:OpenAiParser"
+_DEFAULT_API = "agent.engines.base:Dialect"
+# `Scrape.counters` explains them. An engine's own code may read others, and must remove them.
+_COUNTERS = (
+    *("finished", "ended", "failed", "preemptions", "cached_tokens"),
+    *("prompts", "prompt_lengths", "replies", "reply_lengths"),
+    *("prefills", "prefill_seconds", "http_requests", "http_seconds"),
+)
+
+ClassName = Annotated[str, msgspec.Meta(pattern=r"^[\w.]+:\w+\Z")]
+MetricName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_][\w:]*\Z")]
+UrlPath = Annotated[str, msgspec.Meta(pattern=r"^/[!-~]*\Z")]
+Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+Word = Annotated[str, msgspec.Meta(pattern=r"^\S")]
+Words = Annotated[tuple[Word, ...], msgspec.Meta(min_length=1)]
+LatencyName = Literal["e2e", "queue", "ttft", "tpot", "time_per_token"]
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Selector(_Table, frozen=True):
+    """The samples of a metric whose label has one of these values."""
+
+    name: MetricName
+    label: str
+    values: Words
+
+
+# Of several metrics for one figure, the first that is published counts.
+Choices = tuple[MetricName | Selector, ...]
+
+
+class Totals(_Table, frozen=True):
+    tokens: dict[Literal["prompt_tokens", "output_tokens"], Choices] = {}
+    # In seconds.
+    histograms: dict[LatencyName, tuple[MetricName, ...]] = {}
+    counters: dict[str, Choices] = {}
+
+
+class MetricNames(Totals, frozen=True, kw_only=True):
+    """The engine's Prometheus metrics, by their names without the prefix."""
+
+    prefix: MetricName
+    path: UrlPath = "/metrics"
+    # Names that the engine publishes without its prefix.
+    unprefixed: tuple[MetricName, ...] = ()
+    running: Choices = ()
+    waiting: Choices = ()
+    # Gauges to add to `waiting`, and those that it includes although they are no queue.
+    other_queues: Choices = ()
+    not_queued: Choices = ()
+    # From 0 to 1.
+    kv_usage: Choices = ()
+    awake: Choices = ()
+    # `Scrape` explains these three. All of the metrics in `progress` count.
+    progress: Choices = ()
+    cache_used: Choices = ()
+    served: Choices = ()
+    # Totals that the log has exactly, so that they are read only where there is no log.
+    without_log: Totals = Totals()
+
+
+class Server(_Table, frozen=True):
+    """How the engine is started, and where it then listens."""
+
+    # Programs, scripts or Python modules, each with the subcommand that it needs, if any.
+    commands: Words
+    port: Port
+    port_flags: tuple[str, ...] = ("--port",)
+    port_variable: str = ""
+    host_variable: str = ""
+    # A variable with HOST:PORT or a URL, which stands in for the flags and variables above.
+    address_variable: str = ""
+    # For a script with a common name: a file that must be beside it.
+    landmark: str = ""
+    # It takes the next free port if its default is in use.
+    picks_a_port: bool = False
+    # The default port of earlier versions.
+    older_port: Port | None = None
+
+
+class Flags(_Table, frozen=True):
+    """The flags and variables that change its speed. In a list, other spellings follow the name."""
+
+    values: tuple[Word | Words, ...] = ()
+    switches: tuple[Word | Words, ...] = ()
+
+
+class HealthRoute(_Table, frozen=True):
+    path: UrlPath = "/health"
+    # Beside any 5xx. Other refusals come from a live server.
+    unhealthy_statuses: tuple[int, ...] = ()
+    # In seconds. A route that generates a token is slow, and is asked less often.
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=600)] = 3.0
+    least_interval: Annotated[float, msgspec.Meta(ge=0, le=600)] = 0.0
+
+
+class TokenizeRoute(_Table, frozen=True):
+    path: UrlPath
+    # The body's key for the text.
+    key: str
+
+
+class Profiler(_Table, frozen=True):
+    start: UrlPath
+    stop: UrlPath
+    # The engine's flag for the key that these routes take.
+    key_flag: str = "--api-key"
+
+
+class Docs(_Table, frozen=True):
+    """Its row in docs/reference/engines.md."""
+
+    note: str = ""
+    log: str = ""
+    metrics: str = ""
+
+
+class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
+    """All that shared code knows of an engine. Its code is imported when it is first used."""
+
+    # The value of --backend. It comes from the catalog.
+    name: str
+    title: str
+    docs: Docs = Docs()
+    parser: ClassName = _ACCESS_LOG_PARSER
+    api: ClassName = _DEFAULT_API
+    server: Server | None = None
+    metrics: MetricNames | None = None
+    flags: Flags = Flags()
+
+    health: HealthRoute = HealthRoute()
+    tokenize: TokenizeRoute | None = None
+    profiler: Profiler | None = None
+    # What /v1/models gives as `owned_by`. Without it, the engine is recognised by its metrics.
+    owners: tuple[str, ...] = ()
+    has_grpc: bool = False
+    makes_images: bool = False
+    # If not, it may close a kept connection without warning, which would read as a failure.
+    keeps_connections: bool = True
+    # For how many seconds its gauges may still show a request that has ended.
+    gauge_lag: float = 2.0
+    # It cannot describe itself until it has a model, or unless its API is turned on.
+    may_be_undescribed: bool = False
+    # If it lists several models, a request may make it load one.
+    may_load_on_demand: bool = False
+    # With an embedding model, it has no routes for generation.
+    routes_show_role: bool = False
+    # Its API names the model's source, and not the name under which the model is served.
+    describes_model_source: bool = False
+    # Its API and its log count its slots in the same way.
+    describes_logged_slots: bool = False
+
+    # It has one model and is there to serve it, so a test at its start surprises nobody.
+    calibrates_by_default: bool = True
+    # With this in its command line or environment, it sleeps when idle, and a scrape wakes it.
+    sleep_settings: tuple[str, ...] = ()
+    # The titles of child processes that it cannot serve without, and whose death it is slow to log.
+    worker_titles: tuple[str, ...] = ()
+    # It sends a stream's header, and logs its 200, before there is any token.
+    opens_streams_early: bool = False
+    # It can compute one request for minutes with no sign of it, while others wait their turn.
+    works_in_silence: bool = False
+
+    # A pattern for the name of the file that tells of its starts. Others are read after it.
+    first_log_file: str = ""
+    # A pattern for the files that look like its access log, but tell of requests as they arrive.
+    arrivals_log_file: str = ""
+    # If not, a process that ends in silence may have been asked to.
+    logs_its_stop: bool = True
+    # If not, its last figure for running requests stays in the log when they have all ended.
+    logs_going_idle: bool = True
+    # Engines that it starts, whose lines are in its log.
+    embeds: tuple[str, ...] = ()
+    # Other engines import it, so its files in a traceback name it only if no other's are there.
+    is_library: bool = False
+    # Its logged times begin when a request gets a slot.
+    times_omit_queue: bool = False
+    # The latencies that neither its log nor its metrics ever give.
+    never_times: tuple[LatencyName, ...] = ()
+    # Its log has no latency, whatever its flags.
+    times_only_in_metrics: bool = False
+    # The first version that gives any latency but the end-to-end time.
+    times_tokens_from: tuple[int, int] = (0, 0)
+
+    def __post_init__(self) -> None:
+        for key in ("first_log_file", "arrivals_log_file"):
+            try:
+                re.compile(getattr(self, key))
+            except re.error as error:
+                raise ValueError(f"`{key}` is no regular expression: {error}") from error
+        if self.api != _DEFAULT_API:
+            return
+        if not (self.owners or self.metrics):
+            raise ValueError("It needs `owners` or `metrics`, by which its server is recognised")
+        counters = self.metrics.counters | self.metrics.without_log.counters if self.metrics else {}
+        if unknown := counters.keys() - _COUNTERS:
+            raise ValueError(f"The counter `{min(unknown)}` is none of {', '.join(_COUNTERS)}")
+
+    @property
+    def has_own_parser(self) -> bool:
+        """If not, its log shows only crashes and access lines, and nothing of a request at work."""
+        return self.parser != _ACCESS_LOG_PARSER
+
+    @functools.cached_property
+    def parser_class(self) -> "type[Parser]":
+        parser: type[Parser] = pkgutil.resolve_name(self.parser)
+        return parser
+
+    @functools.cached_property
+    def dialect(self) -> "Dialect":
+        dialect: Dialect = pkgutil.resolve_name(self.api)(self)
+        return dialect
+
+    @property
+    def routes(self) -> "tuple[Route, ...]":
+        """The ways to generate, in order of preference."""
+        return self.dialect.routes
+
+
+def read_spec(name: str, path: Path) -> EngineSpec:
+    """Return the spec in a TOML file, or raise UsageError with what is wrong and where."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8"))
+        return msgspec.convert(document | {"name": name}, EngineSpec)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise UsageError(f"The engine file {path} cannot be used: {error}.") from error
