@@ -8,7 +8,8 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 from aiohttp import web
 from sqlalchemy import Connection, Engine
 
-from agent.control.alerting.webhooks import Webhook
+from agent.control.alerting.receivers.base import Receiver
+from agent.control.alerting.receivers.catalog import RECEIVERS
 from agent.control.storage.retention import HISTORY_DAYS
 from agent.control.storage.retirement import RETIRE_AFTER
 
@@ -28,7 +29,7 @@ class Tokens(NamedTuple):
 class ServerSettings(NamedTuple):
     # The default tokens match no request.
     tokens: Tokens = Tokens(None, "")
-    webhooks: tuple[Webhook, ...] = ()
+    webhooks: tuple[Receiver, ...] = ()
     alert_wait: float = 5.0
     history_days: float = HISTORY_DAYS
     # Posts per second, per worker.
@@ -38,6 +39,10 @@ class ServerSettings(NamedTuple):
     # Where people reach the server, if the operator has said so, and where it listens.
     public_url: str | None = None
     own_url: str = ""
+
+    @property
+    def receivers(self) -> tuple[Receiver, ...]:
+        return (*self.webhooks, *map(RECEIVERS["alertmanager"], self.alertmanagers))
 
     @property
     def base_url(self) -> str:

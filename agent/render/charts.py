@@ -7,8 +7,6 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 Figure = dict[str, Any]
-# Within the installed plotly package.
-SCRIPT = "package_data/plotly.min.js"
 Points = Sequence[tuple[float, float | None]]
 # Legible on a light page and on a dark one.
 _COLOURS = ("#3b82f6", "#d97706", "#10a37f", "#a855f7")

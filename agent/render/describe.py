@@ -1,6 +1,6 @@
 """The status's parts in words, for the terminal and the pages."""
 
-from agent.render.units import number, size
+from agent.render.units import ABOUT, UNKNOWN, duration, number, size
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate
 from agent.schema.hardware import Gpu, gpu_slowdown
@@ -42,21 +42,36 @@ def percentile(latency: Latency | None, rank: int) -> float | None:
     return getattr(latency, f"p{rank}") if latency else None
 
 
+def is_approximate(latency: Latency | None) -> bool:
+    return latency is not None and (latency.approximate or latency.estimated)
+
+
+def describe_latency(latency: Latency | None, statistic: str = "p95") -> str:
+    """Return a percentile or the mean, with a mark if it is approximate."""
+    if latency is None:
+        return UNKNOWN
+    # Wide buckets do not change the mean.
+    is_marked = latency.estimated if statistic == "mean" else is_approximate(latency)
+    return (ABOUT if is_marked else "") + duration(getattr(latency, statistic))
+
+
 def describe_sustained(result: Calibration) -> str | None:
-    held, workload = result.sustained, result.workload
-    if held is None:
+    sustained, workload = result.sustained, result.workload
+    if sustained is None:
         return None
-    spread = "" if held.spread is None else f" ±{held.spread:.1%}"
+    spread = "" if sustained.spread is None else f" ±{sustained.spread:.1%}"
     work = ""
     if workload and (image := workload.image):
         work = f" ({image.width}x{image.height}, {image.steps} steps)"
     elif workload:
         reply = f", {workload.output_tokens} out" if workload.output_tokens else ""
         work = f" ({workload.input_tokens} tokens in{reply})"
-    rate = "at least " * held.lower_bound + number(held.throughput)
+    rate = number(sustained.throughput)
+    if sustained.lower_bound:
+        rate = f"at least {rate}"
     return (
-        f"{rate} {held.unit}{spread} at concurrency {held.concurrency}{work}; "
-        f"{LIMIT_TITLES.get(held.limited_by, held.limited_by)}"
+        f"{rate} {sustained.unit}{spread} at concurrency {sustained.concurrency}{work}; "
+        f"{LIMIT_TITLES.get(sustained.limited_by, sustained.limited_by)}"
     )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 UNKNOWN = "\N{EN DASH}"
+# The one mark of a figure that is approximate or estimated.
+ABOUT = "\N{ALMOST EQUAL TO}"
 
 
 def duration(seconds: float | None) -> str:
@@ -36,6 +38,10 @@ def percent(share: float | None) -> str:
     if share is None:
         return UNKNOWN
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def dollars(amount: float | None) -> str:
+    return UNKNOWN if amount is None else f"${amount:,.2f}"
 
 
 def plural(count: float, noun: str) -> str:

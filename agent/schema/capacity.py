@@ -33,8 +33,8 @@ Basis = Literal["calibration", "traffic", "both"]
 class Mix(msgspec.Struct, frozen=True):
     """The mean lengths of some requests."""
 
-    input_tokens: float
-    output_tokens: float
+    input_tokens: float  # The length of a prompt.
+    output_tokens: float  # The length of a reply.
     # The part of the input that the prefix cache holds.
     cached_tokens: float = 0.0
 
@@ -89,13 +89,16 @@ class Estimate(msgspec.Struct, kw_only=True):
     """A worker's capacity for its present traffic."""
 
     requests_per_second: float | None = None
-    low: float | None = None
-    high: float | None = None
-    # The arrival rate over `requests_per_second`. It is above 1 while a queue grows.
+    low: float | None = None  # The lower end of the capacity's range.
+    high: float | None = None  # The upper end of that range.
+    # It is above 1 while a queue grows.
     utilization: float | None = None
-    limited_by: LimitedBy | None = None
+    limited_by: LimitedBy | None = None  # The bottleneck.
+    # Its source. A calibration is set aside while traffic differs from it by over 30%.
     basis: Basis | None = None
+    # The lengths that it is for: if the worker is idle, its last traffic's or its calibration's.
     workload: Mix | None = None
+    # The fitted costs, their uncertainty and the engine's limits.
     model: PerformanceModel | None = None
 
 

@@ -24,27 +24,27 @@ _OF_THE_CLOCK = ("clock_setting", "board_limit")
 
 
 class Host(msgspec.Struct):
-    name: str | None = None
-    cpus: int | None = None
-    memory_total: int | None = None
-    memory_available: int | None = None
-    cpu_usage: float | None = None
-    # Of the file system that holds the state folder.
+    name: str | None = None  # The host name.
+    cpus: int | None = None  # The number of CPUs.
+    memory_total: int | None = None  # Total memory.
+    memory_available: int | None = None  # Memory that is available.
+    cpu_usage: float | None = None  # The share of CPU time in use.
+    # The size of the file system that holds the state folder.
     disk_total: int | None = None
-    disk_free: int | None = None
+    disk_free: int | None = None  # The free space in that file system.
 
 
 class ProcessTree(msgspec.Struct):
     """The process that listens on the engine's port, and its descendants."""
 
-    pid: int
-    processes: int | None = None
+    pid: int  # The id of the process that listens.
+    processes: int | None = None  # The number of processes.
     cpu_cores: float | None = None
-    # Resident memory, added up: pages that they share count once for each.
+    # Pages that they share count once for each.
     memory: int | None = None
-    # The ids of those that a signal or a debugger has stopped, and of those in disk wait.
+    # The ids of those that a signal or a debugger has stopped.
     stopped: list[int] = []
-    in_disk_wait: list[int] = []
+    in_disk_wait: list[int] = []  # The ids of those that are waiting for a disk.
 
 
 class GpuError(msgspec.Struct):
@@ -52,64 +52,63 @@ class GpuError(msgspec.Struct):
 
     # The vendor's name for it, such as "Xid 79".
     code: str
-    meaning: str = ""
-    hint: str = ""
-    # It is a fault of the hardware, and not of a program. Time does not clear it.
+    meaning: str = ""  # What the code means.
+    hint: str = ""  # What to try.
+    # True for a fault of the hardware, and not of a program. Time does not clear it.
     is_fault: bool = False
-    # It happened in the last ten minutes.
+    # True if it happened in the last ten minutes.
     is_recent: bool = False
 
 
 class Gpu(msgspec.Struct):
-    uuid: str | None = None
-    name: str | None = None
+    uuid: str | None = None  # Its UUID. Ascend NPUs have none, and no measurements.
+    name: str | None = None  # The product's name.
     memory_total: int | None = None
     power_limit: float | None = None
     # The UUID, or HOST:INDEX for a device that has none.
     id: str | None = None
-    # The driver's, which need not be any process's.
+    # The driver's index, which may differ from that in any process.
     index: int | None = None
-    pci_bus_id: str | None = None
-    mig_uuids: list[str] = []
-    # Whether the engine uses it. None if that is not known.
+    pci_bus_id: str | None = None  # Its PCI address.
+    mig_uuids: list[str] = []  # The UUIDs of its MIG instances.
+    # Whether the engine uses it, if that is known.
     used: bool | None = None
-    # Without `memory_reserved`, except on drivers that are too old to report that.
+    # It excludes `memory_reserved`, if the driver reports that.
     memory_used: int | None = None
     utilization: float | None = None
     power: float | None = None
-    power_limit_default: float | None = None
+    power_limit_default: float | None = None  # The default power limit in watts.
     temperature: float | None = None
-    throttle_reasons: list[str] | None = None
-    # Since the driver was loaded.
+    throttle_reasons: list[str] | None = None  # Why it is throttled now.
+    # Corrected ECC errors since the driver loaded.
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
-    # The most serious comes first.
+    # The errors that its driver has reported, the most serious first.
     errors: list[GpuError] = []
     # NVIDIA's codes of the errors of the last ten minutes.
     xids: list[int] | None = None
-    pcie_generation: int | None = None
-    pcie_generation_max: int | None = None
+    pcie_generation: int | None = None  # The current generation of its PCIe link.
+    pcie_generation_max: int | None = None  # The highest generation of that link.
     pcie_width: int | None = None
-    pcie_width_max: int | None = None
-    # It has fallen off the bus. Its identity and limits are then the last that were read.
+    pcie_width_max: int | None = None  # The greatest width of that link in lanes.
+    # Its identity and limits are then the last that were read.
     lost: bool | None = None
-    # The driver refuses to use it until it is reset.
+    # True if the driver refuses to use it until it is reset.
     needs_reset: bool | None = None
-    # The driver says that the machine must be rebooted to recover it.
+    # True if the driver says that only a reboot will recover it.
     needs_reboot: bool | None = None
     # Xids that mean a hardware fault, since the sidecar started. Time does not clear them.
     fault_xids: list[int] | None = None
-    # Faulty memory will be replaced by spare rows (on older GPUs, retired) at the next reset.
+    # Older GPUs retire that memory.
     remap_pending: bool | None = None
-    # Faulty memory could not be replaced.
     remap_failed: bool | None = None
-    # What the driver keeps for itself.
+    # Memory that the driver keeps for itself.
     memory_reserved: int | None = None
-    # It reports no memory of its own, as when it shares the host's.
+    # True if it reports no memory of its own, as when it shares the host's.
     unified_memory: bool | None = None
-    # Of the streaming multiprocessors, in MHz.
+    # The clock of the streaming multiprocessors in MHz.
     clock: int | None = None
-    clock_max: int | None = None
+    clock_max: int | None = None  # The highest value of that clock in MHz.
 
 
 class Probe(msgspec.Struct, kw_only=True):
@@ -117,11 +116,11 @@ class Probe(msgspec.Struct, kw_only=True):
 
     # A UUID, or "cpu".
     device: str
-    name: str | None = None
-    dtype: str | None = None
-    matmul_tflops: float | None = None
-    memory_bandwidth: float | None = None
-    host_to_device_bandwidth: float | None = None
+    name: str | None = None  # The device's name.
+    dtype: str | None = None  # The data type of the matrices.
+    matmul_tflops: float | None = None  # The speed of a matrix product in TFLOP/s.
+    memory_bandwidth: float | None = None  # The bandwidth of the device's memory.
+    host_to_device_bandwidth: float | None = None  # The bandwidth of a copy from the host.
     # Whether its product agreed with one in double precision on the CPU.
     correct: bool | None = None
     # Why it was refused, or what went wrong.

@@ -36,8 +36,8 @@ class HealthState(StrEnum):
 
 
 class Health(msgspec.Struct, frozen=True):
-    state: HealthState = HealthState.UNKNOWN
-    reason: str | None = None
+    state: HealthState = HealthState.UNKNOWN  # The state. Only the control server says `silent`.
+    reason: str | None = None  # Why the worker is in that state.
 
 
 class Traits(NamedTuple):

@@ -7,9 +7,9 @@ import yaml
 from aiohttp import web
 from msgspec.structs import replace
 
-from agent.control.alerting import alertmanager
+from agent.control.alerting.receivers import alertmanager
+from agent.control.alerting.receivers.base import post_json
 from agent.control.alerting.records import Alert
-from agent.control.alerting.webhooks import post_json
 from agent.control.fleet.troubles import Trouble
 from agent.control.fleet.views import Subject
 from agent.schema.health import Health, HealthState
@@ -24,7 +24,7 @@ def test_a_resolution_is_posted_at_once_and_again_for_five_minutes(servers):
         posts.append([(request.path, each["endsAt"][-6:]) for each in await request.json()])
         return web.Response()
 
-    target = alertmanager.Alertmanager(servers.scripted(receive), "", refresh=60)
+    target = alertmanager.Alertmanager(servers.scripted(receive))
     alert = Alert("a", "health", 0, None, True, Trouble(state="stalled"), Subject("a"), "stalled")
     for now, alerts in (
         (0, [alert]),
@@ -35,7 +35,7 @@ def test_a_resolution_is_posted_at_once_and_again_for_five_minutes(servers):
         (120, []),
         (400, []),
     ):
-        assert servers.do(target.send(alerts, now)) is None
+        assert servers.do(target.send(alerts, now, "", refresh=60)) is None
     assert posts == [[("/api/v2/alerts", end)] for end in ("04:00Z", "05:00Z", "01:01Z", "01:01Z")]
 
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from agent.control import overview, summary
 from agent.control.alerting import alerts, outbox
-from agent.control.alerting.webhooks import Webhook
+from agent.control.alerting.receivers.slack import Slack
+from agent.control.alerting.receivers.webhook import Webhook
 from agent.control.storage import outages, retirement, silences
 from agent.schema.hardware import Host
 from agent.schema.health import Health, HealthState
@@ -121,7 +122,7 @@ def test_webhooks_are_retried_in_order_and_text_stays_text(start_api, servers):
         return web.Response(status=503 if len(posts[request.path]) == 1 else 200)
 
     url = servers.scripted(receive)
-    hooks = (Webhook(f"{url}/plain"), Webhook(f"{url}/slack", is_slack=True))
+    hooks = (Webhook(f"{url}/plain"), Slack(f"{url}/slack"))
     api = start_api(webhooks=hooks, alert_wait=0.1)
     health = Health(HealthState.FAILED, "<!channel> <http://a|b>")
     api.post(report(status=replace(OOM, health=health)))
@@ -338,7 +339,7 @@ def test_slack_s_permanent_errors_are_not_retried(start_api, servers, status):
         texts.append((await request.json())["text"].split()[0])
         return web.Response(status=status)
 
-    api = start_api(webhooks=(Webhook(servers.scripted(receive), is_slack=True),), alert_wait=0.1)
+    api = start_api(webhooks=(Slack(servers.scripted(receive)),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: texts)
     api.post(report(worker="new", status=OOM))
@@ -354,7 +355,7 @@ def test_retry_after_is_honoured(start_api, servers):
             return connection.exec_driver_sql("SELECT due FROM deliveries").scalar() or 0
 
     began = time.time()
-    api = start_api(webhooks=(Webhook(servers.scripted(receive), is_slack=True),), alert_wait=0.1)
+    api = start_api(webhooks=(Slack(servers.scripted(receive)),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: began + 900 <= due() <= time.time() + 900)
 

@@ -166,7 +166,7 @@ def test_a_zoom_and_a_legend_click_outlast_an_update(page, server):
 
     post(server, report(2, worker="gpu-1", interval=600, status=status(2)))
     page.goto(f"{server.url}/workers/gpu-1?period=1h&token={ADMIN_TOKEN}")
-    chart = page.locator("#chart-requests")
+    chart = page.locator("#chart-requests_per_second")
     chart.locator(".legendtoggle").last.click()
     page.wait_for_function(
         "chart => chart._fullData[1].visible === 'legendonly'", arg=chart.element_handle()
@@ -180,15 +180,17 @@ def test_a_zoom_and_a_legend_click_outlast_an_update(page, server):
     post(server, report(3, worker="gpu-1", interval=600, status=status(7)))
     page.wait_for_function("chart => chart.data[0].y.includes(7)", arg=chart.element_handle())
     assert chart.evaluate("chart => chart._fullData[1].visible") == "legendonly"
-    assert [minutes_shown("requests"), minutes_shown("ttft")] == pytest.approx([15, 15], abs=1)
+    assert [minutes_shown("requests_per_second"), minutes_shown("ttft")] == pytest.approx(
+        [15, 15], abs=1
+    )
     page.locator("#reset-zoom").click()
     page.wait_for_function("chart => chart.drawn.endsWith('null')", arg=chart.element_handle())
-    assert [minutes_shown("requests"), minutes_shown("ttft")] == [61, 61]
+    assert [minutes_shown("requests_per_second"), minutes_shown("ttft")] == [61, 61]
     page.get_by_role("link", name="24h").click()
     expect(
         page.get_by_label("Requests per second over the last 24h").locator(".legend")
     ).to_be_visible()
-    assert minutes_shown("requests") == 24 * 60 + 1
+    assert minutes_shown("requests_per_second") == 24 * 60 + 1
 
 
 def test_a_saved_report_needs_no_server_and_holds_no_secret(page, server, tmp_path):

@@ -113,7 +113,7 @@ def test_a_chart_has_gaps_and_marks(store):
     incident = Incident("oom", number=1, message="<b>")
     store.add(START + 180, status=replace(status, findings=[FINDING]), incidents=[incident])
     drawn = store.do(charts.history, "worker", "worker", ["worker"], "1h", START + 180, 7)
-    line, _failures, *marks = drawn.charts["requests"][1]["data"]
+    line, _failures, *marks = drawn.charts["requests_per_second"][1]["data"]
     assert line["y"][-5:] == [None, 1, None, None, 1]
     assert [(each["name"], each["x"], each["text"]) for each in marks] == [
         ("start", [START * 1000], ["start 1"]),

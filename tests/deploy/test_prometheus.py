@@ -59,7 +59,7 @@ def every_metric(programs):
         | dict.fromkeys(
             ("lost", "needs_reset", "needs_reboot", "remap_pending", "remap_failed"), True
         )
-        | {"unified_memory": False, "fault_xids": [79]}
+        | {"unified_memory": False, "fault_xids": [79], "errors": []}
     )
     gpu.mig_uuids, gpu.throttle_reasons, gpu.xids, gpu.used = [], ["thermal"], [79], True
     held = Sustained(
@@ -82,7 +82,8 @@ def every_metric(programs):
         for name in "abc"
     ]
     http.post(f"{server.url}/api/v1/reports", json={"reports": reports}, headers=bearer(TOKEN))
-    return exposition(Snapshot(*encoded, {}, True, "ok", 0)).decode() + server.get("/metrics").text
+    snapshot = Snapshot(*encoded, {}, True, "ok", 0, collectors={"hardware": True})
+    return exposition(snapshot).decode() + server.get("/metrics").text
 
 
 def test_promtool_accepts_the_metrics_and_the_rules(every_metric):
@@ -95,10 +96,7 @@ def test_the_manual_the_rules_and_the_dashboard_name_what_is_emitted(every_metri
     sampled = set(re.findall(r"^enginewatch_(\w+)", every_metric, re.MULTILINE))
     families = {re.sub(r"_(bucket|count|sum)$", "", name) for name in sampled}
     manual = (DEPLOY.parent / "docs/reference/metrics.md").read_text()
-    rows = re.findall(
-        r"^\| (?:State|Counters|Gauges|GPUs|Histograms|Fleet) \|(.*)", manual, re.MULTILINE
-    )
-    assert set(re.findall(r"`(\w+)", "".join(rows))) == families
+    assert set(re.findall(r"`enginewatch_(\w+)", manual)) == families
     used = json.dumps(DASHBOARD) + (DEPLOY / "prometheus/rules.yml").read_text()
     assert set(re.findall(r"enginewatch_(\w+)", used)) - sampled == set()
 

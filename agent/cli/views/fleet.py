@@ -8,17 +8,19 @@ from rich.text import Text
 
 from agent.cli.views.terminal import colour_of, table
 from agent.control.fleet.verdicts import Verdicts
-from agent.render.units import UNKNOWN, duration, number, percent, period_of, timestamp
+from agent.render.describe import describe_latency
+from agent.render.units import ABOUT, duration, number, percent, period_of, timestamp
 from agent.schema.health import traits_of
-from agent.schema.histogram import Latency
 from parsers.redact import printable
 
-_MAX_NAMES, _MAX_FINDINGS, _MAX_WORKERS = 8, 8, 50
+_MAX_FINDINGS = 8
+_MAX_WORKERS = 50
 
 
 def render_fleet(fleet: Verdicts) -> RenderableType:
     counts = f"{fleet.serving:,} of {fleet.present:,} workers serving"
-    counts += f", {fleet.gone:,} silent or stopped" * bool(fleet.gone)
+    if fleet.gone:
+        counts += f", {fleet.gone:,} silent or stopped"
     counts += f"; {fleet.need_action:,} need action, {fleet.slow:,} slow"
     heading = Text.assemble((counts, "bold"), (f"  {timestamp(fleet.time)}", "dim"))
     if not fleet.workers:
@@ -47,10 +49,8 @@ def _problems(fleet: Verdicts) -> Iterator[RenderableType]:
         grid.add_row(_state(state), text)
 
     for group in fleet.problems:
-        names = ", ".join(group.workers[:_MAX_NAMES]) + ", …" * (len(group.workers) > _MAX_NAMES)
-        who = (
-            f"{group.summary} ({names}):" if len(group.workers) > 1 else names or group.model or ""
-        )
+        who = f"{group.title}:" if len(group.workers) > 1 else "".join(group.workers)
+        who = who or group.model or ""
         finding = group.evidence[:1] if group.state == "degraded" else []
         add(group.state, who, group.reason.removeprefix(f"{who} "), *finding, hint=group.hint)
     others = [
@@ -84,7 +84,7 @@ def _models(fleet: Verdicts) -> Table:
         else:
             has, asked, unit = capacity.images_per_second, load.requests_per_second, "images/s"
         is_estimate = model.basis == "estimate" or model.without_estimate > 0
-        estimate = "≈" * (has is not None and is_estimate)
+        estimate = ABOUT if has is not None and is_estimate else ""
         shown.add_row(
             printable(model.model or "not known"),
             f"{model.serving:,} of {model.workers - model.gone:,}",
@@ -108,8 +108,8 @@ def _workers(fleet: Verdicts) -> Iterator[RenderableType]:
             worker.id,
             _state(worker.state),
             number(recent.requests_per_second),
-            _p95(recent.ttft),
-            _p95(recent.e2e),
+            describe_latency(recent.ttft),
+            describe_latency(recent.e2e),
             percent(recent.error_ratio),
             number(worker.load.running),
             number(worker.load.waiting),
@@ -120,7 +120,3 @@ def _workers(fleet: Verdicts) -> Iterator[RenderableType]:
     yield Text(f"Period of Req/s, p95 and Failed: {period.lower()}. ≈ marks an estimate.", "dim")
     if rest := len(fleet.workers) - len(workers):
         yield Text(f"{rest:,} less urgent workers are not shown. --json lists all.", "dim")
-
-
-def _p95(latency: Latency | None) -> str:
-    return "≈" * latency.estimated + duration(latency.p95) if latency else UNKNOWN

@@ -12,7 +12,6 @@ from agent.cli.views.terminal import console
 from agent.engines.catalog import ENGINES
 from agent.errors import CommandError
 from agent.reading.incidents import Excerpt, Inspection
-from agent.render import describe, units
 from agent.schema.problems import Incident
 from parsers.redact import printable
 
@@ -45,16 +44,13 @@ def print_excerpts(excerpts: Iterable[Excerpt], *, stderr: bool) -> None:
 
 
 def write_report(inspection: Inspection, path: Path) -> None:
-    import jinja2
+    from agent.render.pages import render  # Jinja is slow to import
 
-    template = Path(__file__).with_name("inspection.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    page = environment.from_string(template).render(
+    page = render(
+        "inspection.html",
         status=inspection,
         engine=ENGINES[inspection.backend].title if inspection.backend else "Unknown program",
-        units=units,
-        describe=describe,
-        asdict=asdict,
+        requests=asdict(inspection.requests),
         place=_place,
         version=__version__,
     )

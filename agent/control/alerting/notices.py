@@ -1,6 +1,5 @@
-"""What a webhook receives, as plain JSON or in Slack's format."""
+"""What a webhook receives."""
 
-import html
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,8 +12,9 @@ from agent.control.fleet.groups import Group
 from agent.render.units import timestamp
 from agent.schema.health import urgency
 
-_MAX_GROUPS, _MAX_NAMES, _MAX_EVIDENCE, _MAX_DETAILS = 10, 8, 5, 200
-_SLACK_SECTION, _SLACK_BLOCKS = 2900, 50
+_MAX_GROUPS = 10
+_MAX_EVIDENCE = 5
+_MAX_DETAILS = 200
 Status = Literal["firing", "resolved"]
 
 
@@ -59,30 +59,13 @@ def notice_of(
     return Notice(id, status, now, text, brief, shown, len(details) - len(shown))
 
 
-def for_slack(notice: Notice) -> object:
-    """Log text must not become a link, a mention or markup. Only our own links are live."""
-    links = {each.url for each in notice.alerts}
-    blocks = []
-    for is_link, lines in itertools.groupby(notice.text.splitlines(), links.__contains__):
-        text = html.escape("\n".join(lines), quote=False)[:_SLACK_SECTION]
-        style = {"type": "mrkdwn"} if is_link else {"type": "plain_text", "emoji": False}
-        blocks.append({"type": "section", "text": {**style, "text": text}})
-    text = html.escape(notice.text, quote=False)
-    return {"text": text, "blocks": blocks[:_SLACK_BLOCKS], "mrkdwn": False, "unfurl_links": False}
-
-
 def headline(detail: AlertDetail) -> str:
     state = detail.state.replace("_", " ")
     return f"{detail.worker} is {state}" if detail.worker else f"Model {detail.model} has {state}"
 
 
-def _named(group: Group) -> str:
-    names = ", ".join(group.workers[:_MAX_NAMES]) + ", …" * (len(group.workers) > _MAX_NAMES)
-    return f"{group.summary} ({names})" if len(group.workers) > 1 else group.summary
-
-
 def _firing(group: Group, first: AlertDetail) -> Iterator[str]:
-    who = _named(group) if len(group.workers) > 1 else headline(first)
+    who = group.title if len(group.workers) > 1 else headline(first)
     update = "Update: " if first.previous_cause else ""
     yield f"{update}{who}: {group.reason.rstrip('.')}." + (
         f" Try: {group.hint}" if group.hint else ""
@@ -110,4 +93,4 @@ def _resolved(group: Group, details: Sequence[AlertDetail]) -> Iterator[str]:
         for end, count in counts.items()
         if count
     ]
-    yield f"Resolved: {_named(group)}.{''.join(notes)}"
+    yield f"Resolved: {group.title}.{''.join(notes)}"

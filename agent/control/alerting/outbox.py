@@ -8,16 +8,17 @@ from sqlalchemy import Connection, delete, insert, select, update
 from agent.control.alerting.notices import Notice
 from agent.control.storage.database import as_json, lock
 from agent.control.storage.schema import deliveries
+from agent.net.backoff import Backoff
 
 # If the replica that claimed a delivery dies, another takes it after this long.
 LEASE = 20.0
 _GIVE_UP_AFTER = 86400
-_MAX_BACK_OFF = 60.0
+_BACKOFF = Backoff(first=1, longest=60, longest_asked=3600)
 
 
 class Delivery(NamedTuple):
     number: int
-    # This one included.
+    # The number of attempts, including this one.
     attempts: int
     notice: Notice
     # It has waited for a day, and is not tried again.
@@ -65,7 +66,7 @@ def finish(connection: Connection, delivery: Delivery) -> None:
 
 
 def retry_later(connection: Connection, delivery: Delivery, now: float, at_least: float) -> None:
-    due = now + max(at_least, min(2.0 ** min(delivery.attempts - 1, 10), _MAX_BACK_OFF))
+    due = now + _BACKOFF.delay(delivery.attempts - 1, at_least)
     connection.execute(
         update(deliveries).where(deliveries.c.number == delivery.number).values(due=due)
     )

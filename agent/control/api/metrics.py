@@ -2,22 +2,21 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from operator import attrgetter
+from functools import partial
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import Connection
 
 from agent.control import overview
 from agent.control.auth import require
 from agent.control.context import CONTEXT
+from agent.render.prometheus import Metric, Samples, page
+from agent.schema.figures import lookup
 from agent.schema.health import HealthState
 
 # Each row: the name after enginewatch_fleet_, where its value is in a model, and its help.
-MODEL_GAUGES = (
+_MODEL_GAUGES = (
     ("serving_workers", "serving", "Number of workers that are serving the model."),
     ("needed_workers", "workers_needed", "Number of workers needed at 80% utilization."),
     ("utilization_ratio", "overall_utilization", "Demand divided by the serving capacity."),
@@ -37,52 +36,54 @@ MODEL_GAUGES = (
 
 async def get_metrics(request: web.Request) -> web.Response:
     await require(request, "read")
-    body = await request.app[CONTEXT].read(_exposition)
+    body = await request.app[CONTEXT].read(lambda database: page(METRICS, {None: _Fleet(database)}))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-def _exposition(connection: Connection) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_FleetCollector(connection))
-    return generate_latest(registry)
+class _Fleet:
+    """The workers that are not retired. Each method gives the samples of one metric."""
 
-
-class _FleetCollector(Collector):
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self._workers = workers = overview.in_service(connection, time.time())
+        self._compared = {worker.id: worker.standing for worker in workers if worker.standing}
+        self._models = overview.describe_models(connection, workers, latencies=())
 
-    def collect(self) -> Iterator[Metric]:
-        workers = overview.in_service(self._connection, time.time())
-        states = Counter(worker.health.state for worker in workers)
-        by_state = _gauge("workers", "Number of workers in each health state.", "state")
-        for state in HealthState:
-            by_state.add_metric([state], states[state])
-        yield by_state
-        slow = _gauge("slow_workers", "Number of workers well below their twins or their own past.")
-        slow.add_metric(
-            [], sum(bool(worker.standing and worker.standing.slow) for worker in workers)
-        )
-        yield slow
-        shares = _gauge(
-            "twin_ratio", "Calibrated throughput divided by the twins' median.", "worker"
-        )
-        for worker in workers:
-            if worker.standing and worker.standing.share_of_twins is not None:
-                shares.add_metric([worker.id], worker.standing.share_of_twins)
-        yield shares
-        findings = _gauge("finding", "1 while a worker has this finding.", "worker", "id")
-        for worker in workers:
-            for finding in worker.findings:
-                findings.add_metric([worker.id, finding.id], 1)
-        yield findings
-        models = overview.describe_models(self._connection, workers, latencies=())
-        for name, path, text in MODEL_GAUGES:
-            family = _gauge(name, text, "model")
-            for model in models:
-                if model.model and (value := attrgetter(path)(model)) is not None:
-                    family.add_metric([model.model], value)
-            yield family
+    def states(self) -> Samples:
+        counts = Counter(worker.health.state for worker in self._workers)
+        return ((state, counts[state]) for state in HealthState)
+
+    def slow(self) -> Samples:
+        return [(sum(comparison.slow for comparison in self._compared.values()),)]
+
+    def twin_ratios(self) -> Samples:
+        return ((name, comparison.share_of_twins) for name, comparison in self._compared.items())
+
+    def findings(self) -> Samples:
+        return ((worker.id, found.id, 1) for worker in self._workers for found in worker.findings)
+
+    def of_models(self, path: str) -> Samples:
+        return ((model.model, lookup(model, path)) for model in self._models if model.model)
 
 
-def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"enginewatch_fleet_{name}", text, labels=labels)
+METRICS: list[Metric[_Fleet]] = [
+    Metric("fleet_workers", "Number of workers in each health state.", ("state",), _Fleet.states),
+    Metric(
+        "fleet_slow_workers",
+        "Number of workers well below their twins or their own past.",
+        (),
+        _Fleet.slow,
+    ),
+    Metric(
+        "fleet_twin_ratio",
+        "Calibrated throughput divided by the twins' median.",
+        ("worker",),
+        _Fleet.twin_ratios,
+    ),
+    Metric(
+        "fleet_finding", "1 while a worker has this finding.", ("worker", "id"), _Fleet.findings
+    ),
+    *(
+        Metric(f"fleet_{name}", help, ("model",), partial(_Fleet.of_models, path=path))
+        for name, path, help in _MODEL_GAUGES
+    ),
+]

@@ -1,6 +1,6 @@
 """The charts on the pages of a worker and of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ from agent.control.fleet.workers import Worker
 from agent.control.storage import series as stored
 from agent.control.storage.rollups import MINUTE, Scope
 from agent.render import charts
-from agent.render.describe import LATENCY_TITLES
+from agent.render.describe import LATENCY_TITLES, is_approximate
+from agent.render.units import ABOUT
+from agent.schema.figures import FIGURES
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 _Read = Callable[[Figures], float | None]
@@ -22,35 +24,18 @@ class _Definition(NamedTuple):
     title: str
     # The figures of one chart share this unit.
     unit: str
-    figures: Mapping[str, _Read]
+    figures: dict[str, _Read]
 
 
-def _plain(title: str, unit: str, **names: str) -> _Definition:
-    return _Definition(title, unit, {label: attrgetter(name) for label, name in names.items()})
-
-
-_PLAIN_CHARTS = {
-    "requests": _plain(
-        "Requests per second", "", succeeded="requests_per_second", failed="failures_per_second"
-    ),
-    "tokens": _plain(
-        "Tokens per second",
-        "",
-        output="output_tokens_per_second",
-        prompt="prompt_tokens_per_second",
-    ),
-    "lengths": _plain(
-        "Mean length in tokens", "", output="mean_output_tokens", prompt="mean_prompt_tokens"
-    ),
-    "failed": _plain("Share of requests that failed", "%", failed="error_ratio"),
-    "errors": _plain("Errors of all kinds per minute", "", errors="errors_per_minute"),
-    "open": _plain("Running and waiting requests", "", running="running", waiting="waiting"),
-    "kv": _plain("KV cache", "%", used="kv_usage", hits="cache_hit_ratio"),
-    "preemptions": _plain("Preemptions per second", "", preemptions="preemptions_per_second"),
-    "gpu": _plain("GPU utilization", "%", utilization="gpu_utilization"),
-    "power": _plain("GPU power, in total", "W", power="gpu_power"),
-    "temperature": _plain("Temperature of the hottest GPU", "°C", temperature="gpu_temperature"),
-}
+def _charts_of_figures() -> dict[str, _Definition]:
+    """Return the charts that the table of figures names, each under its first figure's name."""
+    by_title: dict[str, tuple[str, _Definition]] = {}
+    for row in FIGURES:
+        if (kept := row.history) and kept.chart:
+            new = (kept.name, _Definition(kept.chart, row.unit, {}))
+            _, chart = by_title.setdefault(kept.chart, new)
+            chart.figures[kept.line] = attrgetter(kept.name)
+    return dict(by_title.values())
 
 
 class History(NamedTuple):
@@ -69,7 +54,7 @@ def history(
     now: float,
     history_days: float,
 ) -> History:
-    """`members` are the workers whose events are marked."""
+    """Return the charts of a period, with the events of the workers in `members` marked."""
     if period not in PERIODS:
         # An hour, unless a shorter period shows all that there is.
         hour = stored.read(connection, scope, name, PERIODS["1h"], now, history_days).samples
@@ -84,7 +69,7 @@ def history(
     grid = [by_time.get(time) for time in times]
     is_merged = scope == "model" or step > MINUTE
     drawn = {}
-    for key, chart in (_latency_charts(series, is_merged) | _PLAIN_CHARTS).items():
+    for key, chart in (_latency_charts(series, is_merged) | _charts_of_figures()).items():
         lines = {
             label: [read(figures) if figures else None for figures in grid]
             for label, read in chart.figures.items()
@@ -102,11 +87,8 @@ def _latency_charts(series: Series, is_merged: bool) -> dict[str, _Definition]:
     shown = {"highest p95": "p95", "mean": "mean"} if is_merged else {"p95": "p95", "p50": "p50"}
     definitions = {}
     for name, title in LATENCY_TITLES.items():
-        known = [each for sample in series.samples if (each := sample.figures.latency.get(name))]
-        if any(each.estimated for each in known):
-            title += " (estimated)"
-        elif any(each.approximate for each in known):
-            title += " (approximate)"
+        if any(is_approximate(sample.figures.latency.get(name)) for sample in series.samples):
+            title += f" ({ABOUT})"
         readers = {label: reader(name, statistic) for label, statistic in shown.items()}
         definitions[name] = _Definition(title, "s", readers)
     return definitions

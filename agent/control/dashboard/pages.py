@@ -9,11 +9,12 @@ from agent.control import overview
 from agent.control.alerting import alerts
 from agent.control.context import CONTEXT
 from agent.control.dashboard import charts, table
-from agent.control.dashboard.rendering import PLOTLY, ROLE, STATIC, page
+from agent.control.dashboard.rendering import ROLE, page
 from agent.control.dashboard.session import signed_in
 from agent.control.dashboard.snapshots import SNAPSHOTS
 from agent.control.fleet.views import WorkerView
 from agent.control.storage import commands, silences, tokens, workers
+from agent.render.pages import PLOTLY, STATIC
 from agent.schema.status import Latencies
 
 routes = web.RouteTableDef()
@@ -137,7 +138,7 @@ async def incidents_page(request: web.Request) -> web.Response:
             period=period,
             periods=_INCIDENT_PERIODS,
             alerts=alerts.listed(connection),
-            has_receivers=bool(settings.webhooks or settings.alertmanagers),
+            has_receivers=bool(settings.receivers),
         )
 
     return await request.app[CONTEXT].read(render)

@@ -6,27 +6,32 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from agent.control.fleet.groups import Case
 from agent.control.fleet.troubles import Trouble
 from agent.control.fleet.views import WorkerView, by_urgency, natural_key
 from agent.render.units import period_of, rfc3339
+from agent.schema import figures
+from agent.schema.histogram import Latency
 
 _ROWS_PER_PAGE = 100
 _TEXT_STYLES = {"id": "name", "health": "states", "engine": "name wide", "model": "name wide"}
-_RECENT, _NOW, _CALIBRATED, _ALL_TIME = "Recent", "Now", "Calibrated", "All time"
 
 
 class Column(NamedTuple):
     title: str
-    value: Callable[[WorkerView], Any]
+    read: Callable[[WorkerView], Any]
     # The macro in cells.html that shows the value. Without one, only the CSV has the column.
     cell: str | None
     # What a figure covers. It is the heading above the column's own.
     period: str = ""
     help: str = ""
+
+    def value(self, worker: WorkerView) -> Any:
+        """Return what is sorted by and saved. Of a latency, that is its p95."""
+        found = self.read(worker)
+        return found.p95 if isinstance(found, Latency) else found
 
     @property
     def style(self) -> str:
@@ -68,61 +73,46 @@ def state_of(worker: WorkerView) -> str:
 
 
 def _at(path: str) -> Callable[[WorkerView], Any]:
-    """Reads an attribute whose parent may be None."""
-    parent, _, name = path.rpartition(".")
-    read_parent = attrgetter(parent)
-    return lambda worker: None if (found := read_parent(worker)) is None else getattr(found, name)
+    return lambda worker: figures.lookup(worker, path)
+
+
+def _of_figure(figure: figures.Figure, column: figures.Column) -> Column:
+    def from_digest(worker: WorkerView) -> float | None:
+        return None if worker.is_gone else worker.digest.columns.get(column.name)
+
+    read = _at(column.in_view) if column.in_view else from_digest
+    cell = {"%": "percent", "s": "duration"}.get(figure.unit, "number")
+    return Column(column.title, read, cell, column.period, figure.help)
 
 
 COLUMNS = {
-    "id": Column("Worker", attrgetter("id"), "id"),
+    "id": Column("Worker", _at("id"), "id"),
     "health": Column("Health", state_of, "health"),
-    "gpu": Column("GPU", attrgetter("gpus"), None),
-    "engine": Column("Engine", attrgetter("engine"), "engine"),
+    "gpu": Column("GPU", _at("gpus"), None),
+    "engine": Column("Engine", _at("engine"), "engine"),
     "model": Column("Model", _at("digest.model"), "model"),
     "recent_seconds": Column("Window", _at("recent.seconds"), None),
-    "recent_requests_per_second": Column(
-        "Req/s",
-        _at("recent.requests_per_second"),
-        "number",
-        _RECENT,
-        "Successful requests per second",
-    ),
-    "recent_ttft_p95": Column(
-        "TTFT p95", _at("recent.ttft.p95"), "ttft", _RECENT, "Time to first token"
-    ),
-    "recent_e2e_p95": Column(
-        "E2E p95", _at("recent.e2e.p95"), "e2e", _RECENT, "End-to-end latency"
-    ),
-    "recent_error_ratio": Column(
-        "Failed", _at("recent.error_ratio"), "percent", _RECENT, "Requests that the engine failed"
-    ),
-    "running": Column("Run", _at("load.running"), "number", _NOW, "Running requests"),
-    "waiting": Column("Wait", _at("load.waiting"), "number", _NOW, "Waiting requests"),
-    "kv_usage": Column("KV", _at("load.kv_usage"), "percent", _NOW, "KV cache in use"),
-    "output_tokens_per_second": Column(
-        "Tok/s", _at("load.output_tokens_per_second"), "number", _NOW, "Output tokens per second"
-    ),
+    **{row.column.name: _of_figure(row, row.column) for row in figures.FIGURES if row.column},
     "sustained": Column(
         "Sustains",
         _at("calibration.rate"),
         "sustained",
-        _CALIBRATED,
+        "Calibrated",
         "Tokens, images or embeddings per second",
     ),
     "share_of_twins": Column(
         "Of twins",
         _at("standing.share_of_twins"),
         "share",
-        _CALIBRATED,
+        "Calibrated",
         "By calibration, or else by live traffic",
     ),
     "usd_per_million_tokens": Column(
-        "$/M", attrgetter("usd_per_million_tokens"), "dollars", _CALIBRATED, "Per million tokens"
+        "$/M", _at("usd_per_million_tokens"), "dollars", "Calibrated", "Per million tokens"
     ),
-    "p95": Column("E2E p95", _at("digest.p95"), "duration", _ALL_TIME, "Calibration included"),
-    "errors": Column("Errors", _at("digest.errors"), "number", _ALL_TIME, "Errors of all kinds"),
-    "last_seen": Column("Seen", attrgetter("last_seen"), "age", help="Age of the last report"),
+    "p95": Column("E2E p95", _at("digest.p95"), "duration", "All time", "Calibration included"),
+    "errors": Column("Errors", _at("digest.errors"), "number", "All time", "Errors of all kinds"),
+    "last_seen": Column("Seen", _at("last_seen"), "age", help="Age of the last report"),
 }
 # For each filter, the values that a worker has. It matches any one of them.
 FILTERS: dict[str, Callable[[WorkerView], Iterable[str | None]]] = {
@@ -147,16 +137,14 @@ def build(selection: Selection) -> Table:
     rows = matching[(page - 1) * _ROWS_PER_PAGE : page * _ROWS_PER_PAGE]
     recent = period_of(worker.recent.seconds for worker in rows)
     columns = {
-        name: column._replace(period=recent) if column.period == _RECENT else column
+        name: column._replace(period=recent) if column.period == "Recent" else column
         for name, column in COLUMNS.items()
         if column.cell
     }
     periods = itertools.groupby(column.period for column in columns.values())
     spans = [(period, len(list(same))) for period, same in periods]
-    choices, is_empty = (
-        _choices(selection),
-        not (selection.workers or selection.has_retired or query.get("health")),
-    )
+    choices = _choices(selection)
+    is_empty = not (selection.workers or selection.has_retired or query.get("health"))
     return Table(columns, spans, choices, query, rows, len(matching), page, pages, is_empty)
 
 

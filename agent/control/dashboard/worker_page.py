@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from agent.control.context import CONTEXT
 from agent.control.dashboard import charts
-from agent.control.dashboard.rendering import PLOTLY, STATIC, page
+from agent.control.dashboard.rendering import page
 from agent.control.dashboard.session import signed_in
 from agent.control.fleet.twins import twins_of
 from agent.control.fleet.views import natural_key
@@ -30,14 +30,8 @@ async def worker_page(request: web.Request) -> web.Response:
 @routes.get("/workers/{id}/report")
 @signed_in
 async def worker_report(request: web.Request) -> web.Response:
-    """It needs no server and no network, and holds no token, control or link."""
-
-    def render(connection: Connection) -> web.Response:
-        files = {name: (STATIC / name).read_text("utf-8") for name in ("style.css", "charts.js")}
-        files["plotly.js"] = PLOTLY.read_text("utf-8")
-        return _render(connection, request, _REPORT_EVENTS, is_report=True, files=files)
-
-    response = await request.app[CONTEXT].read(render)
+    """Return the page as one file, which needs no network and has no token, control or link."""
+    response = await request.app[CONTEXT].read(_render, request, _REPORT_EVENTS, is_report=True)
     if response.status == 200:
         name = f"{request.match_info['id']}-{time.strftime('%Y%m%d-%H%M', time.gmtime())}.html"
         response.headers["Content-Disposition"] = f'attachment; filename="{name}"'

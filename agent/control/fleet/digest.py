@@ -151,6 +151,8 @@ class Digest(_Part):
     histograms: tuple[int, float] | None = None
     hardware: HardwareSummary = msgspec.field(default_factory=HardwareSummary, name="clues")
     recent: RecentSummary | None = None
+    # By column: the figures in the table of workers that no other field holds.
+    columns: dict[str, float] = {}
     estimate: EstimateSummary | None = None
     # Equal for workers whose estimates can be compared.
     setup: str | None = None

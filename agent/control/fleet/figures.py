@@ -1,53 +1,37 @@
 """The figures that history keeps for each minute, and how they add up over time and workers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
 from agent.control.fleet.bounds import bounded
+from agent.schema.figures import FIGURES, Combine, lookup, mean
 from agent.schema.hardware import engine_gpus
 from agent.schema.histogram import Latency
-from agent.schema.status import Latencies, LiveStatus, Recent
+from agent.schema.status import Latencies, LiveStatus
 
-# These are averaged over time and summed over workers.
-_AMOUNTS = (
-    "requests_per_second",
-    "failures_per_second",
-    "preemptions_per_second",
-    "prompt_tokens_per_second",
-    "output_tokens_per_second",
-    "errors_per_minute",
-    "running",
-    "waiting",
-    "gpu_power",
-    "gpu_memory_used",
-)
+_KEPT = [(row.history, row) for row in FIGURES if row.history]
 
 
-class Figures(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
-    """Clients' traffic and the GPUs' load over a period. An unknown figure is left out."""
-
-    requests_per_second: float | None = None
-    failures_per_second: float | None = None
-    preemptions_per_second: float | None = None
-    prompt_tokens_per_second: float | None = None
-    output_tokens_per_second: float | None = None
-    error_ratio: float | None = None
-    # Errors of every kind, including clients' own mistakes.
-    errors_per_minute: float | None = None
-    mean_prompt_tokens: float | None = None
-    mean_output_tokens: float | None = None
-    running: float | None = None
-    waiting: float | None = None
-    kv_usage: float | None = None
-    cache_hit_ratio: float | None = None
+class _Figures(msgspec.Struct, omit_defaults=True, gc=False):
     latency: dict[str, Latency] = {}
-    gpu_utilization: float | None = None
-    gpu_power: float | None = None
-    gpu_memory_used: float | None = None
-    # Of the hottest GPU.
-    gpu_temperature: float | None = None
+
+
+if TYPE_CHECKING:
+    Figures = _Figures
+else:
+    # It has a field for each row of the table that has a history. An unknown figure is left out.
+    Figures = msgspec.defstruct(
+        "Figures",
+        [
+            (kept.name, Annotated[float | None, msgspec.Meta(description=row.help)], None)
+            for kept, row in _KEPT
+        ],
+        bases=(_Figures,),
+    )
 
 
 class Sample(msgspec.Struct):
@@ -62,33 +46,46 @@ class Series(msgspec.Struct):
     samples: list[Sample]
 
 
-def of_traffic(recent: Recent) -> Figures:
-    seconds = recent.seconds if recent.seconds > 1e-3 else None
-    failed, preemptions = bounded(recent.failed), bounded(recent.preemptions)
-    if abandoned := bounded(recent.abandoned):
-        failed = (failed or 0) + abandoned
-    return Figures(
-        requests_per_second=bounded(recent.requests_per_second),
-        failures_per_second=failed and seconds and round(failed / seconds, 4),
-        preemptions_per_second=preemptions and seconds and round(preemptions / seconds, 4),
-        prompt_tokens_per_second=bounded(recent.prompt_tokens_per_second),
-        output_tokens_per_second=bounded(recent.output_tokens_per_second),
-        error_ratio=bounded(recent.error_ratio),
-        mean_prompt_tokens=bounded(recent.mean_prompt_tokens),
-        mean_output_tokens=bounded(recent.mean_output_tokens),
-        running=bounded(recent.running),
-        waiting=bounded(recent.waiting),
-        kv_usage=bounded(recent.kv_usage),
-        cache_hit_ratio=bounded(recent.cache_hit_ratio),
-        latency={
-            name: figures
-            for name in Latencies.__struct_fields__
-            if (figures := of_latency(getattr(recent.latency, name)))
-        },
-    )
+def figures_of(**values: float | None) -> Figures:
+    """Return the figures that have these names in the table."""
+    return msgspec.structs.replace(Figures(), **values)
+
+
+def read(status: LiveStatus, path: str, over_gpus: Combine = mean) -> float | None:
+    """Return a figure of the status, or None if it is unknown or nonsense."""
+    if not path.startswith("gpus."):
+        return bounded(lookup(status, path))
+    values = (lookup(gpu, path.removeprefix("gpus.")) for gpu in engine_gpus(status.gpus))
+    known = [value for value in values if bounded(value) is not None]
+    return bounded(over_gpus(known)) if known else None
+
+
+def of_minute(status: LiveStatus, errors: float | None) -> Figures:
+    """Return the figures of the minute that a report ends, in which `errors` were counted."""
+    values = {
+        kept.name: read(status, row.path, kept.merge.over_workers)
+        for kept, row in _KEPT
+        if row.path
+    }
+    latencies = {}
+    if traffic := status.last_minute:
+        failed = bounded(traffic.failed)
+        if abandoned := bounded(traffic.abandoned):
+            failed = (failed or 0) + abandoned
+        values["failures_per_second"] = _rate(failed, traffic.seconds)
+        values["preemptions_per_second"] = _rate(bounded(traffic.preemptions), traffic.seconds)
+        latencies = msgspec.structs.asdict(traffic.latency)
+    figures = figures_of(errors_per_minute=errors, **values)
+    figures.latency = {name: kept for name in latencies if (kept := of_latency(latencies[name]))}
+    return figures
+
+
+def _rate(count: float | None, seconds: float) -> float | None:
+    return None if count is None or seconds <= 1e-3 else round(count / seconds, 4)
 
 
 def of_latency(latency: Latency | None) -> Latency | None:
+    """Return the part of a latency that the server keeps, or None if it is nonsense."""
     if latency is None or not 0 < latency.count < 1e15:
         return None
     if not all(0 <= time < 1e9 for time in (latency.mean, latency.p50, latency.p95, latency.p99)):
@@ -96,62 +93,28 @@ def of_latency(latency: Latency | None) -> Latency | None:
     return msgspec.structs.replace(latency, sum=math.nan, p90=math.nan)
 
 
-def add_gpus(figures: Figures, status: LiveStatus) -> None:
-    gpus = engine_gpus(status.gpus)
-    if busy := [gpu.utilization for gpu in gpus if gpu.utilization is not None]:
-        figures.gpu_utilization = bounded(sum(busy) / len(busy))
-    if power := [gpu.power for gpu in gpus if gpu.power is not None]:
-        figures.gpu_power = bounded(sum(power))
-    if memory := [gpu.memory_used for gpu in gpus if gpu.memory_used is not None]:
-        figures.gpu_memory_used = bounded(sum(memory))
-    if heat := [gpu.temperature for gpu in gpus if gpu.temperature is not None]:
-        figures.gpu_temperature = bounded(max(heat))
-
-
-def over_time(parts: Sequence[Figures]) -> Figures:
-    return _merge(parts, _mean)
-
-
-def over_workers(parts: Sequence[Figures]) -> Figures:
-    return _merge(parts, sum)
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
-
-
-def _merge(parts: Sequence[Figures], add: Callable[[list[float]], float]) -> Figures:
-    def combined(name: str, combine: Callable[[list[float]], float]) -> float | None:
-        known = [value for part in parts if (value := getattr(part, name)) is not None]
-        return round(combine(known), 6) if known else None
-
-    def weighted(name: str, *by: str) -> float | None:
-        total = weights = 0.0
-        for part in parts:
-            if (value := getattr(part, name)) is not None:
-                weight = sum(getattr(part, each) or 0 for each in by)
-                total, weights = total + value * weight, weights + weight
-        return round(total / weights, 6) if weights else None
-
-    merged = Figures(
-        error_ratio=weighted("error_ratio", "requests_per_second", "failures_per_second"),
-        mean_prompt_tokens=weighted("mean_prompt_tokens", "requests_per_second"),
-        mean_output_tokens=weighted("mean_output_tokens", "requests_per_second"),
-        cache_hit_ratio=weighted("cache_hit_ratio", "prompt_tokens_per_second"),
-        kv_usage=combined("kv_usage", _mean),
-        gpu_utilization=combined("gpu_utilization", _mean),
-        gpu_temperature=combined("gpu_temperature", max),
-    )
-    for name in _AMOUNTS:
-        setattr(merged, name, combined(name, add))
+def merge(parts: Sequence[Figures], *, over_time: bool) -> Figures:
+    """Return the figures of several periods together, or else of several workers."""
+    merged = Figures()
+    for (name, rule, _, _), _ in _KEPT:
+        known = [part for part in parts if getattr(part, name) is not None]
+        values = [getattr(part, name) for part in known]
+        weights = [
+            sum(getattr(part, by) or 0 for by in rule.weights) for part in known if rule.weights
+        ]
+        if any(weights):
+            setattr(merged, name, round(fmean(values, weights), 6))
+        elif values and not rule.weights:
+            combine = rule.over_time if over_time else rule.over_workers
+            setattr(merged, name, round(combine(values), 6))
     for name in Latencies.__struct_fields__:
-        if known := [part.latency[name] for part in parts if name in part.latency]:
-            merged.latency[name] = merge_latencies(known)
+        if latencies := [part.latency[name] for part in parts if name in part.latency]:
+            merged.latency[name] = merge_latencies(latencies)
     return merged
 
 
 def merge_latencies(parts: Sequence[Latency]) -> Latency:
-    """Percentiles cannot be averaged. The highest one is an upper bound for the whole."""
+    """Return the exact mean and the highest percentiles, since those cannot be averaged."""
     count = sum(part.count for part in parts)
     return Latency(
         count=count,

@@ -10,6 +10,7 @@ from agent.control.fleet.troubles import Trouble, name_in
 from agent.control.fleet.views import Subject, WorkerView
 from agent.schema.health import urgency
 
+_MAX_NAMES = 8
 _TITLES = {
     "oom": "same OOM",
     "cuda": "same CUDA error",
@@ -58,6 +59,14 @@ class Group(msgspec.Struct):
     model: str | None = None
     # It began at an unknown time before `first`.
     began_earlier: bool = False
+
+    @property
+    def title(self) -> str:
+        """Its summary, with the first few names if it has several workers."""
+        names = ", ".join(self.workers[:_MAX_NAMES])
+        if len(self.workers) > _MAX_NAMES:
+            names += ", …"
+        return f"{self.summary} ({names})" if len(self.workers) > 1 else self.summary
 
 
 def open_cases(workers: Iterable[WorkerView]) -> list[Case]:

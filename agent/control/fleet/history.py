@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from agent.control.fleet.digest import Demand
-from agent.control.fleet.figures import Figures
+from agent.control.fleet.figures import Figures, figures_of
 from agent.schema.health import HealthState
 from agent.schema.problems import Incident
 from agent.schema.status import Requests
@@ -44,8 +44,9 @@ class Point(msgspec.Struct):
         """The minute's figures. A row that was stored without them gives a few from its load."""
         if self.figures:
             return self.figures
-        demand, load = self.demand or Demand(), Load() if self.load_is_calibration else self.load
-        return Figures(
+        demand = self.demand or Demand()
+        load = Load() if self.load_is_calibration else self.load
+        return figures_of(
             requests_per_second=demand.requests_per_second,
             output_tokens_per_second=demand.output_tokens_per_second,
             running=load.running,

@@ -12,9 +12,10 @@ from agent.control.fleet.digest import (
     HardwareSummary,
     RecentSummary,
 )
-from agent.control.fleet.figures import of_latency
+from agent.control.fleet.figures import of_latency, read
 from agent.control.ingest import diagnosing
 from agent.render.describe import percentile
+from agent.schema.figures import FIGURES
 from agent.schema.hardware import Gpu, Host, engine_gpus, own_gpus, throttled_for
 from agent.schema.health import Health, HealthState
 from agent.schema.problems import Problem
@@ -24,6 +25,11 @@ from parsers.events import Load
 
 _MAX_RESULTS = 6
 _MAX_FINDINGS = 12
+_COLUMNS = [
+    (row.column.name, row.path)
+    for row in FIGURES
+    if row.column and row.path and not row.column.in_view
+]
 
 
 def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
@@ -71,6 +77,9 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         calibrations=last.calibrations,
         hardware=_hardware(status),
         recent=_recent(status.recent) if status.recent else None,
+        columns={
+            name: value for name, path in _COLUMNS if (value := read(status, path)) is not None
+        },
         estimate=_estimate(status),
         findings=_findings(report, last, sent) if status.findings else [],
         fails_most_requests=status.fails_most_requests,

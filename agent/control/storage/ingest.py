@@ -236,12 +236,9 @@ class _Intake:
 
     def _add_point(self, report: Report, digest: Digest, sent: float) -> None:
         status, minute = report.status, int(sent // 60)
-        of_minute = (
-            figures.of_traffic(status.last_minute) if status.last_minute else figures.Figures()
-        )
-        figures.add_gpus(of_minute, status)
+        errors = None
         if digest.errors is not None and digest.earlier_errors is not None:
-            of_minute.errors_per_minute = max(0, digest.errors - digest.earlier_errors)
+            errors = max(0, digest.errors - digest.earlier_errors)
         point = Point(
             time=sent,
             epoch=_epoch_of(report),
@@ -253,7 +250,7 @@ class _Intake:
             demand=digest.recent.demand if digest.recent else None,
             load_is_calibration=digest.load_is_calibration,
             model=digest.model,
-            figures=of_minute,
+            figures=figures.of_minute(status, errors),
         )
         row = {"worker": report.worker, "minute": minute, "point": as_json(point)}
         self._rows[history][report.worker, minute] = row

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from sqlalchemy import Connection, and_, delete, select, update
 
-from agent.control.fleet.figures import Figures, over_time, over_workers
+from agent.control.fleet.figures import Figures, merge
 from agent.control.fleet.history import Point
 from agent.control.storage.database import as_json, lock, storable, upsert
 from agent.control.storage.schema import history, pending_rollups, rollups
@@ -58,7 +58,7 @@ def _sum_by_model(connection: Connection, start: int) -> None:
         point = decode_point(stored)
         if point.model:
             by_model[storable(point.model)].append(point.known_figures)
-    merged = {name: over_workers(parts) for name, parts in by_model.items()}
+    merged = {name: merge(parts, over_time=False) for name, parts in by_model.items()}
     _store(connection, "model", MINUTE, start, merged)
     longer = {"step": LONG_STEP, "start": start - start % LONG_STEP, "done_through": ""}
     upsert(connection, pending_rollups, [longer])
@@ -75,7 +75,7 @@ def _average_workers(connection: Connection, start: int, after: str) -> str | No
     query = select(*history.c["worker", "point"]).where(within, history.c.worker.in_(names))
     for name, stored in connection.execute(query).all():
         by_worker[name].append(decode_point(stored).known_figures)
-    merged = {name: over_time(parts) for name, parts in by_worker.items()}
+    merged = {name: merge(parts, over_time=True) for name, parts in by_worker.items()}
     _store(connection, "worker", LONG_STEP, start, merged)
     return names[-1] if names else None
 
@@ -87,7 +87,7 @@ def _average_models(connection: Connection, start: int) -> None:
     by_model = defaultdict(list)
     for name, stored in connection.execute(query).all():
         by_model[name].append(decode_figures(stored))
-    merged = {name: over_time(parts) for name, parts in by_model.items()}
+    merged = {name: merge(parts, over_time=True) for name, parts in by_model.items()}
     _store(connection, "model", LONG_STEP, start, merged)
 
 

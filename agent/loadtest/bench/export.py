@@ -3,14 +3,13 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from importlib import resources
 
-import jinja2
 import msgspec
 
 from agent.loadtest.bench.compare import Comparison, Result
 from agent.loadtest.generator.results import BenchResult, BenchRun, title_of
-from agent.render import charts, describe, units
+from agent.render import charts, describe
+from agent.render.pages import render
 from agent.schema.calibration import Run
 
 _LATENCIES = ("ttft", "tpot", "itl", "e2e")
@@ -28,7 +27,9 @@ def as_csv(result: BenchResult) -> str:
 
 def as_html(result: BenchResult) -> str:
     figures = _figures(result.runs)
-    return _render("report.html", figures, result=result, latencies=_LATENCIES, title_of=title_of)
+    return render(
+        "bench.html", figures=figures, result=result, latencies=_LATENCIES, title_of=title_of
+    )
 
 
 def comparison_as_html(comparison: Comparison, before: Result, after: Result) -> str:
@@ -48,19 +49,7 @@ def comparison_as_html(comparison: Comparison, before: Result, after: Result) ->
             }
             title = f"{describe.RUN_LATENCY_TITLES[latency]}, p95"
             figures[title] = charts.lines(curves, _axis(first), "seconds")
-    return _render("comparison.html", figures, comparison=comparison)
-
-
-def _render(template: str, figures: dict[str, charts.Figure], **values: object) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("agent.loadtest.bench", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    script = resources.files("plotly").joinpath(charts.SCRIPT).read_text("utf-8")
-    return templates.get_template(template).render(
-        figures=figures, script=script, units=units, describe=describe, **values
-    )
+    return render("comparison.html", figures=figures, comparison=comparison)
 
 
 def _flattened(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

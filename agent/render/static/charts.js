@@ -14,7 +14,7 @@ function drawCharts() {
     }
     // On a touch screen a drag must scroll the page.
     if (matchMedia("(pointer: coarse)").matches) figure.layout.dragmode = false;
-    Plotly.react(chart, figure);
+    (chart.drawn ? Plotly.react : Plotly.newPlot)(chart, figure);
     if (isOverTime && !chart.drawn) chart.on("plotly_relayout", followZoom);
     chart.drawn = wanted;
   }

@@ -4,42 +4,66 @@ Firing alerts are posted again at intervals, each with an expiry. So nothing is 
 replicas need not agree on who sends: Alertmanager merges alerts that have the same labels.
 """
 
+import asyncio
+import logging
 import re
+import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from agent.control.alerting.alerts import listed
 from agent.control.alerting.notices import headline
+from agent.control.alerting.receivers.base import Failure, Receiver, host_of, post_json
 from agent.control.alerting.records import Alert, detail_of
-from agent.control.alerting.webhooks import Failure, post_json
 from agent.control.fleet.troubles import name_in
+from agent.net.backoff import Backoff
 from agent.render.units import rfc3339
 from agent.schema.health import HealthState
 
+if TYPE_CHECKING:
+    from agent.control.context import Context
+
+logger = logging.getLogger(__name__)
 _NAMES = {"health": "WorkerUnhealthy", "speed": "WorkerSlow", "identity": "DuplicateWorkerId"}
 _PATH = "/api/v2/alerts"
 # An alert expires when this many refreshes have been missed.
 _REFRESHES_PER_EXPIRY = 4
+_BACKOFF = Backoff(first=1, longest=15, longest_asked=3600)
 _ALERTS_PER_POST = 500
 # Alertmanager forgets alerts when it restarts, so it asks for resolved ones to be sent again.
 _RESEND_RESOLVED_FOR = 300.0
 _Labels = frozenset[tuple[str, str]]
 
 
-class Alertmanager:
-    def __init__(self, url: str, base_url: str, refresh: float) -> None:
-        self.url = url.rstrip("/").removesuffix(_PATH) + _PATH
-        self._base_url, self._refresh = base_url, refresh
+class Alertmanager(Receiver):
+    def __init__(self, url: str) -> None:
+        super().__init__(url.rstrip("/").removesuffix(_PATH) + _PATH)
+        self._failures = 0
         self._firing: dict[_Labels, dict[str, Any]] = {}
         # Each with the time at which it was resolved.
         self._resolved: dict[_Labels, tuple[dict[str, Any], float]] = {}
         self._refresh_due = 0.0
 
-    async def send(self, alerts: Sequence[Alert], now: float) -> Failure | None:
-        """After a failure, the next call posts what is then needed."""
-        posted = (self._convert(alert) for alert in alerts if alert.notified)
+    async def deliver(self, context: "Context") -> None:
+        settings = context.settings
+        refresh = min(max(2.0, 12 * settings.alert_wait), 60.0)
+        alerts = await context.read(listed)
+        failure = await self.send(alerts, time.time(), settings.base_url, refresh)
+        self._failures = self._failures + 1 if failure else 0
+        if failure:
+            if self._failures == 1:
+                host = host_of(self.url)
+                logger.warning("Alertmanager at %s failed (%s). Retrying.", host, failure.reason)
+            await asyncio.sleep(_BACKOFF.delay(self._failures - 1, failure.retry_after))
+
+    async def send(
+        self, alerts: Sequence[Alert], now: float, base_url: str, refresh: float
+    ) -> Failure | None:
+        """Post what has changed, and all alerts every `refresh` seconds."""
+        posted = (self._convert(alert, base_url) for alert in alerts if alert.notified)
         firing = {frozenset(each["labels"].items()): each for each in posted}
         is_refresh = now >= self._refresh_due
-        expiry = rfc3339(now + _REFRESHES_PER_EXPIRY * self._refresh)
+        expiry = rfc3339(now + _REFRESHES_PER_EXPIRY * refresh)
         body = [
             {**each, "endsAt": expiry}
             for labels, each in firing.items()
@@ -61,11 +85,12 @@ class Alertmanager:
                 return failure
         self._firing, self._resolved = firing, resolved
         if is_refresh:
-            self._refresh_due = now + self._refresh
+            self._refresh_due = now + refresh
         return None
 
-    def _convert(self, alert: Alert) -> dict[str, Any]:
-        detail, cause = detail_of(alert, self._base_url), alert.sent_cause or ""
+    def _convert(self, alert: Alert, base_url: str) -> dict[str, Any]:
+        detail = detail_of(alert, base_url)
+        cause = alert.sent_cause or ""
         is_down = alert.topic == "health" and name_in(cause) != HealthState.DEGRADED
         labels = {
             "alertname": _NAMES.get(alert.topic, "ModelShortOfWorkers"),

@@ -1,0 +1,1 @@
+"""The routes by which alerts leave the server. `catalog.py` lists them."""

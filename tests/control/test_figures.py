@@ -1,0 +1,72 @@
+"""A new figure is one row in the table of figures."""
+
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from agent.schema.figures import FIGURES
+from agent.schema.hardware import Host
+from tests.control.reports import report, serving
+
+# The table is read on import, so the row is added in a process of its own.
+WITH_A_NEW_ROW = """
+import json, sys
+from agent.schema.figures import AMOUNT, FIGURES, Column, Figure, History
+FIGURES.append(Figure(
+    "host.cpu_usage", "How busy the host is.", "host_busy_ratio", "%",
+    History("host_busy", AMOUNT, "Host CPUs", "busy"), Column("host_busy", "CPU", "Now"),
+))
+
+import msgspec
+from agent.control.dashboard import charts, table
+from agent.control.storage import ingest, rollups, workers
+from agent.control.storage.database import open_database
+from agent.schema.report import Report
+from agent.sidecar.metrics import Snapshot, exposition
+from docs.generate import PAGES
+
+reports = msgspec.json.decode(sys.argv[2], type=list[Report])
+now = reports[0].time
+with open_database(sys.argv[1]).begin() as database:
+    ingest.add(database, [ingest.Batch(reports, now)], now)
+    rollups.advance(database, now + 120)
+    drawn = charts.history(database, "model", "chat", [], "15m", now + 120, 7).charts
+    saved = table.as_csv(list(workers.fleet(database, now).values()))
+snapshot = Snapshot(msgspec.json.encode(reports[0].status), b"[{},{}]", {}, True, "ok", 0)
+print(json.dumps({
+    "metrics": exposition(snapshot).decode(),
+    "chart": drawn["host_busy"],
+    "csv": saved,
+    "status.md": PAGES["status.md"](),
+    "metrics.md": PAGES["metrics.md"](),
+}))
+"""
+
+
+def test_one_row_gives_a_metric_a_history_a_chart_a_column_and_its_documentation(tmp_path):
+    reports = [
+        report(worker=name, time=1_800_000_000, status=serving(host=Host(cpu_usage=usage)))
+        for name, usage in (("a", 0.25), ("b", 0.5))
+    ]
+    command = [sys.executable, "-c", WITH_A_NEW_ROW, tmp_path / "server.db", json.dumps(reports)]
+    shown = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert "\nenginewatch_host_busy_ratio 0.25\n" in shown["metrics"]
+    title, chart = shown["chart"]
+    assert title == "Host CPUs"
+    assert [value for value in chart["data"][0]["y"] if value is not None] == [0.75]
+    rows = csv.DictReader(shown["csv"].splitlines())
+    assert [row["host_busy"] for row in rows] == ["0.25", "0.5"]
+    assert "| `cpu_usage` | How busy the host is." in shown["status.md"]
+    assert "`enginewatch_host_busy_ratio`" in shown["metrics.md"]
+    assert "| `host_busy` |" in shown["metrics.md"]
+
+
+def test_no_two_figures_share_a_name():
+    for names in (
+        [row.metric for row in FIGURES if row.metric],
+        [row.history.name for row in FIGURES if row.history],
+        [row.column.name for row in FIGURES if row.column],
+    ):
+        assert len(names) == len(set(names))
