@@ -24,9 +24,7 @@ MAY_NAME_ENGINES = (
     "agent/sidecar/sinks/vast/messages.py",
     "agent/cli/options/vast.py",
     # These have yet to use the catalog.
-    "agent/cli/actions/bench.py",
-    "agent/cli/commands/calibrate.py",
-    "agent/cli/options/bench.py",
+    "agent/cli/commands/bench.py",
 )
 MADE_UP = """
 title = "Made Up"
