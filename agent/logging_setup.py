@@ -15,7 +15,7 @@ _EXIT_WAIT = 1.0
 
 
 def configure(*, blocking: bool) -> None:
-    """A service must not be `blocking`: nobody may be reading its standard error."""
+    """Send messages to standard error. A service must not block, since nobody may be reading it."""
     handler = logging.StreamHandler() if blocking else _BackgroundHandler()
     handler.setFormatter(_Formatter())
     # Libraries' warnings get the same treatment, but not their chatter.

@@ -101,6 +101,18 @@ def _backend(name: str) -> str | None:
     return None if name.lower() == "auto" else name.lower()
 
 
+def seconds(help: str, check: Callable[[float], float] = positive) -> Option:
+    return Option(help, "SECONDS", check)
+
+
+def file(help: str) -> Option:
+    return Option(help, "FILE", readable=True)
+
+
+def url(help: str, default: str | None = None) -> Option:
+    return Option(help, "URL", http_url, default)
+
+
 RULES_HELP = "A TOML file of your own fault and advice rules, which are tried first."
 _BACKEND_HELP = f"The engine: {', '.join(ENGINES)}, or auto to detect it."
 

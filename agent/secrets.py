@@ -17,13 +17,15 @@ MASTER_TOKEN = "MASTER_TOKEN"
 
 
 def read_api_key() -> ApiKey | None:
-    """The engine's key, for an address that the user gave."""
+    """Return the engine's key, for an address that the user gave."""
     value = read_secret(ENGINE_API_KEY)
     return ApiKey(value) if value else None
 
 
 def read_secret(name: str) -> str | None:
-    value, source = os.environ.get(name, "").strip(), name
+    """Return the value of the variable `name`, or of the file that `name`_FILE names."""
+    value = os.environ.get(name, "").strip()
+    source = name
     if not value and (file := os.environ.get(f"{name}_FILE")):
         source = f"{name}_FILE ({file})"
         try:

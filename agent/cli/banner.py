@@ -18,7 +18,7 @@ logger.setLevel(logging.INFO)
 
 
 def show_sign_in(url: str, generated_token: str | None, database: Path | None) -> None:
-    """`generated_token` is None if the user has set the token, which is then never shown."""
+    """Say where to sign in. `generated_token` is None for a user's token, which is never shown."""
     if generated_token is None:
         logger.info("Serving the dashboard at %s/ (sign in with %s)", url, secrets.ADMIN_TOKEN)
     elif sys.stderr.isatty():

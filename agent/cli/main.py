@@ -5,9 +5,8 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
@@ -16,48 +15,29 @@ from agent import __version__, logging_setup
 from agent.cli.options import parsing
 from agent.cli.options.config import load_config
 from agent.errors import CommandError
-from agent.options import Option
+from agent.options import Option, file
 from agent.supervisor import pid1
 
-
-class Entry(NamedTuple):
-    summary: str
-    takes_config: bool = False
-    variable_prefix: str | None = "ENGINEWATCH"
-
-
-# Each is a function in the module of the same name in `agent.cli.commands`.
+# Each is a function in the module of the same name in `agent.cli.commands`. Its help begins with
+# this summary and goes on with the function's docstring.
 COMMANDS = {
-    "run": Entry(
-        "Watch an engine: follow its log, calibrate it, and report its status.", takes_config=True
-    ),
-    "discover": Entry("List the engines that run on this machine, with their addresses and logs."),
-    "inspect": Entry("Read an engine's saved logs and say what happened."),
-    "status": Entry("Show the status of a running sidecar and its engine."),
-    "fleet": Entry("Show which workers need action and why, and each model's capacity."),
-    "calibrate": Entry(
-        "Find the highest load that an idle engine sustains within your latency limits.",
-        takes_config=True,
-    ),
-    "bench": Entry(
-        "Measure throughput and latency at the loads that you name, whatever else is running.",
-        takes_config=True,
-    ),
-    "plan": Entry("Estimate how many workers a workload needs."),
-    "compare": Entry("Compare two load tests, and show what differs in their set-up."),
-    "gpu": Entry("List this machine's GPUs, and optionally measure their speed."),
-    "doctor": Entry("Check a set-up, and print what the sidecar would send.", takes_config=True),
-    "server": Entry(
-        "Run the control server and its dashboard.",
-        takes_config=True,
-        variable_prefix="ENGINEWATCH_SERVER",
-    ),
-    "demo": Entry(
-        "Run a control server and a small fleet of simulated engines.", variable_prefix=None
-    ),
+    "run": "Watch an engine: follow its log, calibrate it, and report its status.",
+    "discover": "List the engines that run on this machine, with their addresses and logs.",
+    "inspect": "Read an engine's saved logs and say what happened.",
+    "status": "Show the status of a running sidecar and its engine.",
+    "fleet": "Show which workers need action and why, and each model's capacity.",
+    "calibrate": "Find the highest load that an idle engine sustains within your latency limits.",
+    "bench": "Measure throughput and latency at the loads that you name, whatever else is running.",
+    "plan": "Estimate how many workers a workload needs.",
+    "compare": "Compare two load tests, and show what differs in their set-up.",
+    "gpu": "List this machine's GPUs, and optionally measure their speed.",
+    "doctor": "Check a set-up, and print what the sidecar would send.",
+    "server": "Run the control server and its dashboard.",
+    "demo": "Run a control server and a small fleet of simulated engines, until Ctrl-C.",
 }
+_TAKE_CONFIG = ("run", "doctor", "calibrate", "bench", "server")
 _CONFIG_HELP = "A TOML file of options. Flags and environment variables take precedence over it."
-_CONFIG = parsing.Declared("config", Path, None, Option(_CONFIG_HELP, "FILE", readable=True), None)
+_CONFIG = parsing.Declared("config", Path, None, file(_CONFIG_HELP), None)
 _LEVEL_HELP = "Which of enginewatch's own messages to print: debug, info, warning or error."
 
 
@@ -70,21 +50,22 @@ def _set_log_level(
     logging_setup.set_level(log_level)
 
 
-def _function_of(name: str) -> Callable[..., None]:
-    function: Callable[..., None] = getattr(
-        importlib.import_module(f"agent.cli.commands.{name}"), name
-    )
-    return function
+def _function_of(name: str) -> Any:
+    return getattr(importlib.import_module(f"agent.cli.commands.{name}"), name)
 
 
 def options_of(name: str) -> list[parsing.Declared]:
-    config = [_CONFIG] if COMMANDS[name].takes_config else []
+    config = [_CONFIG] if name in _TAKE_CONFIG else []
     return [*parsing.declared_by(_function_of(name)), *config, *parsing.declared_by(_set_log_level)]
+
+
+def variable_prefix(name: str) -> str | None:
+    return {"server": "ENGINEWATCH_SERVER", "demo": None}.get(name, "ENGINEWATCH")
 
 
 def load_command(name: str) -> Any:
     """Import a command, and return it as typer runs it."""
-    entry, function = COMMANDS[name], _function_of(name)
+    function = _function_of(name)
 
     def invoke(**given: object) -> None:
         parsing.call(_set_log_level, given)
@@ -101,8 +82,8 @@ def load_command(name: str) -> Any:
     app.command(
         name,
         cls=parsing.Command,
-        help=f"{entry.summary}\n\n{inspect.getdoc(function)}",
-        context_settings={"auto_envvar_prefix": entry.variable_prefix},
+        help=f"{COMMANDS[name]}\n\n{inspect.getdoc(function)}",
+        context_settings={"auto_envvar_prefix": variable_prefix(name)},
     )(invoke)
     return typer.main.get_command(app)
 
@@ -129,8 +110,8 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for name, entry in COMMANDS.items():
-        app.command(name, help=entry.summary)(lambda: None)
+    for name, summary in COMMANDS.items():
+        app.command(name, help=summary)(lambda: None)
     return app
 
 
@@ -141,12 +122,9 @@ def _print_version(wanted: bool) -> None:
 
 
 def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
 ) -> None:
     pass
 
@@ -164,8 +142,7 @@ def main() -> None:
         print(f"enginewatch: {error}", file=sys.stderr)
         exit_status = error.exit_status
     except typer.TyperException as error:
-        message = error.format_message()
-        print(f"enginewatch: {message} See --help.", file=sys.stderr)
+        print(f"enginewatch: {error.format_message()} See --help.", file=sys.stderr)
         exit_status = error.exit_code
     gc.freeze()  # which spares the interpreter a last collection
     sys.exit(exit_status)

@@ -18,7 +18,7 @@ SERVER_ADDRESS = "127.0.0.1:9470"
 
 
 def listen(named: str | None, default: str, *, or_any_port: bool) -> socket.socket:
-    """A named port is the user's choice. `or_any_port` lets a busy default give way."""
+    """Open a port. With `or_any_port`, a busy default gives way, but a named port never does."""
     address = parse_address(named or default)
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:

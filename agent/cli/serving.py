@@ -50,7 +50,7 @@ def serve(
     shares_token: bool = True,
     is_a_child: bool = False,
 ) -> None:
-    """`is_a_child` is for the server of `run --dashboard`, which no other worker joins."""
+    """Serve until a signal. `is_a_child` is for `run --dashboard`, which no other worker joins."""
     names = (secrets.TOKEN, secrets.ADMIN_TOKEN, secrets.READ_TOKEN)
     report, admin, read = given = [secrets.read_secret(name) for name in names]
     if same := [

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 import msgspec
@@ -46,14 +47,29 @@ def _run() -> int:
 
     manager = ServiceManager()
     handoff = msgspec.json.decode(os.environ.pop(HANDOFF), type=Handoff)
-    settings, listener = handoff.settings, socket.socket(fileno=handoff.listener)
+    settings = handoff.settings
+    listener = socket.socket(fileno=handoff.listener)
     known = read_secrets(settings)
+
+    def announce(subject: str, stop: Callable[[], None]) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stop())
+        url = address_of(listener).url
+        logger.info(
+            "%s serves %s/status and keeps its state in %s", subject, url, settings.state_dir
+        )
+        manager.ready()
+
     if settings.watches_all:
-        return _run_all(settings, known, listener, manager)
+        from agent.sidecar.all_engines import AllEngines
+
+        engines = AllEngines(settings, known)
+        HttpServer(listener, known.token, workers=engines)
+        announce("The sidecar", engines.stop)
+        engines.run(manager)
+        return 0
     sidecar = Sidecar(settings, known)
     HttpServer(listener, known.token, sidecar)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sidecar.stop())
 
     def stop_with_parent() -> None:
         os.read(int(os.environ[LIFELINE]), 1)
@@ -61,32 +77,9 @@ def _run() -> int:
 
     if settings.supervised:
         threading.Thread(target=stop_with_parent, daemon=True).start()
-    logger.info(
-        "Worker %s serves %s/status and keeps its state in %s",
-        *(sidecar.worker, address_of(listener).url, settings.state_dir),
-    )
-    manager.ready()
+    announce(f"Worker {sidecar.worker}", sidecar.stop)
     log_ended = sidecar.run(manager)
     return _INTERRUPTED if settings.supervised and not log_ended else 0
-
-
-def _run_all(
-    settings: Settings, known: Secrets, listener: socket.socket, manager: ServiceManager
-) -> int:
-    from agent.sidecar.all_engines import AllEngines
-    from agent.sidecar.http_server import HttpServer
-
-    engines = AllEngines(settings, known)
-    HttpServer(listener, known.token, workers=engines)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: engines.stop())
-    logger.info(
-        "The sidecar serves %s/status and keeps its state in %s",
-        *(address_of(listener).url, settings.state_dir),
-    )
-    manager.ready()
-    engines.run(manager)
-    return 0
 
 
 def main() -> NoReturn:

@@ -16,9 +16,9 @@ from agent.options import (
     Group,
     Option,
     engine_api,
-    http_url,
     not_negative,
-    positive,
+    seconds,
+    url,
 )
 from agent.rulebook import read_user_rules
 from agent.schema.capacity import Slo
@@ -61,20 +61,16 @@ def _labels(texts: list[str]) -> dict[str, str]:
     return labels
 
 
-def _window(seconds: float) -> float:
-    if not _MIN_WINDOW <= seconds <= _MAX_WINDOW:
+def _window(length: float) -> float:
+    if not _MIN_WINDOW <= length <= _MAX_WINDOW:
         raise ValueError(f"it must be between {_MIN_WINDOW} and {_MAX_WINDOW} seconds.")
-    return seconds
+    return length
 
 
 def _ratio(value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError("it must be between 0 and 1, such as 0.05 for 5%.")
     return value
-
-
-def _seconds(help: str) -> Option:
-    return Option(help, "SECONDS", positive)
 
 
 class Settings(msgspec.Struct, kw_only=True):
@@ -113,10 +109,7 @@ class Settings(msgspec.Struct, kw_only=True):
         ),
     ] = None
     control_url: Annotated[
-        str | None,
-        Option(
-            "The control server to report to. ENGINEWATCH_TOKEN has its token.", "URL", http_url
-        ),
+        str | None, url("The control server to report to. ENGINEWATCH_TOKEN has its token.")
     ] = None
     ca_file: CaFile = None
     id: Annotated[
@@ -137,31 +130,28 @@ class Settings(msgspec.Struct, kw_only=True):
         Option("The worker's hourly price, for the cost per token.", "USD", not_negative),
     ] = None
     advertise_url: Annotated[
-        str | None,
-        Option("The address at which Prometheus can scrape this sidecar.", "URL", http_url),
+        str | None, url("The address at which Prometheus can scrape this sidecar.")
     ] = None
     state_dir: Annotated[
         str,
         Option("The folder for the sidecar's state.", "DIR", str, "one of its own", given_as=Path),
     ] = ""
-    interval: Annotated[float, _seconds("The time between reports.")] = 5.0
+    interval: Annotated[float, seconds("The time between reports.")] = 5.0
     stall_after: Annotated[
-        float, _seconds("The engine is stalled if requests wait and nothing moves for this long.")
+        float, seconds("The engine is stalled if requests wait and nothing moves for this long.")
     ] = 60.0
     stuck_after: Annotated[
-        float, _seconds("The engine is stuck if its start makes no progress for this long.")
+        float, seconds("The engine is stuck if its start makes no progress for this long.")
     ] = 300.0
     window: Annotated[
         float,
-        Option(
-            "The period of the recent figures. Baselines and hold times scale with it.",
-            "SECONDS",
-            _window,
+        seconds(
+            "The period of the recent figures. Baselines and hold times scale with it.", _window
         ),
     ] = 300.0
     slo_e2e: Annotated[
         float | None,
-        _seconds("The worker is degraded if the recent p95 of end-to-end time is above this."),
+        seconds("The worker is degraded if the recent p95 of end-to-end time is above this."),
     ] = None
     slo_error_ratio: Annotated[
         float,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from agent.cli.main import COMMANDS, options_of
+from agent.cli.main import COMMANDS, options_of, variable_prefix
 from agent.cli.options.parsing import Declared
 from agent.options import Argument
 
@@ -29,15 +29,14 @@ def render() -> str:
 
 
 def _section(name: str) -> Iterator[str]:
-    entry = COMMANDS[name]
-    yield f"## `{name}`\n\n{entry.summary}\n"
+    yield f"## `{name}`\n\n{COMMANDS[name]}\n"
     options = options_of(name)
     if name == "doctor":
         yield "It takes the options of [`run`](#run), except `--all`, and also these.\n"
         options = [option for option in options if option not in options_of("run")]
     yield HEADER
     for option in options:
-        variable = _variable(option, entry.variable_prefix)
+        variable = _variable(option, variable_prefix(name))
         yield f"| {_usage(option)} | {_default(option)} | {variable} | {_marked_up(option.help)} |"
     yield ""
 

@@ -99,3 +99,14 @@ def test_status_shows_every_sidecar_on_this_machine(programs, tmp_path):
         programs.sidecar(*options).until_health("ok")
     shown = json.loads(programs.run("status", "--json").stdout)
     assert [worker["id"] for worker in shown["workers"]] == ["first", "second"]
+
+
+def test_plain_options_of_run_are_read_without_pydantic(programs):
+    options = ("--log", "-", "--engine-url", "none", "--calibrate", "never")
+    done = programs.run(
+        "run", *options, "--listen", "127.0.0.1:0", input="", env={"PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    imported = re.findall(r"\| +([\w.]+)$", done.stderr, re.MULTILINE)
+    assert done.returncode == 0
+    assert imported.count("typer") == 1, "The sidecar itself must not import it."
+    assert "pydantic" not in imported

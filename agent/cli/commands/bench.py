@@ -69,13 +69,17 @@ class _Observer(BenchProgress):
 def _print_plan(options: BenchOptions) -> None:
     requests = RequestPlan(options, Description(backend="openai"))
     for level in options.levels:
-        for job in requests.phases(level)[1].jobs:
+        _, phase = requests.phases(level)
+        for job in phase.jobs:
             if job.measured:
                 sample = job.sample
-                tokens = sample.input_tokens or estimate_tokens(sample.messages or [])
-                planned = {"run": title_of(level), "at": job.at, "input_tokens": tokens}
-                planned |= {"output_tokens": sample.output_tokens}
-                planned |= {"shared_blocks": len(sample.blocks)}
+                planned = {
+                    "run": title_of(level),
+                    "at": job.at,
+                    "input_tokens": sample.input_tokens or estimate_tokens(sample.messages or []),
+                    "output_tokens": sample.output_tokens,
+                    "shared_blocks": len(sample.blocks),
+                }
                 print(msgspec.json.encode(planned).decode())
 
 

@@ -9,7 +9,7 @@ from agent.cli.views.load_tests import print_comparison
 from agent.errors import CommandError, UsageError
 from agent.loadtest.bench import compare as comparing
 from agent.loadtest.generator.results import BenchResult
-from agent.options import Argument, Json, Option, not_negative
+from agent.options import Argument, Json, Option, file, not_negative
 from agent.schema.calibration import Calibration
 
 
@@ -22,9 +22,7 @@ def compare(
         float,
         Option("Fail if a figure is worse by more than this and its noise.", "R", not_negative),
     ] = 0.05,
-    html: Annotated[
-        Path | None, Option("Write a report with charts.", "FILE", readable=True)
-    ] = None,
+    html: Annotated[Path | None, file("Write a report with charts.")] = None,
     json: Json = False,
 ) -> None:
     """Example: enginewatch compare before.json after.json --max-regression 0.1 --html r.html"""

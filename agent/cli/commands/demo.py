@@ -29,10 +29,7 @@ def demo(
         str | None, Option("The dashboard's address.", "HOST:PORT", default=SERVER_ADDRESS)
     ] = None,
 ) -> None:
-    """It runs until Ctrl-C.
-
-    Example: enginewatch demo
-    """
+    """Example: enginewatch demo"""
 
     def start_sidecar(worker: DemoWorker, log: Path, messages: Path) -> subprocess.Popen[bytes]:
         settings = msgspec.json.encode(_settings(worker, log, server.url)).decode()

@@ -11,7 +11,7 @@ from agent.cli.saved_results import as_type, read_document
 from agent.cli.views import output
 from agent.errors import CommandError, UsageError
 from agent.loadtest.calibrate.plan import SloTpot, SloTtft
-from agent.options import Argument, Json, Option, not_negative, positive
+from agent.options import Argument, Json, Option, not_negative, positive, seconds
 from agent.render.units import number
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo
@@ -54,7 +54,7 @@ def plan(
     slo_ttft: SloTtft = None,
     slo_tpot: SloTpot = None,
     slo_e2e: Annotated[
-        float | None, Option("The limit on the p95 of the end-to-end time.", "SECONDS", positive)
+        float | None, seconds("The limit on the p95 of the end-to-end time.")
     ] = None,
     json: Json = False,
 ) -> None:

@@ -7,7 +7,7 @@ from agent.cli import resources, serving
 from agent.control.alerting.webhooks import Webhook
 from agent.control.context import ServerSettings
 from agent.errors import UsageError
-from agent.options import Option, http_url, is_http_url, positive
+from agent.options import Option, file, is_http_url, positive, seconds, url
 
 _USUAL = ServerSettings()
 
@@ -19,10 +19,6 @@ def _receivers(help: str) -> Option:
         return urls
 
     return Option(help, "URL", check)
-
-
-def _pem(help: str) -> Option:
-    return Option(help, "FILE", readable=True)
 
 
 def server(
@@ -38,8 +34,8 @@ def server(
             default="server.db in the state folder",
         ),
     ] = None,
-    tls_cert: Annotated[Path | None, _pem("Serve HTTPS with this PEM certificate chain.")] = None,
-    tls_key: Annotated[Path | None, _pem("The private key, if it is not in --tls-cert.")] = None,
+    tls_cert: Annotated[Path | None, file("Serve HTTPS with this PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, file("The private key, if it is not in --tls-cert.")] = None,
     shared_token: Annotated[
         bool,
         Option("Accept ENGINEWATCH_TOKEN from any worker. Otherwise each needs its own token."),
@@ -51,27 +47,21 @@ def server(
     ] = None,
     public_url: Annotated[
         str | None,
-        Option(
+        url(
             "The server's address in alerts' links and the join line.",
-            "URL",
-            http_url,
             default="the address that it listens on",
         ),
     ] = None,
     retire_after: Annotated[
         float,
-        Option(
-            "Retire a worker after this long without a report. Its next report brings it back.",
-            "SECONDS",
-            positive,
+        seconds(
+            "Retire a worker after this long without a report. Its next report brings it back."
         ),
     ] = _USUAL.retire_after,
     alert_wait: Annotated[
         float,
-        Option(
-            "How long a problem, a change of its cause or a recovery must last before it is sent.",
-            "SECONDS",
-            positive,
+        seconds(
+            "How long a problem, a change of its cause or a recovery must last before it is sent."
         ),
     ] = _USUAL.alert_wait,
     history_days: Annotated[
@@ -92,8 +82,8 @@ def server(
     tls = serving.tls_context(tls_cert, tls_key) if tls_cert else None
     settings = ServerSettings(
         webhooks=(
-            *(Webhook(url) for url in webhook or ()),
-            *(Webhook(url, is_slack=True) for url in slack_webhook or ()),
+            *(Webhook(address) for address in webhook or ()),
+            *(Webhook(address, is_slack=True) for address in slack_webhook or ()),
         ),
         alert_wait=alert_wait,
         history_days=history_days,

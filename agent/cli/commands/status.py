@@ -19,7 +19,7 @@ from agent.errors import CommandError
 from agent.host.discovery.sidecars import sidecar_urls
 from agent.net.addresses import explain, parse_address
 from agent.net.http import HttpClient
-from agent.options import Json, Option, http_url
+from agent.options import Json, url
 from agent.schema.status import LiveStatus
 
 _DEFAULT_URL = parse_address(SIDECAR_ADDRESS).url
@@ -34,12 +34,7 @@ class _Workers(msgspec.Struct):
 def status(
     agent_url: Annotated[
         str | None,
-        Option(
-            "The sidecar's address.",
-            "URL",
-            http_url,
-            default=f"each of yours on this machine, or else {_DEFAULT_URL}",
-        ),
+        url("The sidecar's address.", f"each of yours on this machine, or else {_DEFAULT_URL}"),
     ] = None,
     watch: Watch = False,
     json: Json = False,
@@ -65,7 +60,7 @@ def _timed(screen: RenderableType) -> RenderableType:
 
 def _local_urls() -> list[str]:
     """Return this user's sidecars. If there is none, a service's may have the default port."""
-    return sorted(sidecar_urls(), key=lambda url: url != _DEFAULT_URL) or [_DEFAULT_URL]
+    return sorted(sidecar_urls(), key=lambda found: found != _DEFAULT_URL) or [_DEFAULT_URL]
 
 
 def _statuses(answer: LiveStatus | _Workers) -> list[LiveStatus]:
@@ -75,7 +70,7 @@ def _statuses(answer: LiveStatus | _Workers) -> list[LiveStatus]:
 def _fetch_all(urls: Sequence[str]) -> LiveStatus | _Workers:
     if len(urls) == 1:
         return _fetch(urls[0])
-    return _Workers([worker for url in urls for worker in _statuses(_fetch(url))])
+    return _Workers([worker for address in urls for worker in _statuses(_fetch(address))])
 
 
 def _fetch(agent_url: str) -> LiveStatus | _Workers:

@@ -17,7 +17,7 @@ from agent.loadtest.calibrate.plan import Model, SloTpot, SloTtft
 from agent.loadtest.generator.results import Level
 from agent.loadtest.generator.target import Target
 from agent.net.addresses import parse_address
-from agent.options import Backend, Option, engine_api, not_negative, positive
+from agent.options import Backend, Option, engine_api, file, not_negative, positive, seconds
 from agent.schema.calibration import Image
 from agent.schema.capacity import Slo
 
@@ -27,15 +27,11 @@ _USUAL = Target(url="", engine=Description(backend=""))
 _SAMPLING = _USUAL.sampling
 
 
-def _file(help: str) -> Option:
-    return Option(help, "FILE", readable=True)
-
-
 class Files(msgspec.Struct):
-    csv: Annotated[Path | None, _file("Write a CSV file with a row for each run.")] = None
-    html: Annotated[Path | None, _file("Write a one-file report with charts.")] = None
-    dump: Annotated[Path | None, _file("Write each request's timings as JSON lines.")] = None
-    engine_metrics: Annotated[Path | None, _file("Save the engine's /metrics at the end.")] = None
+    csv: Annotated[Path | None, file("Write a CSV file with a row for each run.")] = None
+    html: Annotated[Path | None, file("Write a one-file report with charts.")] = None
+    dump: Annotated[Path | None, file("Write each request's timings as JSON lines.")] = None
+    engine_metrics: Annotated[Path | None, file("Save the engine's /metrics at the end.")] = None
 
 
 def read_target(
@@ -67,9 +63,7 @@ def read_target(
     steps: Annotated[
         int, Option("Sampling steps, for Stable Diffusion web UI.", "N", positive)
     ] = _SAMPLING.image.steps,
-    timeout: Annotated[
-        float, Option("The time limit for one request.", "SECONDS", positive)
-    ] = _USUAL.timeout,
+    timeout: Annotated[float, seconds("The time limit for one request.")] = _USUAL.timeout,
     tokenizer: Annotated[
         str | None,
         Option("A tokenizer file or model name, if the engine counts no tokens.", "NAME"),

@@ -8,7 +8,7 @@ import msgspec
 from agent.cli.options import vast
 from agent.cli.resources import SIDECAR_ADDRESS
 from agent.errors import UsageError
-from agent.options import Argument, Group, Option
+from agent.options import Argument, Group, Option, file
 from agent.sidecar.settings import Settings
 
 _SOURCES = "--log PATH, --journal UNIT, --engine-url URL, --pid N, --all or -- ENGINE COMMAND"
@@ -44,8 +44,7 @@ class Setup(msgspec.Struct):
         Option("How to report: native, or vast to replace vast-pyworker's log watcher.", "NAME"),
     ] = "native"
     perf_sanity: Annotated[
-        Path | None,
-        Option("With vast, a JSON file of bounds for a plausible result.", "FILE", readable=True),
+        Path | None, file("With vast, a JSON file of bounds for a plausible result.")
     ] = None
 
 

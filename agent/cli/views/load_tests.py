@@ -93,7 +93,7 @@ def _print_runs(heading: str, runs: list[tuple[str, Run]]) -> None:
             number(run.succeeded),
             number(run.failed),
             number(run.requests_per_second),
-            number(run.throughput) + "*" * run.client_bound,
+            number(run.throughput) + ("*" if run.client_bound else ""),
             duration(percentile(run.ttft, 50)),
             duration(percentile(run.ttft, 95)),
             duration(percentile(run.tpot, 50)),

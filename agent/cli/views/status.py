@@ -15,7 +15,7 @@ from agent.render.describe import (
     describe_sustained,
     waiting_on,
 )
-from agent.render.units import duration, number
+from agent.render.units import duration, number, percent
 from agent.schema.hardware import engine_gpus
 from agent.schema.status import Latencies, LiveStatus, Recent, Startup, Status
 
@@ -57,7 +57,7 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
     rows["Model"] = (
         f"{status.model}, served as {status.served_model}" if is_renamed else status.model
     )
-    rows["Phase"] = _state(status.phase, f" ({status.starts} starts)" * (status.starts > 1))
+    rows["Phase"] = _state(status.phase, f" ({status.starts} starts)" if status.starts > 1 else "")
     if failure := status.failure:
         notes = filter(None, (failure.line and f"line {failure.line}", failure.rule))
         source = (f" ({found})" if (found := ", ".join(map(str, notes))) else "", "dim")
@@ -83,14 +83,12 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
         rows["Requests"], rows["Latency"] = _requests(status) or _NOT_LOGGED, latency or _NOT_LOGGED
         rows["Errors"] = errors or "none"
     rows["Incidents"] = incidents
-    if isinstance(status, LiveStatus):
-        current = (
-            status.calibration if status.calibration and not status.calibration.stale else None
-        )
-        rows["Calibration"] = describe_sustained(current) if current else status.calibration_note
-        gpus = engine_gpus(status.gpus)
+    if live:
+        current = live.calibration if live.calibration and not live.calibration.stale else None
+        rows["Calibration"] = describe_sustained(current) if current else live.calibration_note
+        gpus = engine_gpus(live.gpus)
         rows["GPUs"] = "\n".join(f"{gpu.name or gpu.id}: {describe_gpu(gpu)}" for gpu in gpus)
-        rows["Warnings"] = "\n".join(status.warnings)
+        rows["Warnings"] = "\n".join(live.warnings)
     counts = asdict(status.lines).items()
     rows["Lines"] = ", ".join(f"{count:,} {name}" for name, count in counts if count)
 
@@ -161,13 +159,13 @@ def _timeline(startup: Startup, *, failed: bool) -> Table | None:
         if stage is startup.stages[-1] and startup.stage:
             bar.append("in progress", "yellow")
             if startup.progress is not None:
-                bar.append(f", {startup.progress:.0%}")
+                bar.append(f", {percent(startup.progress)}")
             if startup.waiting_on:
                 bar.append(f", {waiting_on(startup.waiting_on)}")
             elif (startup.ranks or 1) > 1:
                 bar.append("; the log does not show which rank is behind")
         elif stage is startup.stages[-1] and failed and startup.seconds is None and stage.seconds:
-            bar.append(" " * bool(width) + "failed here", "red")
+            bar.append(" failed here" if width else "failed here", "red")
         grid.add_row(stage.name, duration(stage.seconds), bar)
     if startup.seconds is not None:
         grid.add_row("ready after", duration(startup.seconds), style="bold")
@@ -179,6 +177,7 @@ def _latency(latencies: Latencies) -> Table | None:
     shown = table("", *columns, names_first=True)
     for name, title in LATENCY_TITLES.items():
         if latency := getattr(latencies, name):
-            title += " (est.)" if latency.estimated else " (approx.)" * latency.approximate
+            if latency.estimated or latency.approximate:
+                title += " (est.)" if latency.estimated else " (approx.)"
             shown.add_row(title, *(duration(getattr(latency, column)) for column in columns))
     return shown if shown.row_count else None

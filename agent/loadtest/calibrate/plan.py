@@ -8,7 +8,7 @@ from agent.engines.api_key import ApiKey
 from agent.engines.dialect import Description
 from agent.errors import UsageError
 from agent.loadtest.workloads.samples import MAX_TOKENS
-from agent.options import Option, positive
+from agent.options import Option, positive, seconds
 from agent.schema.calibration import Calibration, Image, Workload
 
 _DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
@@ -31,12 +31,8 @@ Model = Annotated[
 InputTokens = Annotated[int | None, _length("Prompt", _DEFAULT_WORKLOAD.input_tokens)]
 OutputTokens = Annotated[int | None, _length("Reply", _DEFAULT_WORKLOAD.output_tokens)]
 Seed = Annotated[int, Option("The random seed, which chooses the words of the prompts.", "N")]
-SloTtft = Annotated[
-    float | None, Option("The limit on the p95 of the time to first token.", "SECONDS", positive)
-]
-SloTpot = Annotated[
-    float | None, Option("The limit on the p95 of the time per output token.", "SECONDS", positive)
-]
+SloTtft = Annotated[float | None, seconds("The limit on the p95 of the time to first token.")]
+SloTpot = Annotated[float | None, seconds("The limit on the p95 of the time per output token.")]
 
 
 class Options(msgspec.Struct, kw_only=True):
@@ -47,8 +43,7 @@ class Options(msgspec.Struct, kw_only=True):
     slo_ttft: SloTtft = None
     slo_tpot: SloTpot = None
     budget: Annotated[
-        float,
-        Option("The time limit for a calibration, even of a hung engine.", "SECONDS", positive),
+        float, seconds("The time limit for a calibration, even of a hung engine.")
     ] = 90.0
     max_concurrency: Annotated[
         int | None, Option("The highest concurrency to try.", "N", positive, str(MAX_CONCURRENCY))
@@ -94,7 +89,7 @@ def why_untestable(engine: Description) -> str | None:
 
 
 def size_workload(engine: Description, options: Options) -> Workload:
-    """The same for every engine that has room, so that twins can be compared."""
+    """Return the workload. It is the same for every engine with room, so that twins compare."""
     # Every sidecar imports this module for `Options`, and the dialects are slow to load.
     from agent.engines.registry import DIALECTS
 

@@ -121,7 +121,7 @@ def _date(day_first: bool, text: str) -> float:
 
 
 def _unit_of_dates(first: Cell, values: Sequence[float]) -> float:
-    """Of numbers where dates belong: a spreadsheet's days, Unix milliseconds, or seconds."""
+    """Return the unit of numbers in a date column: days, Unix milliseconds, or seconds."""
     if int(min(values)) not in _SERIAL_DAYS:
         return 1e-3 if min(values) > 1e11 else 1.0
     if max(values) - min(values) > _MAX_GAP_OF_DAYS * (len(values) - 1):

@@ -1,5 +1,6 @@
 """One client's conversation."""
 
+import math
 from typing import NamedTuple
 
 from agent.loadtest.workloads.prompts import CHARACTERS_PER_TOKEN
@@ -14,20 +15,21 @@ class _Turn(NamedTuple):
 
 class Chat:
     def __init__(self, turns: int, context_tokens: int | None) -> None:
-        self._turns, self._context_tokens = turns, context_tokens
+        self._turns = turns
+        self._context_tokens = context_tokens or math.inf
         self._history: list[_Turn] = []
         self._answered = 0
 
     def with_history(self, question: Messages, needs_tokens: int) -> Messages:
-        """The oldest turns are dropped until the question and its answer fit the context."""
+        """Return the question after as many of the latest turns as fit the context."""
         if self._answered >= self._turns:
             self._history, self._answered = [], 0
-        while self._history and self._held + needs_tokens > (self._context_tokens or 2**62):
+        while self._history and self._held + needs_tokens > self._context_tokens:
             del self._history[0]
         return [*(message for turn in self._history for message in turn.messages), *question]
 
     def add(self, question: Messages, answer: str, total_tokens: int | None) -> None:
-        """Of a successful turn. `total_tokens` is the engine's count, history included."""
+        """Record a successful turn. `total_tokens` is the engine's count, history included."""
         messages = [*question, {"role": "assistant", "content": answer}]
         tokens = total_tokens - self._held if total_tokens else estimate_tokens(messages)
         self._history.append(_Turn(messages, tokens))

@@ -25,7 +25,7 @@ _PASSAGES = 256
 
 
 def read_dataset(path: Path, passage_tokens: int, rng: random.Random) -> list[Sample]:
-    """`passage_tokens` is how long a prompt from plain text must be at least."""
+    """Return a file's prompts. One from plain text has at least `passage_tokens` tokens."""
     with opened(path) as (file, is_json):
         if is_json or path.suffix.lower() in (".json", ".jsonl"):
             samples = [sample for row in json_rows(path, file) for sample in _checked(row)]

@@ -46,7 +46,7 @@ class PromptSizer(msgspec.Struct):
 
 
 def synthetic_prompt(words: int, seed: object) -> str:
-    """It starts with a nonce that ignores the seed, or a prefix cache would answer the next run."""
+    """Return a prompt. Its nonce ignores the seed, or a prefix cache would answer the next run."""
     return _after(_nonce(), words, seed)
 
 
@@ -60,7 +60,7 @@ def _after(nonce: str, words: int, seed: object) -> str:
 
 
 class Prompts:
-    """For one run. Copies in several processes give the same text for what is shared."""
+    """The prompts of one run. Copies in several processes give the same text for what is shared."""
 
     def __init__(self, seed: int, sizer: PromptSizer, *, nonces: bool = True) -> None:
         self.sizer, self._seed, self._nonces = sizer, seed, nonces

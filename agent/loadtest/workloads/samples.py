@@ -41,13 +41,13 @@ class Lengths(msgspec.Struct, frozen=True):
 
 
 def synthetic(rng: random.Random, groups: int = 0, prefix_tokens: int = 0) -> Iterator[Sample]:
-    """With `groups`, each prompt starts with one of that many prefixes."""
+    """Yield samples without end. With `groups`, each starts with one of that many prefixes."""
     while True:
         yield Sample(blocks=((rng.randrange(groups), prefix_tokens),) if groups else ())
 
 
 def shuffled(dataset: Sequence[Sample], rng: random.Random) -> Iterator[Sample]:
-    """Without end. A group stays together and in order, and is a new group when it repeats."""
+    """Yield the dataset without end. A group stays in order, and is a new one when it repeats."""
     groups: dict[str | int, list[Sample]] = {}
     for index, sample in enumerate(dataset):
         groups.setdefault(index if sample.group is None else sample.group, []).append(sample)
