@@ -56,6 +56,7 @@ MISTAKES = [
     (f"{RUN} --config typo.toml", 2, "the key 'intervall' is unknown. Did you mean 'interval'?"),
     (f"{RUN} --config secret.toml", 2, "Set ENGINEWATCH_TOKEN"),
     (f"{RUN} --config value.toml --log good.log", 2, "--interval"),
+    (f"{RUN} --config null.toml", 2, "null byte"),
     ("calibrate", 2, "--engine-url"),
     ("server --listen 127.0.0.1:0 --db binary.log", 2, "not a database"),
     ("server --listen 127.0.0.1:0 --db mysql://me:s3cr3t@db/x", 2, "SQLite"),
@@ -73,6 +74,7 @@ def files(tmp_path):
     append(tmp_path / "typo.toml", ["intervall = 1"])
     append(tmp_path / "secret.toml", ['token = "s3cr3t"'])
     append(tmp_path / "value.toml", ["interval = true"])
+    append(tmp_path / "null.toml", [r'log = "a\u0000b"'])
     return tmp_path
 
 

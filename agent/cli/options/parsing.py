@@ -121,7 +121,8 @@ def _process_value(parameter: Any, ctx: Any, value: Any) -> Any:
         return value
     kind = get_args(described.annotation)[0] if described.is_list else described.annotation
     is_plain = kind is str or (kind is Path and not described.parameter_info.readable)
-    if value and is_plain:
+    # A TOML file can hold a null character, which typer refuses in a path.
+    if value and is_plain and "\0" not in "".join(value):
         return [kind(text) for text in value] if described.is_list else kind(value)
     return type(parameter).process_value(parameter, ctx, value)
 
