@@ -19,13 +19,13 @@ import msgspec
 from agent import secrets
 from agent.cli import own_server, resources
 from agent.cli.options.run import Setup
+from agent.engines.catalog import detect_command
 from agent.errors import CommandError, UsageError
 from agent.schema.hardware import Probe
 from agent.sidecar import main as sidecar_process
 from agent.sidecar.settings import Settings
 from agent.supervisor import engine_output, parent, pid1
 from agent.tail.follower import check_followable
-from parsers.registry import detect_command
 
 logger = logging.getLogger(__name__)
 

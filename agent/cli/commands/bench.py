@@ -12,10 +12,10 @@ from agent.cli.options.bench import Files, Load, read_target, with_load
 from agent.cli.saved_results import write_file
 from agent.cli.views import output
 from agent.cli.views.load_tests import BenchProgress, print_bench
+from agent.engines.catalog import ENGINES, OPENAI
 from agent.engines.client import EngineClient
 from agent.engines.dialect import Description
 from agent.engines.generation import Sampling
-from agent.engines.registry import DIALECTS
 from agent.errors import CommandError, UsageError, missing_extra
 from agent.loadtest.bench import run as benchmark
 from agent.loadtest.bench.plan import BenchOptions, RequestPlan
@@ -67,7 +67,7 @@ class _Observer(BenchProgress):
 
 
 def _print_plan(options: BenchOptions) -> None:
-    requests = RequestPlan(options, Description(backend="openai"))
+    requests = RequestPlan(options, Description(backend=OPENAI))
     for level in options.levels:
         _, phase = requests.phases(level)
         for job in phase.jobs:
@@ -93,7 +93,7 @@ def _run(asked: Target, options: BenchOptions, files: Files, *, as_json: bool) -
         engine = client.describe(asked.engine.backend or None, asked.engine.model)
     except CommandError:
         # A mistake in a file is reported first, whether or not the engine is up.
-        RequestPlan(options, Description(backend="openai"))
+        RequestPlan(options, Description(backend=OPENAI))
         raise
     engine, setup = examine(asked.url, asked.api_key, engine, options)
     setup.options |= _request_options(asked, options)
@@ -133,15 +133,16 @@ def _request_options(target: Target, options: BenchOptions) -> dict[str, str]:
 def _check(target: Target, options: BenchOptions) -> None:
     backend = target.engine.backend
     if target.api == "grpc":
-        if backend != "rtp-llm":
-            raise UsageError(f"--api grpc is only for RTP-LLM, and this engine is {backend}.")
+        if not ENGINES[backend].has_grpc:
+            having = ", ".join(engine.title for engine in ENGINES.values() if engine.has_grpc)
+            raise UsageError(f"--api grpc is only for {having}, and this engine is {backend}.")
         if importlib.util.find_spec("grpc") is None:
             raise missing_extra("--api grpc", "grpc")
     elif not target.routes:
-        apis = ", ".join(dict.fromkeys(route.api for route in DIALECTS[backend].routes))
+        apis = ", ".join(dict.fromkeys(route.api for route in ENGINES[backend].routes))
         raise UsageError(f"This engine has no --api {target.api}. Choose from: {apis}.")
-    if options.profile and DIALECTS[backend].profiler is None:
-        having = ", ".join(name for name, dialect in DIALECTS.items() if dialect.profiler)
+    if options.profile and ENGINES[backend].profiler is None:
+        having = ", ".join(name for name, engine in ENGINES.items() if engine.profiler)
         raise UsageError(f"This engine has no profiler route. --profile works with {having}.")
     if target.tokenizer:
         token_counter(target.tokenizer)

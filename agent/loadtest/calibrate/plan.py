@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 from agent.engines.api_key import ApiKey
+from agent.engines.catalog import ENGINES
 from agent.engines.dialect import Description
 from agent.errors import UsageError
 from agent.loadtest.workloads.samples import MAX_TOKENS
@@ -90,10 +91,7 @@ def why_untestable(engine: Description) -> str | None:
 
 def size_workload(engine: Description, options: Options) -> Workload:
     """Return the workload. It is the same for every engine with room, so that twins compare."""
-    # Every sidecar imports this module for `Options`, and the dialects are slow to load.
-    from agent.engines.registry import DIALECTS
-
-    if DIALECTS[engine.backend].makes_images:
+    if ENGINES[engine.backend].makes_images:
         return _IMAGE_WORKLOAD
     if reason := why_untestable(engine):
         raise UsageError(reason)
