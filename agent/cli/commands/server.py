@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from agent.cli import resources, serving
-from agent.control.alerting.webhooks import Webhook
+from agent.control.alerting.receivers.catalog import RECEIVERS
 from agent.control.context import ServerSettings
 from agent.errors import UsageError
 from agent.options import Option, file, is_http_url, positive, seconds, url
@@ -82,8 +82,8 @@ def server(
     tls = serving.tls_context(tls_cert, tls_key) if tls_cert else None
     settings = ServerSettings(
         webhooks=(
-            *(Webhook(address) for address in webhook or ()),
-            *(Webhook(address, is_slack=True) for address in slack_webhook or ()),
+            *map(RECEIVERS["webhook"], webhook or ()),
+            *map(RECEIVERS["slack_webhook"], slack_webhook or ()),
         ),
         alert_wait=alert_wait,
         history_days=history_days,
