@@ -44,12 +44,9 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
     await _succeeds(lambda: context.write(outages.record_start, time.time()))
     jobs = (
         _review_alerts(context),
-        _repeat(drop_old, _PRUNE_INTERVAL),
-        _repeat(roll_up, _ROLLUP_INTERVAL),
-        *(
-            _repeat(partial(receiver.deliver, context), _INTERVAL)
-            for receiver in settings.receivers
-        ),
+        repeat(drop_old, _PRUNE_INTERVAL),
+        repeat(roll_up, _ROLLUP_INTERVAL),
+        *(repeat(partial(receiver.deliver, context), _INTERVAL) for receiver in settings.receivers),
     )
     tasks = [asyncio.create_task(job) for job in jobs]
     yield
@@ -70,7 +67,7 @@ async def _succeeds(job: Callable[[], Awaitable[None]]) -> bool:
     return True
 
 
-async def _repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
+async def repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
     while True:
         await _succeeds(job)
         await asyncio.sleep(interval)

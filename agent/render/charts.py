@@ -10,7 +10,9 @@ Figure = dict[str, Any]
 Points = Sequence[tuple[float, float | None]]
 # Legible on a light page and on a dark one.
 _COLOURS = ("#3b82f6", "#d97706", "#10a37f", "#a855f7")
-_FAINT, _TEXT, _GRID = "rgba(128,138,158,0.55)", "#7d879c", "rgba(128,138,158,0.18)"
+_FAINT = "rgba(128,138,158,0.55)"
+_TEXT = "#7d879c"
+_GRID = "rgba(128,138,158,0.18)"
 _MARKS = {
     "start": ("#10a37f", "triangle-right"),
     "incident": ("#e5484d", "x"),

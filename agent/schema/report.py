@@ -9,7 +9,9 @@ from agent.schema.problems import Incident, UnixTime
 from agent.schema.status import LiveStatus
 
 REPORT_VERSION = 1
-MAX_LABELS, MAX_LABEL_KEY, MAX_LABEL_VALUE = 64, 64, 256
+MAX_LABELS = 64
+MAX_LABEL_KEY = 64
+MAX_LABEL_VALUE = 256
 WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
 
 # The last part keeps $ from matching before a final line break.

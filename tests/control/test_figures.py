@@ -6,9 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
+import pytest
+
+from agent.control.storage import rollups, series
 from agent.schema.figures import FIGURES
 from agent.schema.hardware import Host
-from tests.control.reports import report, serving
+from agent.schema.status import Latencies, Recent
+from tests.control.reports import PROMPT_TOKENS, latency, report, serving, traffic
 
 # The table is read on import, so the row is added in a process of its own.
 WITH_A_NEW_ROW = """
@@ -70,3 +75,30 @@ def test_no_two_figures_share_a_name():
         [row.column.name for row in FIGURES if row.column],
     ):
         assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize("nonsense", [-1, 2**63])
+def test_nonsense_in_every_figure_of_one_worker_leaves_the_model_s_history_right(store, nonsense):
+    numbers = set(Recent.__struct_fields__) - {"seconds", "latency"}
+    latencies = Latencies(ttft=latency(nonsense))
+    wrong = Recent(60, latency=latencies, **dict.fromkeys(numbers, nonsense))
+    store.add(6000, worker="a", status=serving(gpu={"power": 300}, recent=traffic(2, 1.0)))
+    store.add(6000, worker="b", status=serving(gpu={"power": nonsense}, recent=wrong))
+    store.do(rollups.advance, 6120)
+    (sample,) = store.do(series.read, "model", "chat", 900, 6120, 7).samples
+    figures = msgspec.to_builtins(sample.figures)
+    assert figures["requests_per_second"] == 2
+    assert figures["gpu_power"] == 300
+    assert figures["mean_prompt_tokens"] == PROMPT_TOKENS
+    assert figures["latency"]["ttft"] == {
+        "count": 120,
+        "mean": 0.5,
+        "p50": 0.25,
+        "p95": 1,
+        "p99": 2,
+    }
+
+
+def test_a_stored_latency_opens_without_its_sum_and_with_a_count_that_is_a_float():
+    stored = b'{"latency":{"e2e":{"count":200.0,"mean":1.0,"p50":1.0,"p95":2.0,"p99":3.0}}}'
+    assert msgspec.json.encode(rollups.decode_figures(stored)) == stored

@@ -20,7 +20,8 @@ from agent.schema.report import REPORT_VERSION, Command, Receipt, Rejection, Rep
 
 operations = Operations()
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
-_LINGER, _MAX_LINGERS = 0.01, 8
+_LINGER = 0.01
+_MAX_LINGERS = 8
 _Answer = list[Command] | None
 
 

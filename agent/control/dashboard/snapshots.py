@@ -1,30 +1,30 @@
 """Prepares the Fleet page of a large fleet in the background, so that it opens at once."""
 
 import asyncio
-import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from aiohttp import web
 from sqlalchemy import Connection
-from sqlalchemy.exc import DBAPIError
 
 from agent.control import overview, summary
+from agent.control.background_tasks import repeat
 from agent.control.context import CONTEXT
 from agent.control.dashboard import table
 from agent.control.fleet.verdicts import Verdicts
 from agent.control.fleet.views import WorkerView
 from agent.control.storage import workers
 
-logger = logging.getLogger(__name__)
 # A fleet of up to this many workers is read afresh for each page.
 LARGE_FLEET = 2000
-_MAX_AGE, _MAX_CHANGE_IN_SIZE = 120.0, 0.01
+_MAX_AGE = 120.0
+_MAX_CHANGE_IN_SIZE = 0.01
 # A snapshot is renewed after so many times the CPU time that it took.
-_PAUSE_IF_WATCHED, _PAUSE_IF_NOT = 8, 60
-_WATCHED_SECONDS, _CHECK_INTERVAL = 60.0, 1.0
+_PAUSE_IF_WATCHED = 8
+_PAUSE_IF_NOT = 60
+_WATCHED_SECONDS = 60.0
+_CHECK_INTERVAL = 1.0
 
 
 class Snapshot(NamedTuple):
@@ -74,15 +74,9 @@ SNAPSHOTS = web.AppKey("snapshots", Snapshots)
 
 async def keep_fresh(app: web.Application) -> AsyncIterator[None]:
     async def renew() -> None:
-        while True:
-            await asyncio.sleep(_CHECK_INTERVAL)
-            try:
-                with contextlib.suppress(DBAPIError):  # the request handlers log these
-                    await app[CONTEXT].read(app[SNAPSHOTS].renew_if_due, time.time())
-            except Exception:
-                logger.exception("A background task failed because of a bug in enginewatch.")
+        await app[CONTEXT].read(app[SNAPSHOTS].renew_if_due, time.time())
 
-    task = asyncio.create_task(renew())
+    task = asyncio.create_task(repeat(renew, _CHECK_INTERVAL))
     yield
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)

@@ -15,7 +15,9 @@ from agent.control.fleet.views import natural_key
 from agent.control.storage import history, silences, workers
 
 routes = web.RouteTableDef()
-_EVENTS, _REPORT_EVENTS, _MAX_EVENTS = 40, 500, 10_000
+_EVENTS = 40
+_REPORT_EVENTS = 500
+_MAX_EVENTS = 10_000
 _MAX_TWINS = 12
 
 

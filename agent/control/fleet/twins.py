@@ -16,9 +16,11 @@ from agent.schema.capacity import Mix
 
 _MIN_TWINS = 3
 # A shortfall counts if it is above this, and above three times what measurements differ by.
-_MIN_SHORTFALL, _SPREADS = 0.10, 3
+_MIN_SHORTFALL = 0.10
+_SPREADS = 3
 # A model from traffic is less exact than a calibration, and holds only for similar lengths.
-_MIN_LIVE_SHORTFALL, _MAX_DISTANCE = 0.20, 2.0
+_MIN_LIVE_SHORTFALL = 0.20
+_MAX_DISTANCE = 2.0
 
 
 class _Predicted(NamedTuple):

@@ -10,7 +10,7 @@ from agent.schema.status import LiveStatus
 
 
 def news(status: LiveStatus, before: Digest, now: Digest, after_gap: bool) -> Iterator[Event]:
-    """At most one event of each kind."""
+    """Yield what has changed, with at most one event of each kind."""
     time, has_started = now.sent or 0, now.starts != before.starts
     if has_started:
         yield Event(time, "start", f"start {now.starts}")
@@ -18,7 +18,7 @@ def news(status: LiveStatus, before: Digest, now: Digest, after_gap: bool) -> It
         startup = status.startup
         stages = ", ".join(f"{each.name} {duration(each.seconds)}" for each in startup.stages)
         after = "" if startup.seconds is None else f" after {duration(startup.seconds)}"
-        yield Event(time, "ready", f"ready{after}" + f" ({stages})" * bool(stages))
+        yield Event(time, "ready", f"ready{after} ({stages})" if stages else f"ready{after}")
     if now.restart_changes and (has_started or now.restart_changes != before.restart_changes):
         yield Event(time, "change", "; ".join(now.restart_changes))
     if now.findings or before.findings:
@@ -30,7 +30,7 @@ def news(status: LiveStatus, before: Digest, now: Digest, after_gap: bool) -> It
 
 
 def silence(last: Digest, last_seen: float, now: float, *, is_excused: bool) -> Event:
-    """`is_excused` means that the server was unavailable. Then the silence is no incident."""
+    """Return a silence. It is no incident if it is excused by an outage of the server."""
     event = Event(last_seen, "silent", f"no report for {duration(round(now - last_seen))}")
     if is_excused:
         event.text += ", while the server was unavailable"

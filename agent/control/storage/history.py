@@ -80,21 +80,21 @@ def incident_row(
 
 
 def points(connection: Connection, name: str, limit: int) -> list[Point]:
-    """The latest, oldest first."""
+    """Return a worker's latest minutes, oldest first."""
     query = select(history.c.point).where(history.c.worker == name)
     rows = connection.scalars(query.order_by(history.c.minute.desc()).limit(limit)).all()
     return [msgspec.json.decode(row, type=Point) for row in reversed(rows)]
 
 
 def incidents_of(connection: Connection, name: str, limit: int) -> list[PastIncident]:
-    """Newest first."""
+    """Return a worker's incidents, newest first."""
     query = select(incidents).where(incidents.c.worker == name).limit(limit)
     newest_first = query.order_by(incidents.c.time.desc(), incidents.c.number.desc())
     return [_incident(row) for row in connection.execute(newest_first).mappings()]
 
 
 def timeline(connection: Connection, name: str, limit: int) -> list[Event]:
-    """Newest first."""
+    """Return a worker's events and incidents, newest first."""
     query = select(*events.c["time", "kind", "text", "hint", "evidence", "cause"])
     order = (events.c.time.desc(), events.c.sequence.desc(), events.c.kind)
     rows = connection.execute(query.where(events.c.worker == name).order_by(*order).limit(limit))
@@ -102,21 +102,12 @@ def timeline(connection: Connection, name: str, limit: int) -> list[Event]:
         Event(time, kind, text, hint, msgspec.json.decode(evidence or "[]"), cause)
         for time, kind, text, hint, evidence, cause in rows
     ]
-    for each in incidents_of(connection, name, limit):
-        notes = f" ({each.count:,} times)" * (each.count > 1)
-        notes += " (already in the log when the sidecar started)" * each.historical
-        text, cause = (
-            f"{each.kind}: {each.message}{notes}",
-            cause_of(each.kind, each.message, each.rule),
-        )
-        found.append(
-            Event(each.time or 0, "incident", text, each.hint or None, each.evidence, cause)
-        )
+    found += map(_as_event, incidents_of(connection, name, limit))
     return sorted(found, key=lambda event: -event.time)[:limit]
 
 
 def occurrences(connection: Connection, since: float) -> Iterator[Occurrences]:
-    """Of all workers. A fault that was in the log before a sidecar's first start has no time."""
+    """Yield those of all workers, except faults from before a sidecar's first start."""
     for row in connection.execute(_FAULTS, {"since": since}).all():
         trouble = Trouble(
             state="fatal" if row.fatal else "survived",
@@ -129,6 +120,17 @@ def occurrences(connection: Connection, since: float) -> Iterator[Occurrences]:
     for row in connection.execute(_SPELLS, {"since": since}).all():
         trouble = Trouble(state="ended", id=row.cause, text=row.text, hint=row.hint)
         yield Occurrences(row.worker, trouble, row.first, row.last, row.times)
+
+
+def _as_event(incident: Incident) -> Event:
+    text = f"{incident.kind}: {incident.message}"
+    if incident.count > 1:
+        text += f" ({incident.count:,} times)"
+    if incident.historical:
+        text += " (already in the log when the sidecar started)"
+    cause = cause_of(incident.kind, incident.message, incident.rule)
+    hint = incident.hint or None
+    return Event(incident.time or 0, "incident", text, hint, incident.evidence, cause)
 
 
 def _incident(row: Mapping[Any, Any]) -> PastIncident:

@@ -18,7 +18,7 @@ _IF_UNCHANGED = update(workers).where(
 
 
 def retire(connection: Connection, name: str, when: float | None) -> None:
-    """None restores it. So does a new epoch, which is a new worker under the old id."""
+    """Retire a worker, or restore it if `when` is None. A new epoch also restores it."""
     lock(connection, "workers", [name])
     commands.set_for_current_epoch(connection, name, retired=when)
     connection.execute(update(workers).where(workers.c.id == name).values(retired=when))

@@ -12,7 +12,8 @@ from agent.control.fleet.history import Point
 from agent.control.storage.database import as_json, lock, storable, upsert
 from agent.control.storage.schema import history, pending_rollups, rollups
 
-MINUTE, LONG_STEP = 60, 900
+MINUTE = 60
+LONG_STEP = 900
 Scope = Literal["worker", "model"]
 # Reports wait while a transaction runs, so each one does a bounded part of the work.
 _WORKERS_PER_TRANSACTION = 200

@@ -63,5 +63,7 @@ def marks(connection: Connection, names: Sequence[str], seconds: float, now: flo
             table.c.worker.in_(names[:_MAX_MARKED_WORKERS]),
         )
         for _, time, sample, count in connection.execute(query.group_by("slot")):
-            found.append(Event(time, kind, sample + f" (and {count - 1:,} more)" * (count > 1)))
+            found.append(
+                Event(time, kind, f"{sample} (and {count - 1:,} more)" if count > 1 else sample)
+            )
     return found

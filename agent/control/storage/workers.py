@@ -21,7 +21,8 @@ from agent.schema.status import LiveStatus
 _CURRENT = workers.join(
     epochs, and_(workers.c.id == epochs.c.worker, workers.c.epoch == epochs.c.epoch)
 )
-_IS_ACTIVE, _IS_RETIRED = workers.c.retired.is_(None), workers.c.retired >= 0
+_IS_ACTIVE = workers.c.retired.is_(None)
+_IS_RETIRED = workers.c.retired >= 0
 _VIEW = select(
     *workers.c["id", "last_seen", "report_interval"], *epochs.c["digest", "token_revoked"]
 ).select_from(_CURRENT)
@@ -55,7 +56,7 @@ def retired(
 
 
 def count(connection: Connection) -> int:
-    """Of those that are not retired."""
+    """Return the number of workers that are not retired."""
     return connection.scalar(select(func.count()).select_from(workers).where(_IS_ACTIVE)) or 0
 
 
@@ -98,7 +99,7 @@ def _views(
 
 
 def _first_digest(connection: Connection, name: str, last_seen: float) -> Digest:
-    """For a worker that has not reported since revision 0001."""
+    """Return the digest of a worker that has not reported since revision 0001."""
     stored = connection.execute(select(workers.c.status).where(workers.c.id == name)).scalar_one()
     report = Report(REPORT_VERSION, name, "", 0, last_seen, _decode_status(stored))
     return digest_of(report, None, last_seen)
