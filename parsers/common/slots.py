@@ -61,7 +61,8 @@ class Task(msgspec.Struct, omit_defaults=True, gc=False):
         """The timings leave out the prompt cache's work, and the wait for room in a batch."""
         if self.began is None or self.released is None:
             return self.cache_update
-        return max(0, self.released - self.began - round(total * 1e6))
+        untimed = self.released - self.began - round(total * 1e6)
+        return untimed if untimed > 0 else 0  # max() is slower, and this is on the fast path
 
 
 class Slots(msgspec.Struct, omit_defaults=True):

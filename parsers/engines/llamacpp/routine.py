@@ -54,7 +54,9 @@ def _microseconds(time: str | None) -> int | None:
 def skim_slots(slots: Slots, block: Block) -> list[Event]:
     """What `Slots.read` would give for each line. The usual request has its sums written out."""
     events: list[Event] = []
-    launched, has_worked, has_released = 0, False, False
+    launched = 0
+    has_worked = has_released = False
+    tasks = slots.slots
     ended: list[int] = []
     totals, prefills, per_tokens = [], [], []
     prompt_tokens = output_tokens = cached_tokens = delay = 0
@@ -64,7 +66,10 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
         released, held, alone, prompt, cache_update, _,
     ) in map(re.Match.groups, block.take(_ROUTINE)):  # fmt: skip
         if launch is not None:
-            slots.launch(int(slot), Task(int(task_id), False, bool(launch)), _microseconds(time))
+            began = slots.selected_at or _microseconds(time)
+            tasks[int(slot)] = Task(int(task_id), False, launch != "", began, slots.cache_update)
+            slots.selected_at = None
+            slots.cache_update = 0
             launched += 1
             continue
         if slot is None:
@@ -76,15 +81,22 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
         has_worked |= alone is None
         if not (is_print or alone or prompt):
             continue
-        task = slots.task(int(slot), int(task_id))
+        task = tasks.get(int(slot))
+        if task is None or task.id != int(task_id):
+            task = slots.task(int(slot), int(task_id))
         if held and task.held_tokens is None and not (task.child or task.timings):
-            task.held_tokens, slots.timed_slot = int(held), None
+            slots.timed_slot = None
+            task.held_tokens = held_tokens = int(held)
             task.released = _microseconds(released)
-            generated, evaluated = int(made), int(read)
-            length = task.prompt_tokens or max(task.held_tokens - generated + 1, evaluated)
+            generated = int(made)
+            evaluated = int(read)
+            length = task.prompt_tokens or held_tokens - generated + 1
+            if length > evaluated:
+                cached_tokens += length - evaluated
+            elif not task.prompt_tokens:
+                length = evaluated
             prompt_tokens += length
             output_tokens += generated
-            cached_tokens += length - evaluated if length > evaluated else 0
             ended.append(task.id)
             totals.append(seconds := float(total) / 1000)
             delay += task.delay(seconds)
@@ -114,5 +126,10 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
         latencies = {"e2e": totals, "ttft": prefills, "tpot": per_tokens}
         sums = (prompt_tokens, output_tokens, cached_tokens, delay)
         events.append(Successes(len(totals), latencies, *sums))
-    events += [Accepted(launched)] * bool(launched) + [Working()] * has_worked
-    return events + [slots.load()] * bool(launched or totals or has_released)
+    if launched:
+        events.append(Accepted(launched))
+    if has_worked:
+        events.append(Working())
+    if launched or totals or has_released:
+        events.append(slots.load())
+    return events
