@@ -24,3 +24,12 @@ def regex(source: str, flags: int = 0) -> re.Pattern[str]:
 def any_of(*texts: str) -> str:
     """A pattern for any one of these literal texts."""
     return f"(?:{'|'.join(map(re.escape, texts))})"
+
+
+def repeated(source: str) -> str:
+    """A pattern for any number of `source`, which gives none of them back.
+
+    Early releases of Python 3.11, such as Debian 12's, go on from wherever the last try failed.
+    The alternative that never matches takes them back to where that try began.
+    """
+    return f"(?:{source}|(?!))*+"

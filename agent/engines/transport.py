@@ -1,7 +1,7 @@
 """One HTTP request to an engine, with a deadline and a size limit on its whole reply.
 
 This uses http.client, not agent/net/http.py. An idle sidecar's CPU time goes mostly to its probes,
-and `requests` costs several times as much for each. It also hides the connection's own port.
+and `requests` costs twice as much for each. It also hides the connection's own port.
 """
 
 import contextlib
@@ -37,7 +37,8 @@ class TooLargeError(http.client.HTTPException):
 def tls_context(*, verify: bool = True) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
         return context
     import certifi
 

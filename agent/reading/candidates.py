@@ -101,7 +101,8 @@ def restore(
             parser_class = ENGINES[name].parser_class
             candidate.parser = msgspec.convert(stored.parser, parser_class, str_keys=True)
         held = [msgspec.convert(each, _EVENTS[each["type"]]) for each in stored.held]
-        candidate.lifecycle.events[:], candidate.overflowed = held, stored.overflowed
+        candidate.lifecycle.events[:] = held
+        candidate.overflowed = stored.overflowed
         told = engine if name == engine.backend else _replayed(held)
         candidate.lifecycle.state = stored.lifecycle or _lifecycle_of_version_1(stored.parser, told)
         if version < 3:
@@ -110,7 +111,8 @@ def restore(
 
 def seed_lifecycle(engine: EngineState) -> State:
     """The state that the status implies, for when the lifecycle's own is not to be had."""
-    run, current = engine.run, engine.faults.current
+    run = engine.run
+    current = engine.faults.current
     phases: dict[str, Phase] = {
         "loading": "unknown" if run.unannounced else "loading",
         "ready": "serving",
@@ -125,7 +127,8 @@ def seed_lifecycle(engine: EngineState) -> State:
         incident = current.incident
         diagnosis = Diagnosis(incident.kind, incident.message, incident.hint, current.certainty)
         state.fault = Fault(diagnosis, "certain" if incident.fatal else "request")
-        state.fault.evidence, state.fault.final = incident.evidence.copy(), current.settled
+        state.fault.evidence = incident.evidence.copy()
+        state.fault.final = current.settled
         state.fault.unlogged = current.key is None
     return state
 

@@ -32,7 +32,10 @@ class Detector:
         history: IncidentHistory | None,
         apply: Callable[[list[Event]], None],
     ) -> None:
-        self._rules_for, self._state, self._history, self._apply = rules_for, state, history, apply
+        self._rules_for = rules_for
+        self._state = state
+        self._history = history
+        self._apply = apply
         self.chosen: Candidate | None = None
         # Some lines were read by no parser.
         self.has_skipped = False
@@ -48,7 +51,8 @@ class Detector:
         return self.chosen or self._candidates[GENERIC]
 
     def reset(self) -> None:
-        state, self.has_skipped = self._state, False
+        state = self._state
+        self.has_skipped = False
         self._backlog.clear()
         self._access_lines = 0
         is_known = state.backend in ENGINES and not state.is_presumed_generic
@@ -96,7 +100,8 @@ class Detector:
     def choose(self, name: str) -> Candidate:
         chosen = self._candidates.get(name) or Candidate(name, self._rules_for)
         self.set_backend(name)
-        self.chosen, self._candidates = chosen, {name: chosen}
+        self.chosen = chosen
+        self._candidates = {name: chosen}
         self._read_backlog()
         # If it has found requests in the lines that it read, the skipped ones had some too.
         has_requests = any(type(event) is Finished for event in chosen.lifecycle.events)
@@ -114,7 +119,8 @@ class Detector:
     def read_along(self, text: str, number: int | None) -> None:
         """Only the generic parser reads at once, or an unknown log would be parsed ten times."""
         generic = self._candidates[GENERIC]
-        was_failed, held = generic.lifecycle.failed, len(generic.lifecycle.events)
+        was_failed = generic.lifecycle.failed
+        held = len(generic.lifecycle.events)
         generic.read_along(text, number)
         self._backlog.append((text[:_MAX_BACKLOG_LINE], number))
         if (

@@ -16,7 +16,8 @@ from parsers.patterns import regex
 LINES_KEPT = 500
 # Longer lines would take too much memory to keep.
 _MAX_MEAN_LENGTH = 4096
-_MAX_SHAPES, _MAX_SHAPE_LENGTH = 2000, 500
+_MAX_SHAPES = 2000
+_MAX_SHAPE_LENGTH = 500
 # A stack dump of any length can follow these, and an engine's parent writes the first.
 _ALWAYS_READ = regex(rf"\n(?:{MARK}|panic: |fatal error: |SIG[A-Z]+: |Fatal Python|terminate call)")
 _FRAME = regex(r'File "([^"\n]*)"')

@@ -126,13 +126,16 @@ class Reader:
         return None if self._history is None else self.line_number
 
     def feed(self, batch: Batch) -> None:
-        state, lines, detector = self.state, batch.lines, self._detector
+        state = self.state
+        lines = batch.lines
+        detector = self._detector
         counts = self._counts = inputs.LinesRead(0, batch.unreadable, batch.oversized, batch.gaps)
         before = self.line_number + batch.oversized
         if batch.more and detector.chosen is None and self._lookahead.hold(lines, before):
             if skipped := self._lookahead.skip():
                 counts.read += skipped
-                detector.has_skipped, self._envelopes = True, Envelopes()
+                detector.has_skipped = True
+                self._envelopes = Envelopes()
         else:
             for held in (*self._lookahead.release(), (lines, before)):
                 self._read(*held)
@@ -151,7 +154,8 @@ class Reader:
             self._attach(probe.attached, probe.scrape)
         elif probe.is_unknown_server and self.state.backend is None:
             self._detector.choose(OPENAI)
-        state, chosen = self.state, self._detector.chosen
+        state = self.state
+        chosen = self._detector.chosen
         if chosen is not None:
             if probe.process_ended and state.phase == "ready":
                 self._process_ended(None, requested=False, logged=False)
@@ -171,13 +175,15 @@ class Reader:
         if probe.flags is not None:
             state.apply(inputs.FlagsRead(probe.flags))
         # The same scrape comes at every turn until there is a new one.
-        taken, self._scraped = self._scraped, (state.starts, state.phase, probe.scrape)
+        taken = self._scraped
+        self._scraped = (state.starts, state.phase, probe.scrape)
         if state.phase == "ready" and taken != self._scraped:
             counts_requests = probe.attached is not None or not state.run.logs_requests
             state.apply(inputs.Scraped(probe.scrape, counts_requests))
 
     def _attach(self, engine: inputs.Attached, scrape: Scrape | None) -> None:
-        state, run = self.state, self.state.run
+        state = self.state
+        run = self.state.run
         backend = engine.backend
         began = (engine.process_began, run.process_began)
         # A process's start time moves a little when the clock is adjusted.
@@ -221,7 +227,8 @@ class Reader:
 
     def _read(self, lines: Sequence[str], before: int) -> None:
         # A block copies its text several times.
-        block, may_skim = Block(lines), max(map(len, lines), default=0) < LONG_LINE
+        block = Block(lines)
+        may_skim = max(map(len, lines), default=0) < LONG_LINE
         while block.index < len(lines):
             if may_skim:
                 self._skim(block)
@@ -231,7 +238,8 @@ class Reader:
                 self._feed_line(lines[block.index - 1])
 
     def _skim(self, block: Block) -> None:
-        chosen, start = self._detector.chosen, block.index
+        chosen = self._detector.chosen
+        start = block.index
         if chosen is None or self.state.phase != "ready" or self.listener:
             return
         if self.state.own_load.canary_age is not None:
@@ -295,7 +303,10 @@ class Reader:
 
     def _count_unknown(self) -> int:
         """From the end, so that a log that is understood costs one check a batch."""
-        lines, self._quiet, unknown, chosen = self._quiet, [], 0, self._detector.chosen
+        lines = self._quiet
+        self._quiet = []
+        unknown = 0
+        chosen = self._detector.chosen
         earlier = self.state.unknown_lines if self._counts.unknown_in_a_row is None else 0
         for line in reversed(lines):
             if _SAYS_NOTHING.match(line):
@@ -312,7 +323,8 @@ class Reader:
 
     def _parse(self, text: str) -> bool:
         """Whether the line gave an event."""
-        state, detector = self.state, self._detector
+        state = self.state
+        detector = self._detector
         is_settled = state.starts and state.phase not in UNSETTLED and state.backend != OPENAI
         if not (self._named or (detector.chosen and is_settled)):
             detector.detect(text)

@@ -58,7 +58,8 @@ def _lacks_access_lines(state: EngineState) -> bool:
 
 
 def _lacks_latency(state: EngineState, probe: ProbeResult | None, name: str) -> bool:
-    run, scrape = state.run, probe.scrape if probe else None
+    run = state.run
+    scrape = probe.scrape if probe else None
     backend = ENGINES[state.backend or GENERIC]
     if name in run.logged | run.scraped or (run.baseline and name in run.baseline.histograms):
         return False

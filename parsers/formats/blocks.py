@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from parsers.formats.envelopes import unwrap_block, unwrap_records
-from parsers.patterns import regex
+from parsers.patterns import regex, repeated
 
 
 def routine(rows: str, *, ignored: str = "(?!)") -> re.Pattern[str]:
@@ -18,7 +18,8 @@ def routine(rows: str, *, ignored: str = "(?!)") -> re.Pattern[str]:
 
     Neither includes its last line break. They must match nothing that `feed` would read otherwise.
     """
-    return regex(rf"(?:(?:{ignored})\n)*+(?:(?:{rows})\n|(?P<end>)(?s:.+))", re.ASCII)
+    skipped = repeated(rf"(?:{ignored})\n")
+    return regex(rf"{skipped}(?:(?:{rows})\n|(?P<end>)(?s:.+))", re.ASCII)
 
 
 class Block:

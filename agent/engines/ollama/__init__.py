@@ -39,7 +39,8 @@ def _read_event(event: Json) -> Chunk:
     has_output = bool(text or message.get("thinking") or message.get("tool_calls"))
     if not event.get("done"):
         return Chunk(text=text, has_output=has_output)
-    tokens, timings = count_in(event, "eval_count"), figures_in(event, _TIMINGS)
+    tokens = count_in(event, "eval_count")
+    timings = figures_in(event, _TIMINGS)
     if tokens and (decoding := count_in(event, "eval_duration")):
         timings["tpot"] = decoding / 1e9 / tokens
     return Chunk(

@@ -55,7 +55,8 @@ def _read_event(event: Json) -> Chunk:
     chunk.prompt_tokens = chunk.prompt_tokens or count_in(aux, "input_len")
     chunk.output_tokens = chunk.output_tokens or count_in(aux, "output_len")
     if chunk.is_last:
-        chunk.cached_tokens, chunk.timings = count_in(aux, "reuse_len"), figures_in(aux, _TIMINGS)
+        chunk.cached_tokens = count_in(aux, "reuse_len")
+        chunk.timings = figures_in(aux, _TIMINGS)
     return chunk
 
 

@@ -57,7 +57,8 @@ def _message_classes() -> dict[str, Any]:
             field = message.field.add(name=field_name, number=number)
             field.label = field_type.LABEL_REPEATED if repeated else field_type.LABEL_OPTIONAL
             if kind in _SCHEMA:
-                field.type, field.type_name = field_type.TYPE_MESSAGE, f".{kind}"
+                field.type = field_type.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = field_type.Type.Value(f"TYPE_{kind.upper()}")
     return dict(message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
@@ -97,7 +98,8 @@ def read_reply(data: bytes, tokens_before: int) -> Chunk:
     chunk = Chunk(is_last=bool(finished) and all(finished))
     if aux := next((each for output in outputs for each in output.aux), None):
         chunk.has_output = aux.output_len > tokens_before
-        chunk.prompt_tokens, chunk.output_tokens = aux.input_len, aux.output_len
+        chunk.prompt_tokens = aux.input_len
+        chunk.output_tokens = aux.output_len
         chunk.cached_tokens = aux.reuse_len
         microseconds = {
             "e2e": aux.cost_time_us,

@@ -31,13 +31,15 @@ def _body(ask: Ask) -> Json:
 def _read_event(event: Json) -> Chunk:
     if "error" in event:
         return Chunk(error=_KINDS.get(str(event.get("error_type")), "server_error"))
-    token, whole = event.get("token"), event.get("generated_text")
+    token = event.get("token")
+    whole = event.get("generated_text")
     chunk = Chunk(text=(token.get("text") if token else whole) or "", has_output="token" in event)
     if whole is not None:
         # Only a reply that is not streamed has these, and they alone count its prompt.
         headers = event.get(HEADERS)
         figures = {key: count_in(headers, key) for key, _ in _TIMINGS.values()}
-        chunk.is_last, chunk.timings = True, figures_in(figures, _TIMINGS)
+        chunk.is_last = True
+        chunk.timings = figures_in(figures, _TIMINGS)
         chunk.output_tokens = count_in(event, "details", "generated_tokens")
         chunk.prompt_tokens = count_in(event, "details", "input_length") or count_in(
             headers, "x-prompt-tokens"

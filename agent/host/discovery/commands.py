@@ -55,7 +55,8 @@ def recognise(pid: int, words: Sequence[str]) -> Command | None:
         words = _after_interpreter(words[1:])
     if not words:
         return None
-    program, arguments = words[0].rpartition("/")[2], words[1:]
+    program = words[0].rpartition("/")[2]
+    arguments = words[1:]
     known = _BY_COMMAND.get(program) or _BY_COMMAND.get(" ".join((program, *arguments[:1])))
     if known is None or _NOT_SERVING.intersection(arguments):
         return None
@@ -74,7 +75,8 @@ def binding_of(pid: int, command: Command, environment: Mapping[str, str]) -> Bi
     host = _value(arguments, ("--host",)) or environment.get(server.host_variable or "=")
     if server.address_variable:
         host, port = _host_and_port(environment.get(server.address_variable, ""))
-    config, digest = _value(arguments, ("--config",)), None
+    config = _value(arguments, ("--config",))
+    digest = None
     number: int | None = server.port
     if port and re.fullmatch(r"[0-9]{1,5}", port):
         number = int(port) or None

@@ -24,7 +24,8 @@ class OtherTrafficError(EngineError):
 class Guard:
     def __init__(self, target: Target) -> None:
         self._client = EngineClient(target.url, target.api_key, timeout=1.0, verify=target.verify)
-        self._backend, self._role = target.engine.backend, target.engine.role
+        self._backend = target.engine.backend
+        self._role = target.engine.role
         # At each reading, the share of the KV cache that one running request held.
         self.kv_shares: list[float] = []
 

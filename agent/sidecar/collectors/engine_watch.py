@@ -21,7 +21,9 @@ _BEFORE_ANY_START = -1
 
 class EngineWatch:
     def __init__(self, settings: Settings, prober: Prober, reader: Reader) -> None:
-        self._settings, self._prober, self._reader = settings, prober, reader
+        self._settings = settings
+        self._prober = prober
+        self._reader = reader
         self._target: ProbeTarget | None = None
         # The latest probe of the present target.
         self.probe: ProbeResult | None = None
@@ -72,7 +74,8 @@ class EngineWatch:
 
     def _probe_early(self) -> None:
         """The reader does not get this probe, since it is still in the past."""
-        state, settings = self._reader.state, self._settings
+        state = self._reader.state
+        settings = self._settings
         address = (
             settings.engine_url or (state.run.served and state.run.port) or settings.usual_port
         )
@@ -88,10 +91,12 @@ class EngineWatch:
         self.early_verdict = None if is_doubtful else by_health_route(probe.problem)
 
     def _as_input(self, probe: ProbeResult, read: Read) -> Probed:
-        backend, engine = ENGINES.get(probe.target.backend or ""), probe.description
+        backend = ENGINES.get(probe.target.backend or "")
+        engine = probe.description
         # An engine that logs no stop may have been asked to, and a parent reports the exit itself.
         can_tell = bool(backend and backend.logs_its_stop) and not self._settings.has_parent
-        has_log, attached = self._settings.has_log, None
+        has_log = self._settings.has_log
+        attached = None
         if engine and not (has_log or probe.problem):
             capacity = EngineLimits(
                 engine.kv_tokens, engine.context_tokens, None, engine.concurrency

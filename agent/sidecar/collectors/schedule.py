@@ -99,7 +99,9 @@ class ProbeResult(NamedTuple):
 
 class ProbeSchedule:
     def __init__(self, target: ProbeTarget, settings: Settings, api_key: str | None) -> None:
-        self.target, self._settings, self._api_key = target, settings, api_key
+        self.target = target
+        self._settings = settings
+        self._api_key = api_key
         self._backend = target.backend or OPENAI
         self._spec = ENGINES[self._backend]
         self._is_given = not (target.is_derived or settings.is_discovered)
@@ -119,7 +121,8 @@ class ProbeSchedule:
     def run_due(self, log_shows_work: bool, refreshes: int) -> ProbeResult | None:
         """None until there is something to say."""
         # One time for the round, so that the probe and the scrape stay together.
-        self._now, process = time.monotonic(), self._result.process
+        self._now = time.monotonic()
+        process = self._result.process
         ended = process is not None and machine.has_ended(process)
         if self._now >= self._health_due or (ended and not self._failures):
             self._check_health(ended)
@@ -159,7 +162,8 @@ class ProbeSchedule:
             with contextlib.suppress(EngineError):
                 secure = self._result.url.replace("http:", "https:", 1)
                 client = EngineClient(secure, None, verify=False)
-                self._has_health_route, self._scheme = client.check_health(self._backend), "https"
+                self._has_health_route = client.check_health(self._backend)
+                self._scheme = "https"
                 return self._update(url=secure)
             raise
 
@@ -182,7 +186,8 @@ class ProbeSchedule:
             self._find_process()
             self._describe_due = 0.0
             self._update(problem=None, hangs=False, process_ended=False, description=None)
-        self._failures, self._has_answered = 0, True
+        self._failures = 0
+        self._has_answered = True
         interval = self._settings.scrape_interval
         # With the process in sight its end shows sooner than any probe could show it.
         if self._result.process is None:
@@ -190,7 +195,8 @@ class ProbeSchedule:
         self._health_due = self._now + max(interval, self._spec.health.least_interval)
 
     def _find_process(self) -> None:
-        parts, settings = urlsplit(self._result.url), self._settings
+        parts = urlsplit(self._result.url)
+        settings = self._settings
         server = machine.server_on(parts.port, parts.hostname) if parts.port else None
         process = server.process if server else None
         self._may_sleep = machine.may_have_setting(process, self._spec.sleep_settings)
@@ -215,7 +221,8 @@ class ProbeSchedule:
             )
 
     def _describe(self) -> None:
-        target, has_log = self.target, self._settings.has_log
+        target = self.target
+        has_log = self._settings.has_log
         self._describe_due = time.monotonic() + _DESCRIBE_RETRY
         backend = target.backend if has_log else self._settings.backend
         try:
@@ -240,7 +247,9 @@ class ProbeSchedule:
             self._update(why_undescribed=str(error))
 
     def _scrape(self, log_shows_work: bool) -> None:
-        scrape, hangs, delay = None, False, self._settings.scrape_interval
+        scrape = None
+        hangs = False
+        delay = self._settings.scrape_interval
         # Without a log, nothing else shows whether an engine that we cannot see has work.
         is_blind = not self._settings.has_log and not self._result.sleeps_when_idle
         if log_shows_work or is_blind or not self._may_sleep:

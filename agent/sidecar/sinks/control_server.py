@@ -12,7 +12,8 @@ from agent.sidecar.state.store import StateStore
 
 class ControlServerSink(Sink):
     def __init__(self, reporter: Reporter, store: StateStore) -> None:
-        self._reporter, self._store = reporter, store
+        self._reporter = reporter
+        self._store = store
         self._outbox = Outbox(store.unsent_reports)
 
     @property

@@ -86,10 +86,12 @@ class Reporter:
             self._wait_until = min(self._wait_until, time.monotonic() + _FIRST_ANSWER_WAIT)
             try:
                 self.problem = self._post([body for _, body in batch])
-                self.delivered, failures = batch[-1][0], 0
+                self.delivered = batch[-1][0]
+                failures = 0
             except _NotDeliveredError as error:
                 self.problem = f"{error} Reports are kept until it accepts them."
-                self._gave_up, self._wait_until = self._gave_up or is_last_try, 0.0
+                self._gave_up = self._gave_up or is_last_try
+                self._wait_until = 0.0
                 self._last_try.wait(BACKOFF.delay(failures, error.retry_after))
                 failures += 1
             with self._changed:
@@ -135,5 +137,6 @@ class Reporter:
 
     def _take_commands(self, commands: list[Command]) -> None:
         if commands != self.commands or self._wait_until:
-            self.commands, self._wait_until = commands, 0.0
+            self.commands = commands
+            self._wait_until = 0.0
             self._wake()

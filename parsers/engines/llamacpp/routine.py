@@ -5,6 +5,7 @@ import re
 from parsers.common.slots import Slots, Task
 from parsers.events import Accepted, Event, Successes, Working
 from parsers.formats.blocks import Block, routine
+from parsers.patterns import repeated
 
 _TIME = r"[0-9]{1,9}+\.[0-9][0-9]\.[0-9]{3}+\.[0-9]{3}+ "
 _PREFIX = rf"(?>{_TIME}[IW] |[IW] |)"
@@ -12,15 +13,17 @@ _TIMED_PREFIX = rf"(?>({_TIME})[IW] |[IW] |)"
 _SAME_TASK = r": id ++(?P=slot) \| task (?P=task) \|"
 # The timing lines are bare up to b9222, and have the slot's prefix in later builds.
 _TIMING = rf"\n(?: |{_PREFIX}slot print_timing{_SAME_TASK}) ++"
-_MILLISECONDS, _TOKENS = r"time = ++([0-9]{1,12}+\.\d++) ms / ++", r"([0-9]{1,12}+) .*+"
+_MILLISECONDS = r"time = ++([0-9]{1,12}+\.\d++) ms / ++"
+_TOKENS = r"([0-9]{1,12}+) .*+"
 _RELEASE = r"stop processing: n_(?:tokens|past) = ([0-9]{1,12}+),.*+"
+_GRAPH_LINES = repeated(rf"\n{_PREFIX}slot print_timing{_SAME_TASK} ++graphs? re(?:used|allocs).*+")
 _ROUTINE = routine(
     rf"{_TIMED_PREFIX}(?:slot ++(?:launch_slot_|(?P<print>print_timing)|release|update_slots)"
     r": id ++(?P<slot>\d{1,4}+) \| task (?P<task>\d{1,18}+) \| ?+(?:"
     r"processing task(, is_child = 0|)"
     rf"|(?(print)\n?prompt eval {_MILLISECONDS}{_TOKENS}{_TIMING}eval {_MILLISECONDS}{_TOKENS}"
     rf"{_TIMING}total {_MILLISECONDS}{_TOKENS}"
-    rf"(?:\n{_PREFIX}slot print_timing{_SAME_TASK} ++graphs? re(?:used|allocs).*+)*+"
+    rf"{_GRAPH_LINES}"
     rf"(?:\n{_TIMED_PREFIX}slot ++release{_SAME_TASK} {_RELEASE}|)|(?!))"
     rf"|{_RELEASE}"
     r"|new prompt, n_ctx_slot = [0-9]{1,12}, n_keep = [0-9]{1,12}, (?:n_prompt_tokens|task\.n_tokens) = "

@@ -29,7 +29,8 @@ class VastSender:
     """A receiver that is down holds up only its own messages."""
 
     def __init__(self, settings: VastSettings, token: str) -> None:
-        self._settings, self._token = settings, token
+        self._settings = settings
+        self._token = token
         self._urls = {"control": settings.control_url, "auth": settings.auth_url}
         self._states: deque[Message] = deque(maxlen=_MAX_OTHERS)
         # When it is full, the oldest give way.
