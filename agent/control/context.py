@@ -9,7 +9,6 @@ from aiohttp import web
 from sqlalchemy import Connection, Engine
 
 from agent.control.alerting.receivers.base import Receiver
-from agent.control.alerting.receivers.catalog import RECEIVERS
 from agent.control.storage.retention import HISTORY_DAYS
 from agent.control.storage.retirement import RETIRE_AFTER
 
@@ -29,20 +28,15 @@ class Tokens(NamedTuple):
 class ServerSettings(NamedTuple):
     # The default tokens match no request.
     tokens: Tokens = Tokens(None, "")
-    webhooks: tuple[Receiver, ...] = ()
+    receivers: tuple[Receiver, ...] = ()
     alert_wait: float = 5.0
     history_days: float = HISTORY_DAYS
     # Posts per second, per worker.
     rate_limit: float = 50.0
-    alertmanagers: tuple[str, ...] = ()
     retire_after: float = RETIRE_AFTER
     # Where people reach the server, if the operator has said so, and where it listens.
     public_url: str | None = None
     own_url: str = ""
-
-    @property
-    def receivers(self) -> tuple[Receiver, ...]:
-        return (*self.webhooks, *map(RECEIVERS["alertmanager"], self.alertmanagers))
 
     @property
     def base_url(self) -> str:

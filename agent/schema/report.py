@@ -45,10 +45,12 @@ class Rejection(msgspec.Struct):
 class Command(msgspec.Struct, frozen=True, omit_defaults=True):
     """Repeated in each receipt while it applies. The worker's own settings decide what happens."""
 
-    # pause_calibration or recalibrate. A sidecar ignores a kind that it does not know.
+    # pause_calibration, recalibrate or weigh. A sidecar ignores a kind that it does not know.
     kind: str
     worker: str | None = None
     id: str | None = None
+    # For weigh: the worker's routing weight over that of its model's best worker, from 0 to 1.
+    share: float | None = None
 
 
 class Receipt(msgspec.Struct):

@@ -7,6 +7,7 @@ import msgspec
 
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate
+from agent.schema.hang import Hang
 from agent.schema.hardware import Gpu, Host, Probe, ProcessTree
 from agent.schema.health import Health
 from agent.schema.histogram import Latency
@@ -129,6 +130,9 @@ class LiveStatus(Status):
     # The Unix time at which a state that needs action began.
     health_since: float | None = None
     health_hint: str | None = None  # What to try, if the sidecar knows.
+    hang: Hang | None = None  # Where its processes are, while it is stuck or stalled.
+    # The engine's address as a router would use it, if that is known.
+    engine_url: str | None = None
     # The totals are then incomplete.
     catching_up: bool = False
     calibration: Calibration | None = None  # The calibration's result.

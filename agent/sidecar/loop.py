@@ -249,5 +249,6 @@ class Sidecar:
             ready=self._observer.is_ready(status.health.state, now),
             health=status.health.state,
             unsent_reports=len(self._store.unsent_reports),
+            collectors=self._observer.collector_successes,
         )
         return status

@@ -123,7 +123,7 @@ def test_webhooks_are_retried_in_order_and_text_stays_text(start_api, servers):
 
     url = servers.scripted(receive)
     hooks = (Webhook(f"{url}/plain"), Slack(f"{url}/slack"))
-    api = start_api(webhooks=hooks, alert_wait=0.1)
+    api = start_api(receivers=hooks, alert_wait=0.1)
     health = Health(HealthState.FAILED, "<!channel> <http://a|b>")
     api.post(report(status=replace(OOM, health=health)))
     wait_for(lambda: posts["/plain"])
@@ -339,7 +339,7 @@ def test_slack_s_permanent_errors_are_not_retried(start_api, servers, status):
         texts.append((await request.json())["text"].split()[0])
         return web.Response(status=status)
 
-    api = start_api(webhooks=(Slack(servers.scripted(receive)),), alert_wait=0.1)
+    api = start_api(receivers=(Slack(servers.scripted(receive)),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: texts)
     api.post(report(worker="new", status=OOM))
@@ -355,7 +355,7 @@ def test_retry_after_is_honoured(start_api, servers):
             return connection.exec_driver_sql("SELECT due FROM deliveries").scalar() or 0
 
     began = time.time()
-    api = start_api(webhooks=(Slack(servers.scripted(receive)),), alert_wait=0.1)
+    api = start_api(receivers=(Slack(servers.scripted(receive)),), alert_wait=0.1)
     api.post(report(status=OOM))
     wait_for(lambda: began + 900 <= due() <= time.time() + 900)
 

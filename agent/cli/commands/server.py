@@ -80,15 +80,12 @@ def server(
     if tls_key and not tls_cert:
         raise UsageError("--tls-key needs --tls-cert.")
     tls = serving.tls_context(tls_cert, tls_key) if tls_cert else None
+    urls = {"webhook": webhook, "slack_webhook": slack_webhook, "alertmanager": alertmanager}
     settings = ServerSettings(
-        webhooks=(
-            *map(RECEIVERS["webhook"], webhook or ()),
-            *map(RECEIVERS["slack_webhook"], slack_webhook or ()),
-        ),
+        receivers=tuple(kind(url) for name, kind in RECEIVERS.items() for url in urls[name] or ()),
         alert_wait=alert_wait,
         history_days=history_days,
         rate_limit=rate_limit,
-        alertmanagers=tuple(alertmanager or ()),
         retire_after=retire_after,
         public_url=public_url,
     )
