@@ -23,8 +23,6 @@ MAY_NAME_ENGINES = (
     # The vast protocol defines its messages and its ports by the value of BACKEND.
     "agent/sidecar/sinks/vast/messages.py",
     "agent/cli/options/vast.py",
-    # These have yet to use the catalog.
-    "agent/cli/commands/bench.py",
 )
 MADE_UP = """
 title = "Made Up"

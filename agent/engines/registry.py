@@ -1,5 +1,0 @@
-"""Another name for the catalog's list."""
-
-from agent.engines.catalog import ENGINES
-
-DIALECTS = ENGINES
