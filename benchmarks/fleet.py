@@ -17,6 +17,7 @@ import requests
 
 from agent.control.alerting import alerts
 from agent.control.api.reports import Reports
+from agent.control.fleet.survey import Survey
 from agent.control.storage import ingest, rollups
 from agent.control.storage.database import open_database
 from agent.reading.engine_state import EngineState
@@ -163,7 +164,7 @@ def _fill(path: Path, template: bytes, gone: int) -> None:
             for first in range(0, count, 1000):
                 batch = ingest.Batch(reports[first : first + 1000], report.time)
                 ingest.add(connection, [batch], at)
-        alerts.review(connection, rules, now)
+        alerts.review(connection, rules, Survey(), now)
         while rollups.advance(connection, now):
             pass
     database.dispose()

@@ -18,6 +18,7 @@ from agent.control import overview
 from agent.control.alerting import alerts, outbox
 from agent.control.storage import commands, history, silences, tokens, workers
 from agent.control.storage.database import open_database
+from agent.control.surveyor import Surveyor
 from agent.sidecar.state.checkpoint import StateFile
 from tests.support.logs import CORPUS, append, lines_of, status_of, tgi_start, tgi_success
 
@@ -33,6 +34,13 @@ def restore(dump, database, log=""):
         script = re.sub(r'"device":\d+,"inode":\d+', identity, script)
     connection.executescript(script.replace("/var/log/engine.log", str(log)))
     connection.close()
+
+
+def model_latency(connection):
+    surveyor = Surveyor()
+    surveyor.merge_latencies(connection, surveyor.take(connection, 0))
+    (latencies,) = surveyor.latencies.values()
+    return latencies["e2e"]
 
 
 def test_state_of_format_1(programs, tmp_path):
@@ -171,8 +179,7 @@ def test_the_incidents_and_histograms_of_revision_0001(tmp_path):
     restore("server-0001.sql", tmp_path / "server.db")
     with open_database(str(tmp_path / "server.db")).connect() as connection:
         assert [each.kind for each in history.incidents_of(connection, "sim-box", 9)] == ["oom"]
-        (model,) = overview.describe_models(connection, overview.in_service(connection, 0), ["e2e"])
-    assert model.latency["e2e"].count == 6
+        assert model_latency(connection).count == 6
 
 
 def test_a_server_s_database_of_revision_0002(tmp_path):
@@ -180,8 +187,7 @@ def test_a_server_s_database_of_revision_0002(tmp_path):
     with open_database(str(tmp_path / "server.db")).begin() as connection:
         (view,) = overview.in_service(connection, 0)
         (worker,) = workers.load_full(connection, [view])
-        (model,) = overview.describe_models(connection, [view], ["e2e"])
-        assert model.latency["e2e"].count == worker.status.requests.finished > 0
+        assert model_latency(connection).count == worker.status.requests.finished > 0
         assert view.calibration.rate == worker.status.calibration.sustained.output_tokens_per_second
         assert len(worker.status.calibration.runs) == 1
         assert worker.recalibration_pending is True

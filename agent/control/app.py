@@ -39,7 +39,7 @@ def make_app(database: Engine, settings: ServerSettings) -> web.Application:
     app.add_routes([web.get("/metrics", get_metrics), web.get("/healthz", _healthz)])
     app.add_routes([*session.routes, *actions.routes, *pages.routes, *worker_page.routes])
     app.on_response_prepare.append(_add_headers)
-    app[snapshots.SNAPSHOTS] = snapshots.Snapshots()
+    app[snapshots.SNAPSHOTS] = snapshots.Snapshots(context.surveyor)
     app.cleanup_ctx.extend((run_background_tasks, snapshots.keep_fresh))
     return app
 

@@ -1,4 +1,4 @@
-"""What each replica does in the background: alerts, their delivery, roll-ups and retention."""
+"""What each replica does in the background: surveys, alerts, roll-ups and retention."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 _INTERVAL = 1.0
 _ROLLUP_INTERVAL = 5.0
 _PRUNE_INTERVAL = 60.0
-# A review takes at most one part in so many of the time, however large the fleet.
-_PAUSE_PER_WORK = 40
+# A review takes at most one part in so many of the time, however many workers have a problem.
+_PAUSE_PER_WORK = 20
 # A pause that overruns by this means that the process was frozen.
 _FROZEN = 3.0
 
@@ -40,9 +40,15 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
             await asyncio.sleep(time.monotonic() - began)
             began = time.monotonic()
 
+    async def survey() -> None:
+        await context.read(context.surveyor.renew_if_due, time.time())
+        await context.write(context.surveyor.save, time.time())
+
     # This comes before the first request, or a page could call every worker silent.
     await _succeeds(lambda: context.write(outages.record_start, time.time()))
+    await _succeeds(survey)
     jobs = (
+        repeat(survey, min(_INTERVAL, settings.alert_wait)),
         _review_alerts(context),
         repeat(drop_old, _PRUNE_INTERVAL),
         repeat(roll_up, _ROLLUP_INTERVAL),
@@ -84,7 +90,7 @@ async def _review_alerts(context: Context) -> None:
         began = time.thread_time()
         if had_outage:
             outages.record(connection, last_review, time.time())
-        alerts.review(connection, rules, time.time())
+        alerts.review(connection, rules, context.surveyor.latest, time.time())
         # It grows in steps, so that one review that retires thousands delays no later alert.
         spent = time.thread_time() - began
         cost = min(spent, 2 * cost + _INTERVAL / _PAUSE_PER_WORK)

@@ -1,16 +1,21 @@
 """What every handler needs: the settings, and the database on threads of its own."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from aiohttp import web
 from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DBAPIError
 
 from agent.control.alerting.receivers.base import Receiver
+from agent.control.fleet.survey import Survey
 from agent.control.storage.retention import HISTORY_DAYS
 from agent.control.storage.retirement import RETIRE_AFTER
+from agent.control.surveyor import ModelLatencies, Surveyor
 
 _Result = TypeVar("_Result")
 _Arguments = ParamSpec("_Arguments")
@@ -47,7 +52,27 @@ class Context:
     def __init__(self, database: Engine, settings: ServerSettings) -> None:
         self.settings, self._database = settings, database
         # One writer, so that transactions never compete for SQLite's one write lock.
-        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(3)
+        self.surveyor = Surveyor()
+
+    async def survey(self) -> Survey:
+        """Return the fleet. While the database is unavailable, the last survey holds."""
+        surveyor = self.surveyor
+        if surveyor.is_large:
+            return surveyor.latest
+        try:
+            return await self.read(surveyor.take, time.time())
+        except DBAPIError:
+            if not surveyor.latest.time:
+                raise
+            return surveyor.latest
+
+    async def latencies(self, survey: Survey) -> ModelLatencies:
+        """Return each model's latencies over all time, or the last known ones."""
+        if not self.surveyor.is_large:
+            with contextlib.suppress(DBAPIError):
+                await self.read(self.surveyor.merge_latencies, survey)
+        return self.surveyor.latencies
 
     async def read(
         self,

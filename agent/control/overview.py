@@ -1,15 +1,13 @@
 """The questions about the whole fleet that the API, the metrics and the pages share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from agent.control.fleet import models
 from agent.control.fleet.groups import Case, Group, by_cause, open_cases
 from agent.control.fleet.views import WorkerView
 from agent.control.storage import history, workers
-from agent.control.storage.histograms import MergedLatency
 from agent.schema.health import traits_of
 
 INCIDENT_SECONDS = 86400
@@ -17,23 +15,6 @@ INCIDENT_SECONDS = 86400
 
 def in_service(connection: Connection, now: float) -> list[WorkerView]:
     return list(workers.fleet(connection, now).values())
-
-
-def describe_models(
-    connection: Connection,
-    views: Sequence[WorkerView],
-    latencies: Collection[str],
-    target: float = models.TARGET_UTILIZATION,
-) -> list[models.Model]:
-    stored = workers.latencies(connection) if latencies else {}
-    described = []
-    for name, members in models.by_model(views).items():
-        merged = MergedLatency(latencies)
-        for worker in members:
-            if worker.id in stored and not worker.is_gone:
-                merged.add(*stored[worker.id])
-        described.append(models.describe(name, members, merged.summaries(), target))
-    return described
 
 
 def incident_cases(

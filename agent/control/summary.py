@@ -4,28 +4,33 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
-from agent.control import overview
 from agent.control.alerting import alerts
 from agent.control.fleet.groups import by_cause, open_cases
+from agent.control.fleet.survey import Survey
 from agent.control.fleet.verdicts import Verdicts, WorkerVerdict
 from agent.control.fleet.views import WorkerView, by_urgency
 
 
-def of_fleet(connection: Connection, views: Sequence[WorkerView], now: float) -> Verdicts:
+def of_fleet(connection: Connection, survey: Survey) -> Verdicts:
+    views = survey.views
+    models = survey.named(None)
     cases = open_cases(views)
     shortages = [
         each.case for each in alerts.of_models(connection) if each.notified and not each.cleared
     ]
-    gone = sum(worker.is_gone for worker in views)
+    gone = sum(model.gone for model in models)
     return Verdicts(
-        time=now,
+        time=survey.time,
         serving=sum(worker.is_serving for worker in views),
         present=len(views) - gone,
         gone=gone,
-        need_action=len({case.subject.worker for case in cases if case.trouble.state != "slow"}),
-        slow=sum(case.trouble.state == "slow" for case in cases),
+        silent=sum(each.is_gone and not (each.is_stopped or each.awaited) for each in views),
+        awaited=sum(model.awaited for model in models),
+        need_action=len({case.subject.worker for case in cases}),
+        slow=len(survey.slow),
+        short_models=len(survey.shortages),
         problems=by_cause([*cases, *shortages]),
-        models=overview.describe_models(connection, views, latencies=()),
+        models=models,
     )
 
 

@@ -3,10 +3,12 @@ import itertools
 import msgspec
 import pytest
 
+from agent.control.alerting import alerts
 from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import ingest, workers
 from agent.control.storage.database import open_database
+from agent.control.surveyor import Surveyor
 from agent.schema.report import Report
 from tests.control.reports import post_of, report
 from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http
@@ -31,6 +33,7 @@ class Store:
 
     def __init__(self, database):
         self._database, self._numbers = database, itertools.count(1)
+        self.surveyor = Surveyor()
 
     def do(self, function, *arguments):
         with self._database.begin() as connection:
@@ -50,6 +53,16 @@ class Store:
 
     def fleet(self, now):
         return self.do(workers.fleet, now)
+
+    def survey(self, now):
+        return self.do(self.surveyor.take, now)
+
+    def model(self, now):
+        (model,) = self.survey(now).models.values()
+        return model
+
+    def review(self, rules, now):
+        self.do(alerts.review, rules, self.survey(now), now)
 
 
 @pytest.fixture

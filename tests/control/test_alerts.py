@@ -44,7 +44,7 @@ class Fleet:
             for name, status in self.statuses.items():
                 if status is not None:
                     self.store.add(self.now, worker=name, status=status)
-            self.store.do(alerts.review, self.rules, self.now)
+            self.store.review(self.rules, self.now)
             while delivery := self.store.do(outbox.claim, "hook", self.now):
                 self.notices.append(delivery.notice)
                 told.append(delivery.notice.text.partition("\n")[0])
@@ -287,7 +287,7 @@ def test_a_model_with_too_few_workers_for_a_minute(fleet):
         "has 2 serving. Try: Add 3 more, or reduce the traffic."
     ]
     assert fleet.notices[0].alerts[0].url == "https://control.example/model?name=chat"
-    shown = fleet.store.do(summary.of_fleet, list(fleet.store.fleet(fleet.now).values()), fleet.now)
+    shown = fleet.store.do(summary.of_fleet, fleet.store.survey(fleet.now))
     assert [each.model for each in shown.problems] == ["chat"]
     shared = dict.fromkeys("abcde", serving(1000, recent=traffic(16)))
     assert fleet.told_in(80, **shared) == ["Resolved: chat: too few workers."]
@@ -375,7 +375,7 @@ def test_a_corrected_webhook_is_told_what_is_firing_and_not_what_it_never_heard_
 def test_a_webhook_that_lost_a_notice_is_not_told_only_of_its_end(fleet, is_rejected, later):
     for now in (990, 995):
         fleet.store.add(now, worker="a", status=OOM)
-        fleet.store.do(alerts.review, fleet.rules, now)
+        fleet.store.review(fleet.rules, now)
     lost = fleet.store.do(outbox.claim, "hook", 995)
     fleet.store.do(partial(alerts.record_loss, is_rejected=is_rejected), "hook", lost.notice)
     fleet.store.do(outbox.finish, lost)
@@ -387,7 +387,7 @@ def test_a_webhook_that_lost_a_notice_is_not_told_only_of_its_end(fleet, is_reje
 def test_a_resolution_that_waits_behind_a_rejected_notice_is_dropped_with_it(fleet):
     for now, status in ((970, OOM), (975, OOM), (980, serving()), (990, serving())):
         fleet.store.add(now, worker="a", status=status)
-        fleet.store.do(alerts.review, fleet.rules, now)
+        fleet.store.review(fleet.rules, now)
     assert fleet.store.do(alerts.listed) == []
     lost = fleet.store.do(outbox.claim, "hook", 990)
     fleet.store.do(partial(alerts.record_loss, is_rejected=True), "hook", lost.notice)

@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from agent.analysis.capacity.prediction import predict
-from agent.control.fleet import models
 from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel
 from parsers.events import Load
 from tests.control.reports import report, serving, traffic
@@ -38,7 +37,8 @@ def fleet_of(store, *statuses):
 
 
 def model_of(store, *statuses):
-    return models.describe("chat", list(fleet_of(store, *statuses).values()), {})
+    fleet_of(store, *statuses)
+    return store.model(1000)
 
 
 @pytest.mark.parametrize("waiting", [0, 30, 3000])
@@ -50,7 +50,7 @@ def test_an_overloaded_worker_needs_one_more_whatever_its_backlog(store, waiting
     assert model.basis == "estimate"
     assert model.capacity.output_tokens_per_second == 100
     assert model.headroom.output_tokens_per_second == -30
-    shortage = models.shortage("chat", list(store.fleet(1000).values()))
+    shortage = store.survey(1000).shortages["chat"]
     assert shortage.evidence == ["Demand is 2.6 requests/s, and capacity is 2."]
 
 
@@ -58,14 +58,13 @@ def test_a_worker_without_an_estimate_counts_as_an_average_one(store):
     unknown = serving(recent=traffic(6, arrivals_per_second=6))
     model = model_of(store, estimating(10, 6), estimating(20, 6), unknown)
     assert model.without_estimate == 1
-    assert model.capacity.requests_per_second == 30
-    assert model.overall_capacity.requests_per_second == 45
-    assert model.overall_utilization == 0.4
+    assert model.capacity.requests_per_second == 45
+    assert model.utilization == 0.4
 
 
 def test_an_idle_workers_estimate_for_short_prompts_adds_no_capacity_for_long_ones(store):
     model = model_of(store, estimating(2, 1.8), estimating(500, 0, (256, 64)))
-    assert model.overall_capacity.requests_per_second == 4
+    assert model.capacity.requests_per_second == 4
     assert model.workers_needed == 2
 
 
@@ -79,7 +78,7 @@ def test_utilization_is_unknown_if_the_sidecar_cannot_estimate_for_its_traffic(s
     model = model_of(store, serving(1000, recent=recent, estimate=None))
     assert model.utilization is None
     assert model.workers_needed is None
-    assert model.headroom.concurrency is None
+    assert model.headroom.requests_per_second is None
 
 
 @pytest.mark.parametrize("mark", [{"limited_by": "budget"}, {"spread": 0.16}])
@@ -87,9 +86,9 @@ def test_a_marked_calibration_is_not_capacity_and_makes_nobody_slow(store, mark)
     marked = serving(100, estimate=None)
     marked.calibration.sustained = replace(marked.calibration.sustained, **mark)
     fleet = fleet_of(store, marked, serving(1000), serving(1000), serving(1000))
-    model = models.describe("chat", list(fleet.values()), {})
+    model = store.model(1000)
     assert model.calibrated == 3
-    assert model.capacity.output_tokens_per_second == 3000
+    assert model.capacity.output_tokens_per_second == 4000
     assert fleet["w0"].standing.slow is False
     assert model.weights["w0"] == 0.25
 
@@ -144,6 +143,6 @@ def test_the_autoscalers_route_always_gives_a_number(api):
         *(report(2, worker=name, status=estimating(2, 2.6, served_model="short")) for name in "ab")
     )
     assert scale("short") == scale("chat") == {"workers_needed": 4, "is_known": True}
-    assert api.get("/api/v1/models?model=short").json()["models"][0]["model"] == "chat"
+    assert api.get("/api/v1/models?model=short").json()["models"][0]["model"] == "short"
     api.post(report(worker="c", status=serving(model="other")))
     assert api.get("/api/v1/scale").status_code == 400

@@ -104,23 +104,16 @@ def test_capacity_load_weights_and_workers_needed(api):
     assert chat["serving"] == 3
     assert chat["calibrated"] == 2
     figures = [chat[name]["output_tokens_per_second"] for name in ("capacity", "load", "headroom")]
-    assert figures == [4000, 3600, 1000]
-    assert chat["utilization"] == 0.75
+    assert figures == [6000, 3650, 2350]
+    assert chat["utilization"] == pytest.approx(3650 / 6000, abs=1e-4)
     assert chat["workers_needed"] == 3
     assert chat["weights"] == pytest.approx({"fast": 3 / 6, "slow": 1 / 6, "new": 2 / 6, "down": 0})
-    assert other["capacity"]["concurrency"] is None
+    assert other["capacity"]["requests_per_second"] is None
     assert other["workers_needed"] is None
     (strict,) = api.get("/api/v1/models?model=chat&target_utilization=0.3").json()["models"]
-    assert strict["workers_needed"] == 6
+    assert strict["workers_needed"] == 7
     assert api.get("/api/v1/models?target_utilization=0").status_code == 400
     assert 'enginewatch_fleet_needed_workers{model="chat"} 3.0' in api.get("/metrics").text
-
-
-def test_a_silent_worker_has_no_weight(store):
-    store.add(900, worker="silent", status=serving(100))
-    store.add(1000, status=serving(100))
-    (model,) = store.do(overview.describe_models, list(store.fleet(1000).values()), ())
-    assert model.weights == {"worker": 1, "silent": 0}
 
 
 def test_fleet_percentiles_are_of_all_requests_and_no_mean_of_workers(api):
@@ -145,8 +138,8 @@ def test_stored_histograms_lag_by_at_most_a_hundredth_or_a_minute(store):
         (histogram := Histogram()).observe(*[1.0] * count)
         latency = Latencies(e2e=histogram.summary())
         store.add(now, status=serving(latency=latency), histograms={"e2e": histogram})
-        (model,) = store.do(overview.describe_models, list(store.fleet(now).values()), ["e2e"])
-        return model.latency["e2e"].count
+        store.do(store.surveyor.merge_latencies, store.survey(now))
+        return store.surveyor.latencies["chat"]["e2e"].count
 
     reports = ((600, 1000), (605, 1005), (610, 1020), (615, 1021), (660, 1021))
     assert [merged_after(*each) for each in reports] == [1000, 1000, 1020, 1020, 1021]

@@ -42,7 +42,7 @@ def test_the_terminal_shows_the_dashboard_s_verdicts(api, programs):
     api.post(*(report(worker=name, status=each, interval=600) for name, each in statuses.items()))
     text = programs.run("fleet", "--control-url", api.url, env=ADMIN).stdout
     for words in (
-        "4 of 5 workers serving; 2 need action, 1 slow",
+        "4 of 5 workers serving; 3 need action, 1 slow",
         "down oom: CUDA out of memory",
         "Try: Lower it.",
         FINDING.text,

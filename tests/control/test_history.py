@@ -7,7 +7,6 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from agent.control import overview
 from agent.control.dashboard import charts
 from agent.control.storage import history, rollups, series
 from agent.control.storage.retention import prune
@@ -154,7 +153,7 @@ def test_a_degraded_worker_s_findings_are_its_evidence_and_sleep_ends_the_troubl
 def test_a_worker_that_fails_most_requests_has_no_weight_unless_all_do(store, other, weights):
     store.add(START, worker="failing", status=replace(DEGRADED, fails_most_requests=True))
     store.add(START, worker="other", status=other)
-    (model,) = store.do(overview.describe_models, list(store.fleet(START).values()), ())
+    model = store.model(START)
     assert model.weights == weights
 
 

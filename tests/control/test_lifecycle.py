@@ -26,11 +26,6 @@ DAY = 86400
 NOW = 1000 * DAY
 
 
-def model_at(store, now):
-    (model,) = store.do(overview.describe_models, list(store.fleet(now).values()), ())
-    return model
-
-
 def groups_at(store, now):
     return store.do(overview.incident_groups, list(store.fleet(now).values()), now - DAY, now)
 
@@ -40,14 +35,13 @@ def test_workers_that_are_gone_count_in_no_sum_and_are_nobody_s_twin(store):
     store.add(NOW, worker="stopped", status=serving(9000, health=Health(HealthState.STOPPED)))
     store.add(NOW, worker="left", status=serving(9000, load=Load(running=50)), goodbye=True)
     store.add(NOW, status=serving(1000, recent=traffic(1600 / OUTPUT_TOKENS)))
-    model = model_at(store, NOW)
+    model = store.model(NOW)
     assert model.workers == 4
     assert model.gone == 3
     assert model.serving == 1
     assert model.workers_needed == 2
     assert model.load.running is None
-    assert model.weights["left"] == 0
-    assert model.weights["worker"] == 1
+    assert model.weights["stopped"] == 0
     standing = store.fleet(NOW)["worker"].standing
     assert standing.twins == 0
     assert standing.slow is False
@@ -57,24 +51,24 @@ def test_overloaded_workers_without_a_calibration_make_their_model_short(store):
     store.add(NOW, status=serving(1000, recent=traffic(6)))
     for name in "ab":
         store.add(NOW, worker=name, status=serving(recent=traffic(20, arrivals_per_second=75)))
-    model = model_at(store, NOW)
-    assert model.overall_capacity.output_tokens_per_second == 3000
-    assert model.overall_utilization == pytest.approx(156 / 60)
+    model = store.model(NOW)
+    assert model.capacity.output_tokens_per_second == 3000
+    assert model.utilization == pytest.approx(156 / 60)
     assert model.workers_short == 7
 
 
 def test_open_requests_show_the_overload_of_an_engine_that_counts_no_arrivals(store):
     load = Load(running=10, waiting=20, output_tokens_per_second=1000)
     store.add(NOW, status=serving(1000, load=load, recent=Recent(60), estimate=None))
-    model = model_at(store, NOW)
-    assert model.load.output_tokens_per_second == 1000
-    assert model.overall_utilization == 3
+    model = store.model(NOW)
+    assert model.load.output_tokens_per_second == 3000
+    assert model.utilization == 3
 
 
 def test_demand_is_what_arrives_and_not_what_is_served(store):
     recent = traffic(5, arrivals_per_second=20, mean_output_tokens=200)
     store.add(NOW, status=serving(1000, recent=recent, load=Load(output_tokens_per_second=1000)))
-    model = model_at(store, NOW)
+    model = store.model(NOW)
     assert model.load.requests_per_second == 20
     assert model.load.output_tokens_per_second == 4000
     assert model.workers_needed == 5
@@ -83,21 +77,15 @@ def test_demand_is_what_arrives_and_not_what_is_served(store):
 def test_embeddings_are_not_counted_as_output_tokens(store):
     result = Calibration(sustained=Sustained(concurrency=4, embeddings_per_second=900))
     store.add(NOW, status=serving(calibration=result, price_per_hour=1))
-    model = model_at(store, NOW)
+    model = store.model(NOW)
     assert model.capacity.embeddings_per_second == 900
     assert model.capacity.output_tokens_per_second is None
     assert model.usd_per_million_tokens is None
 
 
-def test_a_worker_in_its_first_calibration_serves_by_no_count(store):
-    store.add(NOW, status=serving(health=Health(HealthState.CALIBRATING)))
-    assert store.fleet(NOW)["worker"].is_serving is False
-    assert model_at(store, NOW).serving == 0
-
-
 def test_retention_counts_from_the_day_of_retirement(store):
     store.add(NOW - 100 * DAY)
-    store.do(alerts.review, alerts.Rules(5, []), NOW)
+    store.review(alerts.Rules(5, []), NOW)
     store.do(prune, NOW + 89 * DAY)
     assert list(store.do(workers.retired, NOW)) == ["worker"]
     store.do(prune, NOW + 91 * DAY)

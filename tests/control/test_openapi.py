@@ -28,7 +28,9 @@ def test_every_operation_takes_and_answers_as_documented(api):
 
     failed = report(worker="down", status=OOM, incidents=[Incident("oom", number=1)])
     bodies = {
-        "/reports": post_of(report(status=serving(9, advertise_url="http://a")), failed),
+        "/reports": post_of(
+            report(status=serving(9, advertise_url="http://a", engine_url="http://a:8000")), failed
+        ),
         "/tokens": {"worker": "worker"},
         "/silences": {"match": "*", "seconds": 9},
         "/calibration": {"paused": True},
@@ -46,7 +48,9 @@ def test_every_operation_takes_and_answers_as_documented(api):
             check(api.send(method, concrete, token="").json(), operation["responses"]["default"])
             reply = api.send(method, concrete, body, TOKEN if path == "/reports" else ADMIN_TOKEN)
             described = operation["responses"][str(reply.status_code)]
-            if reply.status_code == 200:
+            if reply.headers.get("Content-Type", "").startswith("text/plain"):
+                assert "text/plain" in described["content"]
+            elif reply.status_code == 200:
                 check(reply.json(), described)
             if method == "post" and collection in ("tokens", "silences"):
                 ids[collection] = reply.json()["id"]

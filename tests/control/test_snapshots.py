@@ -1,12 +1,13 @@
 import pytest
 
+from agent.control import surveyor
 from agent.control.dashboard import snapshots
 from tests.control.reports import OOM, report, serving
 
 
 @pytest.fixture(autouse=True)
 def two_workers_are_a_large_fleet(monkeypatch):
-    monkeypatch.setattr(snapshots, "LARGE_FLEET", 1)
+    monkeypatch.setattr(surveyor, "LARGE_FLEET", 1)
 
 
 def join(store, now, names):
@@ -15,24 +16,27 @@ def join(store, now, names):
 
 
 def test_a_small_fleet_is_always_read_afresh(store):
-    kept = snapshots.Snapshots()
+    kept = snapshots.Snapshots(store.surveyor)
     join(store, 1000, "a")
     assert [store.do(kept.for_page, now).time for now in (1000, 1001)] == [1000, 1001]
 
 
 def test_a_large_fleet_s_snapshot_lasts_until_it_is_old_or_the_fleet_has_grown(store):
-    kept = snapshots.Snapshots()
+    kept = snapshots.Snapshots(store.surveyor)
     join(store, 1000, "ab")
-    assert [store.do(kept.for_page, now).time for now in (1000, 1100, 1121)] == [1000, 1000, 1121]
+    shown = [store.survey(now) and store.do(kept.for_page, now) for now in (1000, 1100, 1121)]
+    assert [each.time for each in shown] == [1000, 1000, 1121]
     join(store, 1122, "c")
+    store.survey(1122)
     assert store.do(kept.for_page, 1122).verdicts.present == 3
 
 
 def test_a_failure_reaches_the_snapshot_in_the_background(store):
-    kept = snapshots.Snapshots()
+    kept = snapshots.Snapshots(store.surveyor)
     join(store, 1000, "ab")
     assert store.do(kept.for_page, 1000).verdicts.need_action == 0
     store.add(1001, worker="a", status=OOM, interval=3600)
+    store.survey(1050)
     store.do(kept.renew_if_due, 1050)
     shown = store.do(kept.for_page, 1051)
     assert shown.time == 1050

@@ -18,9 +18,11 @@ _MAX_WORKERS = 50
 
 
 def render_fleet(fleet: Verdicts) -> RenderableType:
-    counts = f"{fleet.serving:,} of {fleet.present:,} workers serving"
-    if fleet.gone:
-        counts += f", {fleet.gone:,} silent or stopped"
+    counts = f"{fleet.serving:,} of {fleet.present + fleet.silent:,} workers serving"
+    if fleet.awaited:
+        counts += f", {fleet.awaited:,} yet to report"
+    if stopped := fleet.gone - fleet.silent:
+        counts += f", besides {stopped:,} stopped"
     counts += f"; {fleet.need_action:,} need action, {fleet.slow:,} slow"
     heading = Text.assemble((counts, "bold"), (f"  {timestamp(fleet.time)}", "dim"))
     if not fleet.workers:
@@ -69,31 +71,21 @@ def _models(fleet: Verdicts) -> Table:
     )
     shown.columns[0].no_wrap, shown.columns[0].overflow = False, "fold"
     for model in fleet.models:
-        capacity, load = model.overall_capacity, model.load
-        has: float | None
-        if capacity.requests_per_second is not None:
-            has, asked, unit = capacity.requests_per_second, load.requests_per_second, "requests/s"
-        elif capacity.embeddings_per_second is not None:
-            has, asked, unit = capacity.embeddings_per_second, None, "embeddings/s"
-        elif capacity.images_per_second is None:
-            has, asked, unit = (
-                capacity.output_tokens_per_second,
-                load.output_tokens_per_second,
-                "tokens/s",
-            )
-        else:
-            has, asked, unit = capacity.images_per_second, load.requests_per_second, "images/s"
-        is_estimate = model.basis == "estimate" or model.without_estimate > 0
-        estimate = ABOUT if has is not None and is_estimate else ""
+        capacity = model.capacity.requests_per_second
+        about = ABOUT if capacity else ""
         shown.add_row(
             printable(model.model or "not known"),
             f"{model.serving:,} of {model.workers - model.gone:,}",
             Text(number(model.workers_needed), "red" if model.workers_short else ""),
-            f"{estimate}{number(has)} {unit}",
-            number(asked),
-            percent(model.overall_utilization),
+            _rate(capacity, "at most " if model.capacity_is_upper_bound else about),
+            _rate(model.load.requests_per_second),
+            percent(model.utilization),
         )
     return shown
+
+
+def _rate(requests: float | None, prefix: str = "") -> str:
+    return number(None) if requests is None else f"{prefix}{number(requests)} requests/s"
 
 
 def _workers(fleet: Verdicts) -> Iterator[RenderableType]:

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, bindparam, delete, select
 
-from agent.control import overview
 from agent.control.alerting import outbox
 from agent.control.alerting.notices import Notice, Status, notice_of
 from agent.control.alerting.records import Alert, Ending, StoredAlert, detail_of
-from agent.control.fleet import models
 from agent.control.fleet.groups import by_cause
+from agent.control.fleet.survey import Survey
 from agent.control.fleet.troubles import Trouble
 from agent.control.fleet.views import Subject, WorkerView
-from agent.control.storage import retirement, silences
+from agent.control.storage import retirement, silences, workers
 from agent.control.storage.database import as_json, lock, upsert
 from agent.control.storage.schema import alerts
 
@@ -50,12 +49,16 @@ def of_models(connection: Connection) -> list[Alert]:
     return [_alert(row) for row in connection.execute(select(alerts).where(alerts.c.worker == ""))]
 
 
-def review(connection: Connection, rules: Rules, now: float) -> None:
+def review(connection: Connection, rules: Rules, survey: Survey, now: float) -> None:
+    """Read only the workers that may have a problem. The survey has what needs the whole fleet."""
     lock(connection, "alerts")
-    # Read under the lock, or an older view of the fleet could undo another replica's newer one.
-    views = overview.in_service(connection, now)
-    fleet = _Fleet(retirement.retire_gone(connection, views, rules.retire_after, now), now)
     stored = {(each.worker, each.topic): each for each in _stored(connection)}
+    # Read under the lock, or an older view of a worker could undo another replica's newer one.
+    views = workers.due(connection, now, rules.retire_after)
+    others = {*survey.slow, *(name for name, _ in stored if name)} - views.keys()
+    views |= workers.named(connection, now, others)
+    staying = retirement.retire_gone(connection, list(views.values()), rules.retire_after, now)
+    fleet = _Fleet(staying, survey, now)
     current = {key: msgspec.structs.replace(each) for key, each in stored.items()}
     _update(current, fleet, now)
     is_muted = _muting(connection, fleet, now)
@@ -102,10 +105,13 @@ def record_loss(connection: Connection, webhook: str, notice: Notice, *, is_reje
 
 
 class _Fleet:
-    def __init__(self, views: Sequence[WorkerView], now: float) -> None:
+    def __init__(self, views: Sequence[WorkerView], survey: Survey, now: float) -> None:
         self._now = now
+        self._survey = survey
         self.workers = {worker.id: worker for worker in views}
-        self._by_model = models.by_model(views)
+        for worker in views:
+            if not worker.is_gone and (surveyed := survey.workers.get(worker.id)):
+                worker.standing = surveyed.standing
 
     def problems(self) -> dict[_Key, tuple[Subject, Trouble]]:
         found = {
@@ -113,20 +119,21 @@ class _Fleet:
             for worker in self.workers.values()
             for topic, trouble in worker.troubles.items()
         }
-        for name, members in self._by_model.items():
-            if name and (shortage := models.shortage(name, members)):
-                topic = f"capacity-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-                found["", topic] = (Subject(model=name), shortage)
+        for name, shortage in self._survey.shortages.items():
+            topic = f"capacity-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+            found["", topic] = (Subject(model=name), shortage)
         return found
 
-    def concerned(self, alert: StoredAlert) -> list[WorkerView]:
+    def concerned(self, alert: StoredAlert) -> Sequence[WorkerView]:
         if alert.worker:
             return [self.workers[alert.worker]] if alert.worker in self.workers else []
-        return self._by_model.get(alert.subject.model, [])
+        return self._survey.members.get(alert.subject.model, [])
 
     def is_undecided(self, alert: StoredAlert) -> bool:
         """No report has come since a server outage, or nothing has shown a recovery."""
         concerned = self.concerned(alert)
+        if not alert.worker and not self._survey.time:
+            return True
         if not alert.worker and not any(worker.is_serving for worker in concerned):
             # Demand cannot be seen while no worker serves.
             return not all(worker.is_stopped for worker in concerned)

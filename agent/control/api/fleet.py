@@ -11,31 +11,12 @@ from sqlalchemy import Connection
 
 from agent.control import overview, summary
 from agent.control.api.operations import Operations, query_of
-from agent.control.api.workers import Period
-from agent.control.auth import refusal
 from agent.control.context import CONTEXT
-from agent.control.fleet.figures import Series
 from agent.control.fleet.groups import Group
-from agent.control.fleet.models import TARGET_UTILIZATION, Model, Scale, scale
 from agent.control.fleet.verdicts import Verdicts
 from agent.control.fleet.views import WorkerView
-from agent.control.storage import series
-from agent.schema.status import Latencies
 
 operations = Operations()
-
-
-class ModelQuery(msgspec.Struct):
-    model: str | None = None
-    target_utilization: Annotated[float, msgspec.Meta(ge=0.01, le=1)] = TARGET_UTILIZATION
-
-
-class ModelPeriod(Period):
-    model: str = ""
-
-
-class Models(msgspec.Struct):
-    models: list[Model]
 
 
 class IncidentQuery(msgspec.Struct):
@@ -55,54 +36,15 @@ class TargetGroup(msgspec.Struct):
 async def get_fleet(request: web.Request) -> Verdicts:
     """Returns the verdicts of the Fleet page: problems by cause, models and workers."""
 
+    context = request.app[CONTEXT]
+    survey = await context.survey()
+
     def read(connection: Connection) -> Verdicts:
-        views = overview.in_service(connection, now := time.time())
-        found = summary.of_fleet(connection, views, now)
-        found.workers = summary.of_workers(views)
+        found = summary.of_fleet(connection, survey)
+        found.workers = summary.of_workers(survey.views)
         return found
 
-    return await request.app[CONTEXT].read(read)
-
-
-@operations.add("GET /models", "read", query=ModelQuery)
-async def list_models(request: web.Request) -> Models:
-    """Lists each model's capacity, load, headroom, routing weights and workers needed."""
-    asked = query_of(request, ModelQuery)
-
-    def read(connection: Connection) -> list[Model]:
-        workers = overview.in_service(connection, time.time())
-        names = {worker.digest.model for worker in _chosen(workers, asked.model)}
-        chosen = [worker for worker in workers if worker.digest.model in names]
-        latencies = Latencies.__struct_fields__
-        return overview.describe_models(connection, chosen, latencies, asked.target_utilization)
-
-    return Models(await request.app[CONTEXT].read(read))
-
-
-@operations.add("GET /scale", "read", query=ModelQuery)
-async def get_scale(request: web.Request) -> Scale:
-    """Returns the number of workers that a model needs, for an autoscaler. It is never null."""
-    asked = query_of(request, ModelQuery)
-
-    def read(connection: Connection) -> Scale:
-        workers = _chosen(overview.in_service(connection, time.time()), asked.model)
-        if asked.model is None and len({each.digest.model for each in workers} - {None}) > 1:
-            raise refusal(web.HTTPBadRequest, "The fleet has several models. Name one with model.")
-        return scale(workers, asked.target_utilization)
-
-    return await request.app[CONTEXT].read(read)
-
-
-def _chosen(workers: list[WorkerView], name: str | None) -> list[WorkerView]:
-    return [worker for worker in workers if name is None or worker.serves(name)]
-
-
-@operations.add("GET /models/series", "read", query=ModelPeriod)
-async def get_model_series(request: web.Request) -> Series:
-    """Returns a model's figures for each minute, or for each 15 minutes beyond a day."""
-    asked, context = query_of(request, ModelPeriod), request.app[CONTEXT]
-    days = context.settings.history_days
-    return await context.read(series.read, "model", asked.model, asked.seconds, time.time(), days)
+    return await context.read(read)
 
 
 @operations.add("GET /incidents", "read", query=IncidentQuery)
@@ -120,7 +62,7 @@ async def list_incidents(request: web.Request) -> IncidentGroups:
 @operations.add("GET /targets", "read")
 async def list_targets(request: web.Request) -> list[TargetGroup]:
     """Lists the sidecars that have an --advertise-url, for Prometheus's http_sd_configs."""
-    workers = await request.app[CONTEXT].read(overview.in_service, time.time())
+    workers = (await request.app[CONTEXT].survey()).views
     return [
         target for worker in workers if not worker.digest.goodbye and (target := _target(worker))
     ]

@@ -1,16 +1,16 @@
 """The fleet in Prometheus's format. Each worker's own figures come from its sidecar."""
 
-import time
+import asyncio
 from collections import Counter
 from functools import partial
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
-from sqlalchemy import Connection
 
-from agent.control import overview
 from agent.control.auth import require
 from agent.control.context import CONTEXT
+from agent.control.feeds.upstreams import upstreams_of
+from agent.control.fleet.survey import Survey
 from agent.render.prometheus import Metric, Samples, page
 from agent.schema.figures import lookup
 from agent.schema.health import HealthState
@@ -19,8 +19,17 @@ from agent.schema.health import HealthState
 _MODEL_GAUGES = (
     ("serving_workers", "serving", "Number of workers that are serving the model."),
     ("needed_workers", "workers_needed", "Number of workers needed at 80% utilization."),
-    ("utilization_ratio", "overall_utilization", "Demand divided by the serving capacity."),
-    ("capacity_concurrency", "capacity.concurrency", "Calibrated number of concurrent requests."),
+    ("utilization_ratio", "utilization", "Demand divided by the serving capacity."),
+    (
+        "capacity_requests_per_second",
+        "capacity.requests_per_second",
+        "Requests per second that the serving workers can take.",
+    ),
+    (
+        "demand_requests_per_second",
+        "load.requests_per_second",
+        "Requests per second that arrive at all workers.",
+    ),
     (
         "capacity_tokens_per_second",
         "capacity.output_tokens_per_second",
@@ -29,24 +38,36 @@ _MODEL_GAUGES = (
     (
         "demand_tokens_per_second",
         "load.output_tokens_per_second",
-        "Output tokens per second generated for clients.",
+        "Output tokens per second that clients ask for.",
     ),
 )
 
 
 async def get_metrics(request: web.Request) -> web.Response:
     await require(request, "read")
-    body = await request.app[CONTEXT].read(lambda database: page(METRICS, {None: _Fleet(database)}))
+    survey = await request.app[CONTEXT].survey()
+    body = await asyncio.to_thread(lambda: page(METRICS, {None: _Fleet(survey)}))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 class _Fleet:
     """The workers that are not retired. Each method gives the samples of one metric."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._workers = workers = overview.in_service(connection, time.time())
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._workers = workers = survey.views
         self._compared = {worker.id: worker.standing for worker in workers if worker.standing}
-        self._models = overview.describe_models(connection, workers, latencies=())
+        self._models = survey.named(None)
+
+    def weights(self) -> Samples:
+        upstreams = upstreams_of(self._survey, self._models)
+        return ((each.model, each.worker, each.engine_url or "", each.weight) for each in upstreams)
+
+    def concurrency(self) -> Samples:
+        for name, members in self._survey.members.items():
+            results = (worker.full_calibration for worker in members if worker.is_serving)
+            if name and (known := [result.concurrency for result in results if result]):
+                yield name, sum(known)
 
     def states(self) -> Samples:
         counts = Counter(worker.health.state for worker in self._workers)
@@ -81,6 +102,18 @@ METRICS: list[Metric[_Fleet]] = [
     ),
     Metric(
         "fleet_finding", "1 while a worker has this finding.", ("worker", "id"), _Fleet.findings
+    ),
+    Metric(
+        "fleet_worker_weight",
+        "The worker's part of its model's traffic, from 0 to 1.",
+        ("model", "worker", "engine_url"),
+        _Fleet.weights,
+    ),
+    Metric(
+        "fleet_capacity_concurrency",
+        "Calibrated number of concurrent requests.",
+        ("model",),
+        _Fleet.concurrency,
     ),
     *(
         Metric(f"fleet_{name}", help, ("model",), partial(_Fleet.of_models, path=path))

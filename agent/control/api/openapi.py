@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from agent import __version__
-from agent.control.api import fleet, management, reports, workers
+from agent.control.api import fleet, management, models, reports, workers
 from agent.control.api.operations import Operation, Operations
 
 _own = Operations()
@@ -30,6 +30,7 @@ OPERATIONS = (
     *reports.operations,
     *workers.operations,
     *fleet.operations,
+    *models.operations,
     *management.operations,
     *_own,
 )
@@ -42,7 +43,7 @@ def document() -> dict[str, Any]:
     for name in ("sum", "p90"):  # their default is NaN, which JSON does not have
         del components["Latency"]["properties"][name]["default"]
     content = {
-        shape: {"application/json": {"schema": schema}}
+        shape: {"text/plain" if shape is str else "application/json": {"schema": schema}}
         for shape, schema in zip(shapes, schemas, strict=True)
     }
     paths: dict[str, dict[str, Any]] = {}

@@ -32,6 +32,8 @@ class Operation(NamedTuple):
             answer = await self.action(request)
             if answer is None:
                 return web.Response(status=204)
+            if isinstance(answer, str):
+                return web.Response(text=answer)
             return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
 
         return handle

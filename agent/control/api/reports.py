@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from aiohttp import web
@@ -13,6 +13,7 @@ from agent.control import limits
 from agent.control.api.operations import CALLER, Operations, decoded, read_body
 from agent.control.auth import AUTH_STATE, Caller, refusal, too_often, unknown_token
 from agent.control.context import CONTEXT, Context
+from agent.control.fleet.survey import Survey
 from agent.control.ingest.decoding import LazyReport
 from agent.control.storage import ingest
 from agent.control.storage.ingest import Batch
@@ -115,7 +116,19 @@ async def post_reports(request: web.Request) -> Receipt:
     if commands is None:
         request.app[AUTH_STATE].worker_tokens.pop(caller.token_hash or "", None)
         raise unknown_token("report")
+    commands += _weighings(request.app[CONTEXT].surveyor.latest, reports.values())
     return Receipt(len(batch) - len(rejected), rejected, commands)
+
+
+def _weighings(survey: Survey, reports: Iterable[Report]) -> Iterator[Command]:
+    for name, report in {report.worker: report for report in reports}.items():
+        share = survey.shares.get(name)
+        if share is None:
+            continue
+        # The survey is older than this report, and must not keep a recovered worker out.
+        is_outdated = survey.workers[name].digest.health.state != report.status.health.state
+        if share or not is_outdated:
+            yield Command("weigh", name, share=share)
 
 
 def _split(body: bytes) -> _LazyReports | _RawReports:

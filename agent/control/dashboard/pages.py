@@ -3,6 +3,7 @@
 import time
 
 from aiohttp import web
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from agent.control import overview
@@ -15,7 +16,6 @@ from agent.control.dashboard.snapshots import SNAPSHOTS
 from agent.control.fleet.views import WorkerView
 from agent.control.storage import commands, silences, tokens, workers
 from agent.render.pages import PLOTLY, STATIC
-from agent.schema.status import Latencies
 
 routes = web.RouteTableDef()
 _INCIDENT_PERIODS = {"24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400, "90d": 90 * 86400}
@@ -95,23 +95,28 @@ async def fleet_csv(request: web.Request) -> web.Response:
 async def model_page(request: web.Request) -> web.Response:
     """The name is in the query, since it may be a path such as /models/../a.gguf."""
     name, period = request.query.get("name", ""), request.query.get("period")
-    days = request.app[CONTEXT].settings.history_days
+    context = request.app[CONTEXT]
+    days = context.settings.history_days
+    survey = await context.survey()
+    models = survey.named(name)
+    model = models[0] if len(models) == 1 else None
+    if model and model.model:
+        name = model.model
+        model = replace(model, latency=(await context.latencies(survey)).get(name, {}))
 
     def render(connection: Connection) -> web.Response:
-        views = overview.in_service(connection, now := time.time())
-        members = [each for each in views if each.digest.model == name]
+        members, now = list(survey.members.get(name, ())), time.time()
         ids = [each.id for each in members]
         history = charts.history(connection, "model", name, ids, period, now, days)
         if not (members or history.charts):
             return page(request, "problem.html", 404, problem="No worker has reported this model.")
-        described = overview.describe_models(connection, members, Latencies.__struct_fields__)
         shown = table.build(_selection(connection, request, members, now, model=name))
         del shown.choices["model"]
         return page(
             request,
             "model.html",
             name=name,
-            model=described[0] if described else None,
+            model=model,
             findings=[(each, finding) for each in members for finding in each.findings],
             periods=charts.PERIODS,
             history=history,

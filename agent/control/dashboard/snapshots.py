@@ -8,21 +8,20 @@ from typing import NamedTuple
 from aiohttp import web
 from sqlalchemy import Connection
 
-from agent.control import overview, summary
+from agent.control import summary
 from agent.control.background_tasks import repeat
 from agent.control.context import CONTEXT
 from agent.control.dashboard import table
 from agent.control.fleet.verdicts import Verdicts
 from agent.control.fleet.views import WorkerView
 from agent.control.storage import workers
+from agent.control.surveyor import Surveyor
 
-# A fleet of up to this many workers is read afresh for each page.
-LARGE_FLEET = 2000
 _MAX_AGE = 120.0
 _MAX_CHANGE_IN_SIZE = 0.01
 # A snapshot is renewed after so many times the CPU time that it took.
 _PAUSE_IF_WATCHED = 8
-_PAUSE_IF_NOT = 60
+_PAUSE_IF_NOT = 100
 _WATCHED_SECONDS = 60.0
 _CHECK_INTERVAL = 1.0
 
@@ -37,35 +36,41 @@ class Snapshot(NamedTuple):
 
 
 class Snapshots:
-    def __init__(self) -> None:
+    def __init__(self, surveyor: Surveyor) -> None:
+        self._surveyor = surveyor
         self._latest: Snapshot | None = None
         self._viewed = 0.0
 
     def for_page(self, connection: Connection, now: float) -> Snapshot:
         self._viewed = now
-        return self._reusable(workers.count(connection), now) or self._take(connection, now)
+        return self._reusable(now) or self._take(connection, now)
 
     def renew_if_due(self, connection: Connection, now: float) -> None:
-        if (size := workers.count(connection)) <= LARGE_FLEET:
+        if not self._surveyor.is_large:
             self._latest = None
             return
-        is_wanted = now - self._viewed < _WATCHED_SECONDS or not self._reusable(size, now)
+        last = self._latest
+        if last and last.time == self._surveyor.latest.time:
+            return
+        is_wanted = now - self._viewed < _WATCHED_SECONDS or not self._reusable(now)
         pause = _PAUSE_IF_WATCHED if is_wanted else _PAUSE_IF_NOT
-        if not (last := self._latest) or not 0 <= now - last.time < pause * last.cpu_seconds:
+        if not last or not 0 <= now - last.time < pause * last.cpu_seconds:
             self._take(connection, now)
 
-    def _reusable(self, size: int, now: float) -> Snapshot | None:
-        if (last := self._latest) is None or size <= LARGE_FLEET:
+    def _reusable(self, now: float) -> Snapshot | None:
+        if (last := self._latest) is None or not self._surveyor.is_large:
             return None
+        size = len(self._surveyor.latest.workers)
         is_same_size = abs(size - len(last.views)) <= _MAX_CHANGE_IN_SIZE * size
         return last if is_same_size and 0 <= now - last.time < _MAX_AGE else None
 
     def _take(self, connection: Connection, now: float) -> Snapshot:
-        began, views = time.thread_time(), overview.in_service(connection, now)
-        found = summary.of_fleet(connection, views, now)
+        survey = self._surveyor.current(connection, now)
+        began, views = time.thread_time(), survey.views
+        found = summary.of_fleet(connection, survey)
         rows = table.build(table.Selection(views, {}, [], workers.has_retired(connection)))
-        snapshot = Snapshot(now, views, found, rows, time.thread_time() - began)
-        self._latest = snapshot if len(views) > LARGE_FLEET else None
+        snapshot = Snapshot(survey.time, views, found, rows, time.thread_time() - began)
+        self._latest = snapshot if self._surveyor.is_large else None
         return snapshot
 
 

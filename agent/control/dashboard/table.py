@@ -108,7 +108,7 @@ COLUMNS = {
         "By calibration, or else by live traffic",
     ),
     "usd_per_million_tokens": Column(
-        "$/M", _at("usd_per_million_tokens"), "dollars", "Calibrated", "Per million tokens"
+        "$/M", _at("usd_per_million_tokens"), "dollars", "Estimated", "Per million tokens"
     ),
     "p95": Column("E2E p95", _at("digest.p95"), "duration", "All time", "Calibration included"),
     "errors": Column("Errors", _at("digest.errors"), "number", "All time", "Errors of all kinds"),

@@ -25,8 +25,12 @@ class Outage(NamedTuple):
 
 
 def is_silent(last_seen: float, interval: float, now: float) -> bool:
-    """Three reports are missing. The extra time covers a retry."""
-    return now - last_seen > 3 * interval + 2
+    return now > silent_after(last_seen, interval)
+
+
+def silent_after(last_seen: float, interval: float) -> float:
+    """Three reports are then missing. The extra time covers a retry."""
+    return last_seen + 3 * interval + 2
 
 
 def server_time(report: Report, posted: float, previous: float | None, now: float) -> float:

@@ -3,6 +3,8 @@
 It is stored, so a field may be added with a default, and never renamed.
 """
 
+from typing import Literal
+
 import msgspec
 
 from agent.control.fleet.troubles import Trouble
@@ -12,6 +14,8 @@ from agent.schema.health import Health
 from agent.schema.histogram import Latency
 from agent.schema.problems import Problem
 from parsers.events import Load
+
+Unit = Literal["output_tokens", "images", "embeddings"]
 
 
 class _Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -64,6 +68,25 @@ class EstimateSummary(_Part):
     workload: Mix | None = None
     # Without its uncertainty, for which `high` stands in.
     model: PerformanceModel | None = None
+    # What the engine makes, and how many of them for a request if `workload` does not say.
+    unit: Unit = "output_tokens"
+    units_per_request: float | None = None
+    # The capacity is known only to be at most `rate`.
+    is_upper_bound: bool = False
+
+    @property
+    def request_size(self) -> float | None:
+        """The number of output tokens, images or embeddings that a request asks for."""
+        return self.workload.output_tokens if self.workload else self.units_per_request
+
+
+class Arrivals(_Part):
+    """The requests per second that arrived in the minute before `time`, by the server's clock."""
+
+    rate: float
+    time: float
+    # Since when they have been counted without a break.
+    since: float
 
 
 class HardwareSummary(_Part):
@@ -130,8 +153,14 @@ class Digest(_Part):
     trouble: Trouble | None = None
     backend: str | None = None
     engine_version: str | None = None
-    model: str | None = None
+    # What the engine loaded, such as a path, and the name under which it serves that.
+    model_source: str | None = msgspec.field(default=None, name="model")
     served_model: str | None = None
+    engine_url: str | None = None
+    # What was last known of the engine, which neither a goodbye nor a sidecar's restart changes.
+    takes_requests: bool | None = None
+    has_lost_gpu: bool = False
+    arrivals: Arrivals | None = None
     labels: dict[str, str] = {}
     gpu: str | None = None
     gpu_count: int | None = None
@@ -162,3 +191,8 @@ class Digest(_Part):
     # The minute of this report, and the total of errors when that minute began.
     minute: int | None = None
     earlier_errors: float | None = None
+
+    @property
+    def model(self) -> str | None:
+        """The name that clients ask for."""
+        return self.served_model or self.model_source

@@ -1,164 +1,240 @@
 """For each model: what its workers can take, what they are given, and how to share it out."""
 
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
-from agent.control.fleet.capacity import (
-    ModelCapacity,
-    ModelLoad,
-    balance,
-    load_of,
-    total,
+from agent.control.fleet import weights
+from agent.control.fleet.capacity import Speeds, speeds_of
+from agent.control.fleet.demand import (
+    PATIENCE,
+    TARGET_UTILIZATION,
+    DemandSeries,
+    Observation,
+    arrivals_at,
     workers_needed,
 )
+from agent.control.fleet.digest import Unit
 from agent.control.fleet.figures import merge_latencies
-from agent.control.fleet.troubles import Trouble
-from agent.control.fleet.views import WorkerView
-from agent.render.units import number
+from agent.control.fleet.views import WorkerView, usd_per_million
 from agent.schema.histogram import Latency
 
-TARGET_UTILIZATION = 0.8
+
+class Rates(msgspec.Struct):
+    """A rate of requests, and the same rate in what the model makes."""
+
+    requests_per_second: float | None = None
+    output_tokens_per_second: float | None = None
+    images_per_second: float | None = None
+    embeddings_per_second: float | None = None
+
+
+class ModelLoad(Rates):
+    running: float | None = None
+    waiting: float | None = None
 
 
 class Model(msgspec.Struct, kw_only=True):
+    # The name that clients ask for.
     model: str | None
     workers: int
-    # Those of `workers` that are silent or stopped. They count in no figure below.
+    # Those of `workers` that are silent or stopped.
     gone: int
+    # Those that have not reported since the server was unavailable. They count as they last were.
+    awaited: int = 0
     serving: int
     # Of those that serve. A result that is a lower bound or is noisy does not count.
     calibrated: int
-    # What the capacity comes from: estimate or calibration.
+    # It is calibration if no estimate has live traffic in it.
     basis: Literal["estimate", "calibration"] | None = None
-    # Those that serve and have no such figure. The next three leave them out.
+    # Those that serve and have no estimate for this traffic.
     without_estimate: int = 0
-    capacity: ModelCapacity
-    headroom: ModelCapacity
-    utilization: float | None
-    # Of all that serve. A worker without a figure counts as an average one.
-    overall_capacity: ModelCapacity
-    overall_utilization: float | None
+    capacity: Rates
+    capacity_is_upper_bound: bool = False
+    # The demand.
     load: ModelLoad
-    target_utilization: float
-    workers_needed: int | None
-    workers_short: int | None
-    # They add up to 1, unless no worker serves.
+    # Capacity minus demand, and demand divided by capacity.
+    headroom: Rates
+    utilization: float | None
+    # The highest demand of the last ten minutes, in average workers.
+    busy_workers: float | None = None
+    # Workers are missing, so the demand and `busy_workers` are at least the last known ones.
+    is_held: bool = False
+    target_utilization: float = TARGET_UTILIZATION
+    workers_needed: int | None = None
+    workers_short: int | None = None
+    # They add up to 1, unless no worker can take requests.
     weights: dict[str, float]
     usd_per_million_tokens: float | None
-    latency: dict[str, Latency | None]
+    latency: dict[str, Latency | None] = {}
     # Over the workers' own windows, of which the longest is `recent_seconds`.
     recent_latency: dict[str, Latency] = {}
     recent_seconds: float | None = None
 
-
-class Scale(msgspec.Struct):
-    """An autoscaler needs a number even when the demand or the capacity is unknown."""
-
-    workers_needed: int
-    # If not, `workers_needed` is the present number of workers, or 1 if there is none.
-    is_known: bool
+    def at_target(self, target: float) -> "Model":
+        needed = workers_needed(self.busy_workers, target)
+        short = None if needed is None else max(0, needed - self.serving)
+        return replace(self, target_utilization=target, workers_needed=needed, workers_short=short)
 
 
-def by_model(workers: Iterable[WorkerView]) -> dict[str | None, list[WorkerView]]:
+def by_model(workers: Collection[WorkerView]) -> dict[str | None, list[WorkerView]]:
+    """Group the workers by the name that clients ask for."""
+    served = served_names(workers)
     found = defaultdict(list)
     for worker in workers:
-        found[worker.digest.model].append(worker)
+        name = worker.digest.model
+        # An engine that is still loading may have logged only what it loads.
+        if not worker.digest.served_model and not worker.is_routable:
+            names = served.get(name, ())
+            name = next(iter(names)) if len(names) == 1 else name
+        found[name].append(worker)
     return dict(sorted(found.items(), key=lambda item: (item[0] is None, item[0])))
 
 
-def describe(
-    name: str | None,
-    workers: Sequence[WorkerView],
-    latency: Mapping[str, Latency | None],
-    target: float = TARGET_UTILIZATION,
-) -> Model:
-    present = [worker for worker in workers if not worker.is_gone]
-    serving = [worker for worker in present if worker.is_serving]
-    calibrated = [worker for worker in serving if worker.full_calibration]
-    found = balance(present, serving)
-    needed = workers_needed(found.busy_workers, target)
-    return Model(
-        model=name,
-        workers=len(workers),
-        gone=len(workers) - len(present),
-        serving=len(serving),
-        calibrated=len(calibrated),
-        basis=found.basis,
-        without_estimate=len(serving) - found.measured,
-        capacity=found.capacity,
-        headroom=found.headroom,
-        utilization=found.utilization,
-        overall_capacity=found.overall_capacity,
-        overall_utilization=found.overall_utilization,
-        load=load_of(serving),
-        target_utilization=target,
-        workers_needed=needed,
-        workers_short=None if needed is None else max(0, needed - len(serving)),
-        weights=_weights(workers, present, serving),
-        usd_per_million_tokens=_price(calibrated),
-        latency=dict(latency),
-        recent_latency=_recent_latency(serving),
-        recent_seconds=max(filter(None, (each.recent.seconds for each in serving)), default=None),
-    )
+def served_names(workers: Iterable[WorkerView]) -> dict[str | None, set[str]]:
+    """Return the names under which each path or repository is served."""
+    found: dict[str | None, set[str]] = defaultdict(set)
+    for worker in workers:
+        digest = worker.digest
+        if digest.model_source and digest.served_model:
+            found[digest.model_source].add(digest.served_model)
+    return dict(found)
 
 
-def scale(workers: Sequence[WorkerView], target: float) -> Scale:
-    model = describe(None, workers, {}, target)
-    unchanged = max(1, model.workers - model.gone)
-    return Scale(model.workers_needed or unchanged, model.workers_needed is not None)
+class ModelTracker:
+    """What is remembered of a model from one look at its workers to the next."""
+
+    def __init__(self, name: str | None, demand: DemandSeries | None = None) -> None:
+        self.name = name
+        self.demand = demand or DemandSeries()
+        self._weights = weights.Weights()
+
+    def observe(
+        self, workers: Sequence[WorkerView], now: float, replaced: Collection[str] = ()
+    ) -> Model:
+        """Return the model as it is now. The `replaced` workers have lost their address."""
+        present = [each for each in workers if _is_awaited(each) or not each.is_gone]
+        serving = [each for each in present if each.is_serving or _was_serving(each)]
+        awaited = sum(each.awaited for each in present)
+        speeds = self._weigh([each for each in workers if each.id not in replaced], serving, now)
+        seen = Observation(
+            arrivals=arrivals_at(workers, now),
+            worker_capacity=speeds.average,
+            is_upper_bound=speeds.is_upper_bound,
+            serving=len(serving),
+            down=sum(_is_down(each, now) for each in workers),
+            lacks_news=awaited > 0,
+        )
+        self.demand.observe(seen, now)
+        demand = self.demand.latest.requests_per_second
+        capacity = speeds.average and speeds.average * len(serving) if serving else 0.0
+        headroom = None if capacity is None or demand is None else capacity - demand
+        unit, size = _request_size(present, speeds)
+        busy_workers = self.demand.busy_workers
+        windows = (each.recent.seconds for each in serving)
+        return Model(
+            model=self.name,
+            workers=len(workers),
+            gone=len(workers) - len(present),
+            awaited=awaited,
+            serving=len(serving),
+            calibrated=sum(each.full_calibration is not None for each in serving),
+            basis=_basis(speeds),
+            without_estimate=len(serving) - len(speeds.estimates),
+            capacity=_rates(capacity, unit, size),
+            capacity_is_upper_bound=speeds.is_upper_bound,
+            load=_load(present, _rates(demand, unit, size)),
+            headroom=_rates(headroom, unit, size),
+            utilization=round(demand / capacity, 4) if capacity and demand is not None else None,
+            busy_workers=busy_workers and round(busy_workers, 4),
+            is_held=self.demand.latest.is_held and demand is not None,
+            weights=self._weights.of_total(workers),
+            usd_per_million_tokens=_cost(serving, speeds, unit, size),
+            recent_latency=_recent_latency(serving),
+            recent_seconds=max(filter(None, windows), default=None),
+        ).at_target(TARGET_UTILIZATION)
+
+    def _weigh(
+        self, workers: Sequence[WorkerView], serving: Sequence[WorkerView], now: float
+    ) -> Speeds:
+        routable = weights.routable(workers)
+        counted = {each.id for each in serving}
+        speeds = speeds_of(serving, [each for each in routable if each.id not in counted])
+        self._weights.follow({each.id: speeds.relative[each.id] for each in routable}, now)
+        return speeds
 
 
-def shortage(name: str, workers: Sequence[WorkerView]) -> Trouble | None:
-    model = describe(name, workers, {})
-    if not model.serving:
-        return _outage(name, workers)
-    if not model.workers_short:
+def _is_awaited(worker: WorkerView) -> bool:
+    return worker.awaited and not worker.is_stopped
+
+
+def _was_serving(worker: WorkerView) -> bool:
+    return worker.awaited and worker.is_routable
+
+
+def _is_down(worker: WorkerView, now: float) -> bool:
+    if worker.is_stopped or worker.is_serving:
+        return False
+    has_fault = worker.health.state.traits.needs_action or worker.digest.has_lost_gpu
+    return has_fault and now - worker.last_seen < PATIENCE
+
+
+def _basis(speeds: Speeds) -> Literal["estimate", "calibration"] | None:
+    if not speeds.estimates:
         return None
-    load, capacity = model.load, model.overall_capacity
-    demands = [
-        ("open requests", total((load.running, load.waiting)), capacity.concurrency),
-        ("output tokens/s", load.output_tokens_per_second, capacity.output_tokens_per_second),
-        ("images/s", load.requests_per_second, capacity.images_per_second),
-    ]
-    if capacity.requests_per_second:
-        demands = [("requests/s", load.requests_per_second, capacity.requests_per_second)]
-    evidence = [
-        f"Demand is {number(asked)} {unit}, and capacity is {number(has)}."
-        for unit, asked, has in demands
-        if asked is not None and has
-    ]
-    if idle := model.workers - model.serving:
-        evidence.append(f"Workers of this model that are not serving: {idle:,}.")
-    return Trouble(
-        state="too_few_workers",
-        id=f"too_few_workers {model.model}",
-        text=f"its demand needs {number(model.workers_needed)} workers at "
-        f"{model.target_utilization:.0%} utilization, and it has {model.serving:,} serving",
-        hint=f"Add {number(model.workers_short)} more, or reduce the traffic.",
-        evidence=evidence,
-    )
+    is_calibration = all(each.basis == "calibration" for each in speeds.estimates)
+    return "calibration" if is_calibration else "estimate"
 
 
-def _outage(name: str, workers: Sequence[WorkerView]) -> Trouble | None:
-    """Demand cannot be seen while no worker serves, so it is the last that they reported."""
-    down = [each for each in workers if not (each.health.state.traits.is_intended or each.awaited)]
-    recent = (each.digest.recent for each in down)
-    asked = total(each.demand.requests_per_second for each in recent if each and each.demand)
-    if not asked:
+def _request_size(workers: Sequence[WorkerView], speeds: Speeds) -> tuple[Unit, float | None]:
+    """Return what the model makes, and how much of that the mean request asks for."""
+    estimates = speeds.estimates or [each.estimate for each in workers if each.estimate]
+    unit: Unit = estimates[0].unit if estimates else "output_tokens"
+    if unit == "output_tokens":
+        asked = [each for worker in workers if (each := worker.demand).output_tokens_per_second]
+        if requests := _total(each.requests_per_second for each in asked):
+            return unit, sum(each.output_tokens_per_second or 0 for each in asked) / requests
+    sizes = [size for each in estimates if (size := each.request_size)]
+    return unit, statistics.fmean(sizes) if sizes else None
+
+
+def _rates(requests: float | None, unit: Unit, size: float | None) -> Rates:
+    if requests is None:
+        return Rates()
+    rates = Rates(round(requests, 4))
+    if size is not None or not requests:
+        setattr(rates, f"{unit}_per_second", round(requests * (size or 0), 4))
+    return rates
+
+
+def _load(workers: Sequence[WorkerView], demand: Rates) -> ModelLoad:
+    loads = [worker.load for worker in workers]
+    load = ModelLoad(**asdict(demand))
+    load.running = _total(each.running for each in loads)
+    load.waiting = _total(each.waiting for each in loads)
+    if demand.requests_per_second is None:
+        load.output_tokens_per_second = _total(each.output_tokens_per_second for each in loads)
+    return load
+
+
+def _cost(
+    serving: Sequence[WorkerView], speeds: Speeds, unit: Unit, size: float | None
+) -> float | None:
+    """Return the cost of a million output tokens on the workers that have a price."""
+    priced = [each for each in serving if each.digest.price_per_hour is not None]
+    if not (priced and speeds.average and size) or unit != "output_tokens" or speeds.is_upper_bound:
         return None
-    states = Counter(each.health.state for each in down)
-    listed = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
-    return Trouble(
-        state="too_few_workers",
-        id=f"too_few_workers {name}",
-        text="it has had traffic lately, and none of its workers is serving",
-        hint="Repair one of its workers, or add another.",
-        evidence=[f"Its last known demand is {number(asked)} requests/s.", f"Workers: {listed}."],
-    )
+    requests = speeds.average * sum(speeds.relative[each.id] for each in priced)
+    return usd_per_million(sum(each.digest.price_per_hour or 0 for each in priced), requests * size)
+
+
+def _total(figures: Iterable[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return round(sum(known), 4) if known else None
 
 
 def _recent_latency(workers: Sequence[WorkerView]) -> dict[str, Latency]:
@@ -168,25 +244,3 @@ def _recent_latency(workers: Sequence[WorkerView]) -> dict[str, Latency]:
         "e2e": [each.e2e for each in recent if each.e2e],
     }
     return {name: merge_latencies(parts) for name, parts in known.items() if parts}
-
-
-def _weights(
-    workers: Sequence[WorkerView], present: list[WorkerView], serving: list[WorkerView]
-) -> dict[str, float]:
-    known = {worker.id: result.rate for worker in present if (result := worker.full_calibration)}
-    typical = statistics.median(known.values()) if known else 1.0
-    # If every worker fails, the cause is probably not in the workers.
-    serving = [worker for worker in serving if not worker.digest.fails_most_requests] or serving
-    rates = {worker.id: known.get(worker.id, typical) for worker in serving}
-    whole = sum(rates.values()) or 1.0
-    return {worker.id: round(rates.get(worker.id, 0.0) / whole, 8) for worker in workers}
-
-
-def _price(calibrated: list[WorkerView]) -> float | None:
-    priced = [
-        (price, worker.calibration.rate)
-        for worker in calibrated
-        if worker.calibration and (price := worker.usd_per_million_tokens) is not None
-    ]
-    whole = sum(rate for _, rate in priced)
-    return round(sum(price * rate for price, rate in priced) / whole, 4) if priced else None

@@ -27,8 +27,15 @@ class Verdicts(msgspec.Struct, kw_only=True):
     # The workers that are not gone. A worker is gone if it is silent or stopped.
     present: int
     gone: int
+    # Those of `gone` that were not stopped in order.
+    silent: int = 0
+    # Those of `present` that have not reported since the server was unavailable.
+    awaited: int = 0
+    # The workers with a problem, including the slow ones.
     need_action: int
     slow: int
+    # The number of models whose present demand needs more workers than serve.
+    short_models: int = 0
     # By cause, the most urgent first.
     problems: list[Group]
     models: list[Model]

@@ -110,11 +110,15 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def is_serving(self) -> bool:
-        """Whether it takes requests. In its first calibration it is not ready for clients."""
-        state = self.health.state
-        return state.traits.is_serving and (
-            state != HealthState.CALIBRATING or self.calibration is not None
-        )
+        return self.health.state.traits.is_serving and not self.digest.has_lost_gpu
+
+    @property
+    def is_routable(self) -> bool:
+        """Whether its engine took requests at the last news. An engine can outlive its sidecar."""
+        digest = self.digest
+        if digest.takes_requests is None:
+            return digest.health.state.traits.is_serving
+        return digest.takes_requests and not digest.has_lost_gpu
 
     @property
     def subject(self) -> Subject:
@@ -164,9 +168,6 @@ class WorkerView(msgspec.Struct, gc=False):
         twins = self.calibration and self.calibration.twins
         return not self.is_gone and family in (twins, self.digest.setup)
 
-    def serves(self, name: str) -> bool:
-        return name in (self.digest.model, self.digest.served_model)
-
     @property
     def engine(self) -> str | None:
         return engine_title(self.digest.backend, self.digest.engine_version)
@@ -206,11 +207,11 @@ class WorkerView(msgspec.Struct, gc=False):
 
     @property
     def usd_per_million_tokens(self) -> float | None:
-        """The cost of output tokens at the calibrated load."""
-        calibration, price = self.full_calibration, self.digest.price_per_hour
-        if calibration is None or not calibration.makes_text or price is None:
+        """The cost of output tokens at its estimated capacity."""
+        estimate, price = self.digest.estimate, self.digest.price_per_hour
+        if not (estimate and estimate.workload) or price is None:
             return None
-        return round(price / 3600 / calibration.rate * 1e6, 4)
+        return usd_per_million(price, estimate.rate * estimate.workload.output_tokens)
 
     @property
     def troubles(self) -> dict[str, Trouble]:
@@ -255,6 +256,10 @@ class WorkerView(msgspec.Struct, gc=False):
             trouble.id = "silent revoked"
             trouble.hint = "Issue a new token for this worker, or retire it."
         return trouble
+
+
+def usd_per_million(price_per_hour: float, tokens_per_second: float) -> float:
+    return round(price_per_hour / 3600 / tokens_per_second * 1e6, 4)
 
 
 def view_of(

@@ -1,19 +1,17 @@
 """Brings a worker's digest up to date with a report."""
 
-from msgspec.structs import replace
-
+from agent.control.fleet.addresses import checked_url
 from agent.control.fleet.bounds import MAX_TEXT, bounded, bounded_count, short
 from agent.control.fleet.clock import is_silent
 from agent.control.fleet.digest import (
     CalibrationSummary,
     Demand,
     Digest,
-    EstimateSummary,
     HardwareSummary,
     RecentSummary,
 )
 from agent.control.fleet.figures import of_latency, read
-from agent.control.ingest import diagnosing
+from agent.control.ingest import diagnosing, estimating
 from agent.render.describe import percentile
 from agent.schema.figures import FIGURES
 from agent.schema.hardware import Gpu, Host, engine_gpus, own_gpus, throttled_for
@@ -61,8 +59,11 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         rival_reports=last.rival_reports,
         backend=short(status.backend),
         engine_version=short(status.engine_version),
-        model=short(status.model),
+        model_source=short(status.model),
         served_model=short(status.served_model),
+        engine_url=checked_url(status.engine_url),
+        takes_requests=_takes_requests(status, last),
+        has_lost_gpu=any(gpu.lost for gpu in own_gpus(status.gpus)),
         labels=status.labels,
         gpu=short(" + ".join(sorted({gpu.name or "GPU" for gpu in gpus}))) or None,
         gpu_count=None if status.gpus is None else len(gpus),
@@ -80,7 +81,6 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         columns={
             name: value for name, path in _COLUMNS if (value := read(status, path)) is not None
         },
-        estimate=_estimate(status),
         findings=_findings(report, last, sent) if status.findings else [],
         fails_most_requests=status.fails_most_requests,
         restart_changes=[each[:MAX_TEXT] for each in status.restart_changes[:16]],
@@ -93,8 +93,11 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
     elif digest.minute != last.minute:
         digest.earlier_errors = last.errors
     diagnosing.update(digest, last, report, sent)
-    digest.setup = _twin_key(status, digest) if digest.estimate else None
+    _keep_identity(digest, last)
     digest.calibration = _calibration(status, digest)
+    digest.estimate = estimating.estimate_of(status, digest.calibration)
+    digest.arrivals = estimating.arrivals_of(status, digest, last, sent)
+    digest.setup = _twin_key(status, digest) if status.estimate and digest.estimate else None
     if digest.calibration and not _is_known(digest.calibration, last.calibrations):
         digest.calibrations = [*last.calibrations, digest.calibration][-_MAX_RESULTS:]
         digest.calibrated = sent
@@ -109,6 +112,26 @@ def carry_over_history(old: Digest, new: Digest) -> None:
     has_not_recovered = new.health.state in (HealthState.UNKNOWN, HealthState.LOADING)
     if is_open or has_not_recovered:
         new.trouble = old.trouble
+    if new.takes_requests is None:
+        new.takes_requests = old.takes_requests
+    _keep_identity(new, old)
+
+
+def _keep_identity(digest: Digest, last: Digest) -> None:
+    """An engine that starts again belongs to the same model until it names another."""
+    if digest.health.state.traits.is_serving or digest.served_model:
+        return
+    if digest.model_source in (None, last.model_source):
+        digest.model_source = last.model_source
+        digest.served_model = last.served_model
+        digest.engine_url = digest.engine_url or last.engine_url
+
+
+def _takes_requests(status: LiveStatus, last: Digest) -> bool | None:
+    state = status.health.state
+    if state == HealthState.UNKNOWN or (status.catching_up and not state.traits.is_serving):
+        return last.takes_requests
+    return state.traits.is_serving
 
 
 def _health(report: Report) -> Health:
@@ -177,21 +200,6 @@ def _calibration(status: LiveStatus, digest: Digest) -> CalibrationSummary | Non
         time=result.time,
         engine_version=digest.engine_version,
         twins=_twin_key(status, digest, (result.workload, result.slo_ttft, result.slo_tpot)),
-    )
-
-
-def _estimate(status: LiveStatus) -> EstimateSummary | None:
-    found = status.estimate
-    rate = bounded(found.requests_per_second) if found else None
-    if not (found and rate and rate > 1e-9):
-        return None
-    mix = found.workload
-    return EstimateSummary(
-        rate=rate,
-        high=bounded(found.high),
-        basis=short(found.basis),
-        workload=mix if mix and bounded(mix.input_tokens) and bounded(mix.output_tokens) else None,
-        model=found.model and replace(found.model, uncertainty=[]),
     )
 
 

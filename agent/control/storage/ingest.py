@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Table, and_, bindparam, select
+from sqlalchemy import Connection, Table, and_, bindparam, select, update
 
 from agent.control.fleet import figures
-from agent.control.fleet.clock import Outage, is_silent, server_time
+from agent.control.fleet.clock import Outage, is_silent, server_time, silent_after
 from agent.control.fleet.digest import Digest
 from agent.control.fleet.history import Event, Point
 from agent.control.ingest import events as timeline
@@ -26,6 +26,7 @@ from agent.control.storage.schema import (
     incidents,
     workers,
 )
+from agent.schema.health import HealthState
 from agent.schema.report import Command, Report
 from parsers.events import Load
 
@@ -113,6 +114,7 @@ class _Intake:
         self._changed: dict[tuple[str, str], _Epoch] = {}
         self._latest: dict[str, Report] = {}
         self._minutes: set[int] = set()
+        self._rivalled: set[str] = set()
         # By primary key, since one statement may change a row only once.
         self._rows: dict[Table, dict[object, dict[str, Any]]] = {
             curves: {},
@@ -129,6 +131,7 @@ class _Intake:
         if report.sequence <= epoch.sequence:
             if epoch.digest and _is_from_a_clone(report, epoch.digest):
                 epoch.digest.rival_seen, self._changed[name, epoch.name] = now, epoch
+                self._rivalled.add(name)
             return
         is_new, epoch.sequence = epoch.sequence < 0, report.sequence
         self._changed[name, epoch.name] = epoch
@@ -191,10 +194,13 @@ class _Intake:
                 "status": as_json(blobs.without_curve(report.status)),
                 # This brings back a worker that was retired for being gone.
                 "retired": self._known[name].epochs[_epoch_of(report)].retired,
+                "due": _due(self._known[name]),
             }
             for name, report in self._latest.items()
         ]
         upsert(connection, workers, latest, keep=("first_seen",))
+        if rivalled := self._rivalled - self._latest.keys():
+            connection.execute(update(workers).where(workers.c.id.in_(rivalled)).values(due=0))
         for table, rows in self._rows.items():
             upsert(
                 connection, table, list(rows.values()), keep=("time",) if table is incidents else ()
@@ -208,6 +214,7 @@ class _Intake:
         # A report that was merely late is older than the new epoch, and few follow it.
         if report.time > digest.began or digest.rival_reports > _LATE_REPORTS:
             digest.rival_seen = self._now
+            self._rivalled.add(report.worker)
         self._changed[report.worker, current.name] = current
 
     def _add_incidents(self, report: Report, sent: float, previous: float | None) -> None:
@@ -254,6 +261,17 @@ class _Intake:
         )
         row = {"worker": report.worker, "minute": minute, "point": as_json(point)}
         self._rows[history][report.worker, minute] = row
+
+
+def _due(known: _Known) -> float | None:
+    """Return the time from which a worker may have a problem, unless it reports again."""
+    digest = (known.current and known.current.digest) or Digest()
+    rival = digest.rival_seen
+    if digest.trouble or (rival and not is_silent(rival, known.interval, known.last_seen)):
+        return 0.0
+    if digest.health.state == HealthState.STOPPED:
+        return None
+    return silent_after(known.last_seen, known.interval)
 
 
 def _is_point_due(report: Report, digest: Digest, before: Digest | None) -> bool:

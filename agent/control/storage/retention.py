@@ -6,6 +6,7 @@ from agent.control.storage.database import lock
 from agent.control.storage.rollups import LONG_STEP, MINUTE
 from agent.control.storage.schema import (
     curves,
+    demand,
     epochs,
     events,
     histograms,
@@ -34,6 +35,7 @@ def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS
         delete(history).where(history.c.minute < int(oldest_point // 60)),
         delete(rollups).where(rollups.c.step == MINUTE, rollups.c.start < int(oldest_point)),
         delete(rollups).where(rollups.c.step == LONG_STEP, rollups.c.start < int(oldest_rollup)),
+        delete(demand).where(demand.c.start < int(oldest_rollup)),
         delete(incidents).where(incidents.c.last_time < oldest_incident),
         delete(events).where(events.c.time < oldest_incident),
         delete(silences).where(silences.c.until < now),

@@ -27,7 +27,10 @@ workers = Table(
     Column("report_interval", Double, nullable=False),
     Column("status", Text, nullable=False),
     # By an operator, or for being gone. The index keeps retired workers from costing anything.
-    Column("retired", Double, index=True),
+    Column("retired", Double),
+    # From when the alerts must look at it, unless it reports again. Null if it was stopped.
+    Column("due", Double),
+    Index("ix_workers_due", "retired", "due", "last_seen", "id"),
 )
 # These two are apart from the status, since they are large and are written less often.
 curves = Table(
@@ -35,6 +38,8 @@ curves = Table(
     metadata,
     Column("worker", String(128), primary_key=True),
     Column("runs", Text, nullable=False),
+    # The rest of the calibration that the runs belong to.
+    Column("calibration", Text),
 )
 histograms = Table(
     "histograms",
@@ -77,6 +82,13 @@ rollups = Table(
     Column("start", BigInteger, primary_key=True),
     Column("figures", Text, nullable=False),
     Index("ix_rollups_period", "step", "start"),
+)
+demand = Table(
+    "demand",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("start", BigInteger, primary_key=True, index=True),
+    Column("point", Text, nullable=False),
 )
 # The periods whose history has changed since they were last summarised.
 pending_rollups = Table(
@@ -124,6 +136,8 @@ events = Table(
     Column("cause", Text),
     Column("hint", Text),
     Column("evidence", Text),
+    # Where the engine's processes were, for a hang.
+    Column("hang", Text),
 )
 worker_tokens = Table(
     "box_tokens",

@@ -1,10 +1,10 @@
 """Reads the latest state of workers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, and_, func, select
+from sqlalchemy import ColumnElement, Connection, and_, select
 
 from agent.control.fleet.digest import Digest
 from agent.control.fleet.twins import compare
@@ -26,16 +26,49 @@ _IS_RETIRED = workers.c.retired >= 0
 _VIEW = select(
     *workers.c["id", "last_seen", "report_interval"], *epochs.c["digest", "token_revoked"]
 ).select_from(_CURRENT)
+_STOPPED = select(*workers.c["id", "last_seen"]).where(_IS_ACTIVE, workers.c.due.is_(None))
 _NAMES_PER_QUERY = 10_000
 _decode_digest = msgspec.json.Decoder(Digest).decode
 _decode_status = msgspec.json.Decoder(LiveStatus).decode
 
 
-def fleet(connection: Connection, now: float) -> dict[str, WorkerView]:
-    """The workers that are not retired, by id."""
-    views = _views(connection, now, _IS_ACTIVE, is_retired=False)
+def fleet(
+    connection: Connection, now: float, earlier: Mapping[str, WorkerView] | None = None
+) -> dict[str, WorkerView]:
+    """The workers that are not retired, by id. Stopped ones in `earlier` are not read again."""
+    views = _views(connection, now, and_(_IS_ACTIVE, workers.c.due >= 0), is_retired=False)
     compare(list(views.values()))
-    return views
+    changed = []
+    for name, last_seen in connection.execute(_STOPPED).all():
+        view = earlier.get(name) if earlier else None
+        if view and view.last_seen == last_seen and view.silent and not view.awaited:
+            views[name] = view
+        else:
+            changed.append(name)
+    views |= named(connection, now, changed)
+    return {name: views[name] for name in sorted(views)}
+
+
+def due(connection: Connection, now: float, retire_after: float) -> dict[str, WorkerView]:
+    """The workers that have a problem, are overdue, or have been stopped for `retire_after`."""
+    is_old = and_(workers.c.due.is_(None), workers.c.last_seen < now - retire_after)
+    views = _views(connection, now, and_(_IS_ACTIVE, workers.c.due <= now), is_retired=False)
+    return views | _views(connection, now, and_(_IS_ACTIVE, is_old), is_retired=False)
+
+
+def named(
+    connection: Connection, now: float, names: Collection[str], *, is_retired: bool = False
+) -> dict[str, WorkerView]:
+    """The workers among `names` that are in service, or else those that are retired."""
+    # Written so that the index on `retired` is not chosen over the primary key.
+    retirement = workers.c.retired + 0
+    state = retirement.is_not(None) if is_retired else retirement.is_(None)
+    listed = sorted(names)
+    found: dict[str, WorkerView] = {}
+    for at in range(0, len(listed), _NAMES_PER_QUERY):
+        is_named = workers.c.id.in_(listed[at : at + _NAMES_PER_QUERY])
+        found |= _views(connection, now, and_(is_named, state), is_retired=is_retired)
+    return found
 
 
 def retired(
@@ -43,21 +76,8 @@ def retired(
 ) -> dict[str, WorkerView]:
     """All retired workers, or those among `names`, by id."""
     if names is None:
-        return _views(connection, now, _IS_RETIRED, is_retired=True)
-    listed = sorted(names)
-    found: dict[str, WorkerView] = {}
-    for at in range(0, len(listed), _NAMES_PER_QUERY):
-        # Written so that the index on `retired` is not chosen over the primary key.
-        named = and_(
-            workers.c.id.in_(listed[at : at + _NAMES_PER_QUERY]), workers.c.retired + 0 >= 0
-        )
-        found |= _views(connection, now, named, is_retired=True)
-    return found
-
-
-def count(connection: Connection) -> int:
-    """Return the number of workers that are not retired."""
-    return connection.scalar(select(func.count()).select_from(workers).where(_IS_ACTIVE)) or 0
+        return dict(sorted(_views(connection, now, _IS_RETIRED, is_retired=True).items()))
+    return named(connection, now, names, is_retired=True)
 
 
 def has_retired(connection: Connection) -> bool:
@@ -80,10 +100,10 @@ def load_full(connection: Connection, views: Sequence[WorkerView]) -> list[Worke
     return [_worker(worker, rows[worker.id]) for worker in views if worker.id in rows]
 
 
-def latencies(connection: Connection) -> dict[str, tuple[str, str]]:
-    """The logged and scraped histograms, as JSON, of each worker that is not retired."""
-    query = select(histograms).join(workers, workers.c.id == histograms.c.worker).where(_IS_ACTIVE)
-    return {name: (logged, scraped) for name, logged, scraped in connection.execute(query).all()}
+def latencies(connection: Connection) -> Iterable[Sequence[str]]:
+    """Each worker's id with its logged and scraped histograms, unless it is retired or stopped."""
+    query = select(histograms).join(workers, workers.c.id == histograms.c.worker)
+    return connection.execute(query.where(_IS_ACTIVE, workers.c.due >= 0))
 
 
 def _views(
@@ -95,7 +115,7 @@ def _views(
     ).all():
         digest = _decode_digest(stored) if stored else _first_digest(connection, name, last_seen)
         views[name] = view_of(name, last_seen, interval, is_retired, digest, revoked, outage, now)
-    return dict(sorted(views.items()))
+    return views
 
 
 def _first_digest(connection: Connection, name: str, last_seen: float) -> Digest:

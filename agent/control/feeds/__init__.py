@@ -1,0 +1,1 @@
+"""What the server offers to load balancers and autoscalers."""
