@@ -1,5 +1,6 @@
 """The process that `run` becomes, or that the engine's parent keeps running."""
 
+import gc
 import logging
 import os
 import signal
@@ -45,6 +46,7 @@ def _run() -> int:
     from agent.sidecar.http_server import HttpServer
     from agent.sidecar.loop import Sidecar
 
+    gc.freeze()
     manager = ServiceManager()
     handoff = msgspec.json.decode(os.environ.pop(HANDOFF), type=Handoff)
     settings = handoff.settings
@@ -83,6 +85,8 @@ def _run() -> int:
 
 
 def main() -> NoReturn:
+    # A log's many short-lived objects have no cycles, and neither has what is imported.
+    gc.set_threshold(20_000)
     logging_setup.configure(blocking=False)
     try:
         status = _run()

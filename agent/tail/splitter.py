@@ -1,11 +1,15 @@
 """Cuts bytes into lines, in bounded memory."""
 
+import io
+
 from agent.reading.reader import Batch
 from parsers.formats.envelopes import LONG_LINE, MAX_LINE, narrowed
 
 # Smaller than MAX_LINE, so only a line that spans chunks can be too long; and small enough
 # that the allocator reuses its memory instead of asking the kernel each time.
 CHUNK = 96 * 1024
+_SAMPLE = 4096
+_LONG_ENOUGH_TO_SEARCH = 300
 
 
 class LineSplitter:
@@ -27,7 +31,7 @@ class LineSplitter:
             self._hold(first)
             self._end_line(batch)
         if has_more:
-            batch.lines += whole.decode("utf-8", "replace").split("\n")
+            batch.lines += _lines_of(whole)
         self._hold(unfinished)
         if (start := unfinished.rfind(b"\r", 0, -1)) >= 0:
             batch.redraw = unfinished[start : start + 300].decode(errors="replace")
@@ -54,3 +58,10 @@ class LineSplitter:
             batch.lines.append(self._unfinished.decode(errors="replace"))
         self._unfinished.clear()
         self._too_long = False
+
+
+def _lines_of(text: bytes) -> list[str]:
+    # `split` looks at each character, which is quicker than a search only if lines are short.
+    if text.count(b"\n", 0, _SAMPLE) > _SAMPLE // _LONG_ENOUGH_TO_SEARCH:
+        return text.decode("utf-8", "replace").split("\n")
+    return [line[:-1].decode("utf-8", "replace") for line in io.BytesIO(text + b"\n")]

@@ -9,7 +9,6 @@ from agent.analysis.traffic.interval import Interval
 from agent.analysis.traffic.limits import LimitWatch
 from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.outage import NEARLY_ALL, OutageWatch
-from agent.engines.vllm import METRICS
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import OwnLoad, Scraped, Witnessed
 from agent.reading.outcomes import Outcomes
@@ -19,6 +18,7 @@ from agent.sidecar.settings import Settings
 from agent.sidecar.state.checkpoint import Checkpoint
 from agent.sidecar.traffic_watch import TrafficWatch
 from parsers.events import Described, Finished, Ready, Rejected
+from tests.support.engines import VLLM_METRICS
 from tests.support.logs import new_reader
 
 
@@ -49,7 +49,7 @@ def left(**fields):
 
 def page(finished, running=0, failed=0):
     return Scraped(
-        METRICS.read(
+        VLLM_METRICS.read(
             f'vllm:request_success_total{{finished_reason="stop"}} {finished}\n'
             f'vllm:request_success_total{{finished_reason="error"}} {failed}\n'
             f"vllm:num_requests_running {running}\n"
@@ -126,7 +126,7 @@ def test_a_calibration_leaves_no_tokens_latency_or_arrivals():
 
 def replicas(**tokens):
     lines = (f'vllm:generation_tokens_total{{engine="{k}"}} {n}' for k, n in tokens.items())
-    return METRICS.read("\n".join(lines))
+    return VLLM_METRICS.read("\n".join(lines))
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ import pytest
 
 from agent.analysis.capacity.samples import service_time
 from agent.analysis.traffic.meter import TrafficMeter
-from agent.engines.vllm import METRICS
 from agent.reading.inputs import Scraped
 from agent.reading.reader import Batch
-from tests.support.engines import serving
+from tests.support.engines import VLLM_METRICS, serving
 from tests.support.logs import new_reader
 
 SELECT = "slot get_availabl: id  0 | task -1 | selected slot by LRU, t_last = -1"
@@ -118,7 +117,7 @@ def test_vllm_s_time_in_its_web_server_counts_when_it_is_known(gains, delay):
     (reader, meter), totals = watching("vllm"), (0, 0, 0)
     for now, gain in enumerate([USUAL, *gains], 1):
         totals = [a + b for a, b in zip(totals, gain, strict=True)]
-        reader.state.apply(Scraped(scrape := METRICS.read(vllm_page(*totals))))
+        reader.state.apply(Scraped(scrape := VLLM_METRICS.read(vllm_page(*totals))))
         meter.observe(scrape, now)
         interval = meter.take(now)
     assert means(interval) == pytest.approx((0.02 + delay, 1 + delay, 1))

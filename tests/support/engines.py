@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+from agent.engines.catalog import ENGINES
+from agent.engines.prometheus import Metrics
 from agent.reading.reader import Batch
 from tests.support.logs import golden_lines, new_reader
 
@@ -50,3 +52,6 @@ def traceback(exception, *frames, source="step()"):
     for path, function in map(str.split, frames or ["/opt/env/engine/main.py <module>"]):
         lines += [f'  File "{path}", line 57, in {function}', f"    {source}"]
     return [*lines, *exception.split("\n")]
+
+
+VLLM_METRICS = Metrics(ENGINES["vllm"].metrics)

@@ -3,7 +3,7 @@
 import math
 
 from agent.analysis.health.stall import Clients, Signs, StallWatch
-from agent.engines.catalog import ENGINES, OPENAI
+from agent.engines.catalog import ENGINES
 from agent.reading.engine_state import STABLE_AFTER, UNKNOWN_LINES_FOR_BLIND, EngineState
 from agent.reading.inputs import LoggedLoadExpired, ServedLongEnough
 from agent.schema.hardware import ProcessTree
@@ -126,6 +126,7 @@ class HealthTimers:
             return
         backend = ENGINES.get(state.backend or "")
         is_silent = backend is not None and backend.works_in_silence
+        hides_work = backend is not None and not backend.has_own_parser
         signs = Signs(
             has_moved or clients.has_moved,
             held,
@@ -133,7 +134,7 @@ class HealthTimers:
             scrape_hangs,
             clients,
             process,
-            silent_clients=math.inf if is_silent else int(state.backend == OPENAI),
+            silent_clients=math.inf if is_silent else int(hides_work),
             slots=state.run.capacity.concurrency or 1,
         )
         self.stall.observe(signs, now)

@@ -4,11 +4,9 @@ from msgspec.structs import replace
 
 from agent.engines import openai_api
 from agent.engines.base import Dialect, Watch
-from agent.engines.catalog import ENGINES
 from agent.engines.dialect import Description, Routes
 from agent.engines.fields import Json, text_in
 from agent.engines.generation import Ask
-from agent.engines.prometheus import Metrics
 from agent.schema.scrape import Scrape
 
 
@@ -35,6 +33,3 @@ class VllmDialect(Dialect):
             if totals.counters.pop("timed_replies", 0) and (tpot := totals.histograms.get("tpot")):
                 tpot.counts[0] = max(0, tpot.counts[0] - zeros)
         return scrape
-
-
-METRICS = Metrics(ENGINES["vllm"].metrics)  # type: ignore[arg-type]

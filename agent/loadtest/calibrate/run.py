@@ -12,7 +12,14 @@ from msgspec.structs import replace
 
 from agent.engines.client import EngineError
 from agent.loadtest.calibrate.guard import Guard
-from agent.loadtest.calibrate.plan import Plan, Sent, Succeeded, size_workload, why_untestable
+from agent.loadtest.calibrate.plan import (
+    MAX_CONCURRENCY,
+    Plan,
+    Sent,
+    Succeeded,
+    size_workload,
+    why_untestable,
+)
 from agent.loadtest.calibrate.plausibility import implausible
 from agent.loadtest.calibrate.probes import Burst, ProbeFailedError, Probes, held_to_plateau
 from agent.loadtest.calibrate.search import Search, Trial
@@ -29,7 +36,6 @@ from agent.schema.calibration import Calibration, Run, Sustained, Workload
 from agent.schema.capacity import LimitedBy, Mix, PerformanceModel, Slo
 from parsers.redact import redact
 
-_MAX_CONCURRENCY = 256
 # Prompts so short that they fit any context, whatever the tokenizer.
 _PILOT_TOKENS, _PILOT_OUTPUT_TOKENS = (7, 27), 2
 _LAST_PILOT_TOKENS = 64
@@ -109,7 +115,7 @@ def _highest_load(plan: Plan, workload: Workload) -> tuple[int, LimitedBy]:
     caps: dict[LimitedBy, int | None] = {
         "engine_concurrency": plan.engine.concurrency,
         "kv_tokens": kv_tokens and max(1, kv_tokens // request_tokens),
-        "max_concurrency": plan.options.max_concurrency or _MAX_CONCURRENCY,
+        "max_concurrency": plan.options.max_concurrency or MAX_CONCURRENCY,
     }
     return min((cap, name) for name, cap in caps.items() if cap)
 

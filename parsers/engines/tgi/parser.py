@@ -162,7 +162,8 @@ class TgiParser(Parser):
             try:
                 if not line.startswith('{"timestamp":'):
                     break
-                record = decode_success(line)
+                # The micro sign makes a line slow to encode as UTF-8, and the unit may be "us" too.
+                record = decode_success(line.encode("latin-1", "replace").replace(b"\xb5", b"u"))
                 if has_failed_batch and self.batches.is_ended_by(record.timestamp):
                     break
                 span = record.span
