@@ -1,6 +1,6 @@
 """Numbers and times as people read them. Times are always in UTC."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 UNKNOWN = "\N{EN DASH}"
@@ -46,6 +46,14 @@ def dollars(amount: float | None) -> str:
 
 def plural(count: float, noun: str) -> str:
     return f"{number(count)} {noun}" if count == 1 else f"{number(count)} {noun}s"
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    """Return the items as in "0, 1 and 3", with a count in place of those beyond `most`."""
+    words = [str(item) for item in items[:most]]
+    if len(items) > most:
+        words.append(f"{len(items) - most:,} more")
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def timestamp(seconds: float) -> str:

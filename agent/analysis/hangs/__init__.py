@@ -1,0 +1,1 @@
+"""Explains a hang from the stacks of an engine's processes."""
