@@ -53,7 +53,8 @@ def test_a_frozen_engine_with_clients_is_stalled_until_it_is_thawed(programs, ti
     frozen.send_signal(signal.SIGSTOP)
     outcomes = server.clients(both_kinds(4), rate=2, patience=2, most=12).wait()
     assert outcomes == {"abandoned": 12}
-    status = server.sidecar.until(lambda status: status["health_hint"])
+    status = server.sidecar.until(lambda status: status["hang"])
+    assert status["hang"]["suspects"] == [frozen.pid]
     assert f"kill -CONT {frozen.pid}" in status["health_hint"]
     assert "is stopped" in server.sidecar.until_health("stalled")["health"]["reason"]
     server.agrees_with(outcomes)

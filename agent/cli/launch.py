@@ -46,6 +46,11 @@ def launch(setup: Setup) -> NoReturn:
     elif command or setup.dashboard:  # otherwise nothing is started before the sidecar reads it
         _check_state(folder)
     listener = resources.listen(setup.listen, resources.SIDECAR_ADDRESS, or_any_port=True)
+    agent_check = None
+    if address := setup.agent_check:
+        agent_check = resources.listen(
+            address, "", or_any_port=False, option="--agent-check"
+        ).detach()
     if setup.probe_gpus:
         settings.gpu_probes = _probe_gpus()
     if setup.dashboard:
@@ -54,12 +59,14 @@ def launch(setup: Setup) -> NoReturn:
         os.environ[secrets.TOKEN] = server.token
         os.set_inheritable(server.lifeline, True)
     descriptors = [listener.fileno(), lock]
+    if agent_check is not None:
+        descriptors.append(agent_check)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
     if command:
         settings.supervised = True
         settings.logs = [f"{glob.escape(str(folder))}/{engine_output.PATTERN}"]
-    handoff = sidecar_process.Handoff(settings, listener.fileno())
+    handoff = sidecar_process.Handoff(settings, listener.fileno(), agent_check)
     os.environ[sidecar_process.HANDOFF] = msgspec.json.encode(handoff).decode()
     pid1.hold_sigterm()
     if not command:

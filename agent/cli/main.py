@@ -25,6 +25,7 @@ COMMANDS = {
     "discover": "List the engines that run on this machine, with their addresses and logs.",
     "inspect": "Read an engine's saved logs and say what happened.",
     "status": "Show the status of a running sidecar and its engine.",
+    "stacks": "Show where an engine's processes are, and which one the others wait for.",
     "fleet": "Show which workers need action and why, and each model's capacity.",
     "calibrate": "Find the highest load that an idle engine sustains within your latency limits.",
     "bench": "Measure throughput and latency at the loads that you name, whatever else is running.",

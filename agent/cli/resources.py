@@ -17,18 +17,20 @@ SIDECAR_ADDRESS = "127.0.0.1:9477"
 SERVER_ADDRESS = "127.0.0.1:9470"
 
 
-def listen(named: str | None, default: str, *, or_any_port: bool) -> socket.socket:
+def listen(
+    named: str | None, default: str, *, or_any_port: bool, option: str = "--listen"
+) -> socket.socket:
     """Open a port. With `or_any_port`, a busy default gives way, but a named port never does."""
-    address = parse_address(named or default)
+    address = parse_address(named or default, option)
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         return socket.create_server(address, family=family)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-            raise UsageError(f"Cannot listen on {address}: {reason}. Check --listen.") from error
+            raise UsageError(f"Cannot listen on {address}: {reason}. Check {option}.") from error
         if named or not or_any_port:
-            raise CommandError(f"{address} is in use. Choose another with --listen.") from error
+            raise CommandError(f"{address} is in use. Choose another with {option}.") from error
     listener = socket.create_server((address.host, 0), family=family)
     logger.warning("%s is in use, so %s takes its place.", address, address_of(listener))
     return listener

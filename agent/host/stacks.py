@@ -1,6 +1,7 @@
 """Reads where processes are, a few times and without pausing them. It never reads a variable."""
 
 import contextlib
+import os
 import re
 import shutil
 import subprocess
@@ -53,7 +54,9 @@ class _Thread(msgspec.Struct):
 def read_hang(roots: Iterable[int]) -> Hang | None:
     """Explain where these processes and their descendants are. Return None if all have ended."""
     table = ProcessTable()
-    pids = list(dict.fromkeys(pid for root in roots for pid in table.tree(root)))
+    own = set(table.tree(os.getpid()))
+    found = dict.fromkeys(pid for root in roots for pid in table.tree(root) if pid not in own)
+    pids = sorted(found, key=lambda pid: len(list(table.ancestors(pid))))
     ranks = ranks_of(pids, table)
     pids = sorted(pids, key=lambda pid: pid not in ranks)[:_MAX_PROCESSES]
     deadline = time.monotonic() + _TIME_LIMIT

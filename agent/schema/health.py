@@ -66,7 +66,7 @@ _TRAITS: dict[str, Traits] = {
     HealthState.STALLED: Traits(
         "bad",
         needs_action=True,
-        hint="Restart the engine. If it stalls again, run py-spy dump on its processes, and "
+        hint="Restart the engine. If it stalls again, run 'enginewatch stacks' on it first, and "
         "look for GPU errors in dmesg.",
     ),
     HealthState.STUCK: Traits(

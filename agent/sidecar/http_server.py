@@ -17,7 +17,7 @@ from agent.sidecar.metrics import Snapshot, exposition, exposition_of_all
 
 logger = logging.getLogger(__name__)
 
-_HUNG_AFTER = 30.0
+HUNG_AFTER = 30.0
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -64,7 +64,7 @@ class HttpServer(ThreadingHTTPServer):
             chosen = [each for each in chosen if prefix == f"/workers/{each.worker}"]
         beats = [each.heartbeat for each in chosen]
         beats += [self._workers.heartbeat] if self._workers else []
-        is_alive = all(time.monotonic() - each < _HUNG_AFTER for each in beats)
+        is_alive = all(time.monotonic() - each < HUNG_AFTER for each in beats)
         snapshots = {each.worker: each.snapshot for each in chosen}
         match route if chosen or not is_one else None:
             case "status" if not self._may_read_status(authorization):

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import msgspec
@@ -30,6 +30,7 @@ _INTERRUPTED = 75
 class Handoff(msgspec.Struct):
     settings: Settings
     listener: int
+    agent_check: int | None = None
 
 
 def read_secrets(settings: Settings) -> Secrets:
@@ -43,6 +44,7 @@ def read_secrets(settings: Settings) -> Secrets:
 def _run() -> int:
     pid1.stop_on_sigterm()
     pid1.release_sigterm()
+    from agent.sidecar.agent_check import answer_checks
     from agent.sidecar.http_server import HttpServer
     from agent.sidecar.loop import Sidecar
 
@@ -53,7 +55,11 @@ def _run() -> int:
     listener = socket.socket(fileno=handoff.listener)
     known = read_secrets(settings)
 
-    def announce(subject: str, stop: Callable[[], None]) -> None:
+    def announce(
+        subject: str, stop: Callable[[], None], sidecars: Callable[[], Sequence[Sidecar]]
+    ) -> None:
+        if handoff.agent_check is not None:
+            answer_checks(socket.socket(fileno=handoff.agent_check), sidecars, settings.watches_all)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stop())
         url = address_of(listener).url
@@ -67,7 +73,7 @@ def _run() -> int:
 
         engines = AllEngines(settings, known)
         HttpServer(listener, known.token, workers=engines)
-        announce("The sidecar", engines.stop)
+        announce("The sidecar", engines.stop, lambda: engines.sidecars)
         engines.run(manager)
         return 0
     sidecar = Sidecar(settings, known)
@@ -79,7 +85,7 @@ def _run() -> int:
 
     if settings.supervised:
         threading.Thread(target=stop_with_parent, daemon=True).start()
-    announce(f"Worker {sidecar.worker}", sidecar.stop)
+    announce(f"Worker {sidecar.worker}", sidecar.stop, lambda: [sidecar])
     log_ended = sidecar.run(manager)
     return _INTERRUPTED if settings.supervised and not log_ended else 0
 

@@ -9,6 +9,7 @@ from agent.analysis.checks.registry import FINDING_IDS
 from agent.analysis.health.stall import describe_processes, hint_for
 from agent.analysis.health.timers import HealthTimers
 from agent.analysis.health.verdict import HealthInputs, evaluate, of_this_start
+from agent.schema.hang import Hang
 from agent.schema.health import Health, HealthState
 from agent.schema.problems import Problem
 from agent.schema.report import Command
@@ -17,6 +18,7 @@ from agent.sidecar import blind_spots
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.client_watch import ClientWatch
 from agent.sidecar.collectors.canary import Canary
+from agent.sidecar.collectors.collector import Focus
 from agent.sidecar.collectors.engine_watch import EngineWatch
 from agent.sidecar.collectors.prober import Prober
 from agent.sidecar.collectors.registry import Collectors
@@ -29,6 +31,8 @@ from agent.sidecar.state.store import StateStore
 from agent.sidecar.state.trouble_memory import TroubleMemory
 from agent.sidecar.traffic_watch import TrafficWatch
 from parsers.events import Load
+
+_HUNG = (HealthState.STUCK, HealthState.STALLED)
 
 
 class Observer:
@@ -62,9 +66,7 @@ class Observer:
     def step(self, read: Read, commands: list[Command] | None, now: float) -> None:
         """Take in all that has happened beside the lines that were just read."""
         probe = self.engine.update(read, is_blind=bool(self._timers.blindness))
-        is_in_doubt = self._timers.stall.wants_processes or self._clients.has_gone_quiet
-        is_under_test = self.inputs.calibrating or is_in_doubt
-        self.collectors.aim(probe.process if probe else None, is_under_test=is_under_test)
+        self.collectors.aim(self._focus(probe))
         # The engine's GPUs are part of a calibration's fingerprint.
         is_pending = self.engine.pending or self.collectors.is_pending
         if self.calibrator.running or (read.is_current and not is_pending):
@@ -94,6 +96,16 @@ class Observer:
         is_far_behind = read.is_behind and self._was_behind
         self._was_behind = read.is_behind
         self._is_in_the_past = read.is_history and bool(is_far_behind or self.engine.early_verdict)
+
+    def _focus(self, probe: ProbeResult | None) -> Focus:
+        is_in_doubt = self._timers.stall.wants_processes or self._clients.has_gone_quiet
+        return Focus(
+            process=probe.process if probe else None,
+            is_under_test=self.inputs.calibrating or is_in_doubt,
+            # Reading a little early lets the first alert name the culprit.
+            is_hung=self._timers.is_nearly_hung or self._verdict.state in _HUNG,
+            url=probe.url if probe and not probe.problem else None,
+        )
 
     def _watch_clients(self, probe: ProbeResult | None, now: float, *, may_ask: bool) -> None:
         if self._canary.step(probe, now, may_send=may_ask and self._own_load.may_cut):
@@ -155,6 +167,18 @@ class Observer:
 
     @property
     def health(self) -> Health:
+        verdict = self._verdict
+        if hang := self.hang:
+            return Health(verdict.state, f"{str(verdict.reason).rstrip('.')}. {hang.summary}")
+        return verdict
+
+    @property
+    def hang(self) -> Hang | None:
+        hang = self.collectors.hang
+        return hang if hang and self._verdict.state in _HUNG else None
+
+    @property
+    def _verdict(self) -> Health:
         health = evaluate(self._state, self.inputs)
         return health if self.is_settled else self._troubles.carry(health)
 
@@ -189,10 +213,12 @@ class Observer:
         health = self.health
         if self.is_settled:
             is_of_traffic = health.reason == traffic.degradation
-            self._troubles.update(health, self._timers, now, is_of_traffic=is_of_traffic)
+            self._troubles.update(self._verdict, self._timers, now, is_of_traffic=is_of_traffic)
+        readings = self.collectors.readings
+        readings["hang"] = self.hang
         return LiveStatus(
             **asdict(logged),
-            **self.collectors.readings,
+            **readings,
             id=self._store.checkpoint.worker,
             agent_version=__version__,
             labels=self._settings.labels,
@@ -219,6 +245,8 @@ class Observer:
 
     def _hint(self, state: HealthState) -> str | None:
         """Return what to try in a hang. A failure and a finding have hints of their own."""
+        if (hang := self.hang) and hang.hint:
+            return hang.hint
         if state in (HealthState.STALLED, HealthState.UNREACHABLE):
             return hint_for(self.collectors.process) or state.traits.hint
         return state.traits.hint if state == HealthState.STUCK else None

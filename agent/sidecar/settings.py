@@ -132,6 +132,13 @@ class Settings(msgspec.Struct, kw_only=True):
     advertise_url: Annotated[
         str | None, url("The address at which Prometheus can scrape this sidecar.")
     ] = None
+    advertise_engine_url: Annotated[
+        str | None,
+        url(
+            "The address at which a load balancer can reach the engine.",
+            default="the engine's port on this machine's address",
+        ),
+    ] = None
     state_dir: Annotated[
         str,
         Option("The folder for the sidecar's state.", "DIR", str, "one of its own", given_as=Path),

@@ -19,6 +19,7 @@ from agent.host.gpus.xids import describe_xids
 from agent.render.describe import describe_gpu
 from agent.schema.hardware import Gpu, gpu_fault, gpu_slowdown
 from agent.schema.status import LiveStatus
+from agent.sidecar.collectors.collector import Focus
 from agent.sidecar.collectors.registry import Collectors
 from agent.sidecar.metrics import Snapshot, exposition
 from agent.sidecar.settings import Settings
@@ -240,7 +241,7 @@ def test_a_driver_that_hangs_does_not_hide_a_stopped_engine(collectors, monkeypa
     engine = psutil.Process(programs.start("sleep", 60).process.pid)
     engine.suspend()
     wait_for(lambda: engine.status() == psutil.STATUS_STOPPED)
-    collectors.aim(engine, is_under_test=False)
+    collectors.aim(Focus(engine))
     assert wait_for(lambda: collectors.process).stopped == [engine.pid]
     released.set()
     engine.resume()

@@ -68,11 +68,11 @@ class StallWatch:
 
     @property
     def wants_canary(self) -> bool:
-        return self._has_doubt(self._after / 2) and not self._stopped_alone
+        return self.has_doubt(self._after / 2) and not self._stopped_alone
 
     @property
     def wants_processes(self) -> bool:
-        return self._has_doubt(self._after / 4) or bool(self._stopped)
+        return self.has_doubt(self._after / 4) or bool(self._stopped)
 
     @property
     def has_clients(self) -> bool:
@@ -117,7 +117,7 @@ class StallWatch:
             self.clear(now)
         has_watched = now - self._noticed_at >= min(self._after, _LEAST_WATCH)
         is_unsettled = self.canary_is_open and self._canary_problem is None and not self._stopped
-        if self._has_doubt(self._after) and has_watched and not is_unsettled:
+        if self.has_doubt(self._after) and has_watched and not is_unsettled:
             self.is_stalled |= not self._may_be_working
 
     @property
@@ -141,7 +141,7 @@ class StallWatch:
             return math.inf if self.has_canary else self._after
         return self._after / 2 if self._gave_up else 0.0
 
-    def _has_doubt(self, seconds: float) -> bool:
+    def has_doubt(self, seconds: float) -> bool:
         if self.since is None:
             return False
         has_cause = self._is_wanted or self._gave_up >= _DEPARTURES_THAT_COUNT

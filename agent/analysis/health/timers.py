@@ -23,6 +23,10 @@ _LOG_LOAD_EXPIRES = 30.0
 _NO_CLIENTS = Clients()
 
 
+def _nearly(seconds: float) -> float:
+    return max(seconds - 6, seconds / 2)
+
+
 class _Age:
     """Seconds since a value last changed."""
 
@@ -43,6 +47,8 @@ class HealthTimers:
     def __init__(self, stuck_after: float = 300.0, stall_after: float = 60.0) -> None:
         self._stuck_after, self._stall_after = stuck_after, stall_after
         self.stuck_for: float | None = None
+        # It is stuck or stalled, or will be called so in a few seconds.
+        self.is_nearly_hung = False
         self.stall = StallWatch(stall_after)
         self.saturation: str | None = None
         self.blindness: str | None = None
@@ -85,6 +91,8 @@ class HealthTimers:
         self.has_moved_lately = self._has_seen_progress and is_lately
         has_moved = self._has_moved(state.progress if steps is None else steps, scrape)
         self._watch_for_stall(state, has_moved, scrape_hangs, clients, process, now)
+        is_nearly_stuck = state.phase == "loading" and waited >= _nearly(self._stuck_after)
+        self.is_nearly_hung = is_nearly_stuck or self.stall.has_doubt(_nearly(self._stall_after))
         self.saturation = self._saturation(state, now)
         self.blindness = self._blindness(state, scrape, now)
 

@@ -33,6 +33,10 @@ class Setup(msgspec.Struct):
             default=SIDECAR_ADDRESS,
         ),
     ] = None
+    agent_check: Annotated[
+        str | None,
+        Option("Answer HAProxy's agent-check here, with the state and the weight.", "HOST:PORT"),
+    ] = None
     dashboard: Annotated[
         bool, Option("Start a control server on loopback, report to it, and print its link.")
     ] = False
@@ -82,12 +86,13 @@ def _check(setup: Setup) -> None:
         settings.engine_url,
         settings.backend,
         settings.advertise_url,
+        settings.advertise_engine_url,
         settings.price_per_hour,
     )
     if settings.watches_all and any(of_one):
         raise UsageError(
-            "--engine-url, --backend, --advertise-url and --price-per-hour describe one engine, "
-            "so they cannot be combined with --all."
+            "--engine-url, --backend, --advertise-url, --advertise-engine-url and --price-per-hour "
+            "describe one engine, so they cannot be combined with --all."
         )
     if setup.probe_gpus and not command:
         raise UsageError("--probe-gpus needs -- ENGINE COMMAND: it would disturb a running engine.")

@@ -5,6 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from agent.cli.views.stacks import render_stacks
 from agent.cli.views.terminal import colour_of, console, table
 from agent.engines.catalog import engine_title
 from agent.render.describe import (
@@ -46,6 +47,7 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
         rows["Health"] = _state(live.health.state, f": {live.health.reason}")
         if live.health_hint:
             rows["Try"] = Text(live.health_hint, "bold")
+        rows["Stacks"] = render_stacks(live.hang, frames=3) if live.hang else None
         rows["Findings"] = Text("\n").join(
             Text.assemble((each.text, "bold"), f"\nTry: {each.hint}") for each in live.findings
         )

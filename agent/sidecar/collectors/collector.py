@@ -27,6 +27,10 @@ class Focus(NamedTuple):
     process: psutil.Process | None = None
     # The engine is being calibrated, or may be hung.
     is_under_test: bool = False
+    # It is stuck or stalled, or will be called so in a few seconds.
+    is_hung: bool = False
+    # The address at which the sidecar last reached it.
+    url: str | None = None
 
 
 class Collector(Generic[Reading]):
@@ -34,6 +38,8 @@ class Collector(Generic[Reading]):
 
     # For a collector in the list, this is the field of the status that it fills.
     name: ClassVar[str]
+    # The first verdict on an engine waits for its reading.
+    is_awaited: ClassVar[bool] = True
     # How often `has_news` is asked between two readings.
     news_interval = math.inf
 
@@ -71,7 +77,11 @@ class Runner(Generic[Reading]):
     def is_pending(self) -> bool:
         """Whether a reading that was asked for is still worth waiting for."""
         is_old = self._collected_at < self._asked_at
-        return is_old and time.monotonic() < self._asked_at + _LONGEST_WAIT
+        return (
+            self.collector.is_awaited
+            and is_old
+            and time.monotonic() < self._asked_at + _LONGEST_WAIT
+        )
 
     def hurry(self) -> None:
         """Take a reading now."""
@@ -93,7 +103,9 @@ class Runner(Generic[Reading]):
             if self._is_closed:
                 return
             began = time.monotonic()
+            before = self.latest
             self.latest = self._attempt(self._collect)
+            has_news |= before is None and self.latest is not None
             was_awaited = self.is_pending
             self._collected_at = began
             if was_awaited or has_news:

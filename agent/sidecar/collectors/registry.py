@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import psutil
-
+from agent.schema.hang import Hang
 from agent.schema.hardware import Gpu, ProcessTree
 from agent.sidecar.collectors.collector import Collector, Focus, Runner
+from agent.sidecar.collectors.engine_url import EngineUrlCollector
+from agent.sidecar.collectors.hang import HangCollector
 from agent.sidecar.collectors.hardware import GpuCollector, HostCollector, ProcessCollector
 from agent.sidecar.settings import Settings
 
@@ -14,12 +15,15 @@ COLLECTORS: tuple[type[Collector[Any]], ...] = (
     HostCollector,
     ProcessCollector,
     GpuCollector,
+    HangCollector,
+    EngineUrlCollector,
 )
 
 
 class Collectors:
     def __init__(self, settings: Settings, wake: Callable[[], None]) -> None:
         self.runners = {kind.name: Runner(kind(settings), wake) for kind in COLLECTORS}
+        self._focus = Focus()
 
     @property
     def readings(self) -> dict[str, Any]:
@@ -34,16 +38,26 @@ class Collectors:
         return self.runners[ProcessCollector.name].latest
 
     @property
+    def hang(self) -> Hang | None:
+        return self.runners[HangCollector.name].latest
+
+    @property
     def is_pending(self) -> bool:
         return any(runner.is_pending for runner in self.runners.values())
 
-    def aim(self, process: psutil.Process | None, *, is_under_test: bool) -> None:
+    def aim(self, focus: Focus) -> None:
+        """Set what to measure. The process and the address stay until others are known."""
+        before = self._focus
+        focus = focus._replace(process=focus.process or before.process, url=focus.url or before.url)
+        if focus == before:
+            return
+        self._focus = focus
+        is_over = before.is_under_test and focus == before._replace(is_under_test=False)
         for runner in self.runners.values():
-            before = runner.focus
-            runner.focus = Focus(process or before.process, is_under_test)
-            if runner.focus.process != before.process:
+            runner.focus = focus
+            if focus.process != before.process:
                 runner.refresh()
-            elif is_under_test and not before.is_under_test:
+            elif not is_over:
                 runner.hurry()
 
     def refresh(self) -> None:

@@ -1,0 +1,39 @@
+"""Finds the processes of the engine that a sidecar watches, also before it listens."""
+
+import contextlib
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+from agent.host import outputs
+from agent.host.discovery.processes import ProcessTable
+from agent.host.discovery.scan import Discovery, searched_pids
+
+
+def engine_roots(server: int | None, logs: Sequence[str], journal: str | None) -> list[int]:
+    """Return processes whose descendants make up the engine. `server` listens on its port."""
+    table = ProcessTable()
+    files = {_identity(path) for pattern in logs for path in glob.glob(pattern)} - {None}  # noqa: PTH207
+    roots = [server] if server else []
+    for engine in Discovery().scan():
+        # A launcher's workers may be the siblings of the process that listens.
+        is_launcher = server in table.tree(engine.pid)
+        has_log = engine.log is not None and _identity(engine.log) in files
+        has_journal = journal is not None and engine.journal in (journal, f"{journal}.service")
+        if is_launcher or has_log or has_journal:
+            roots.append(engine.pid)
+    relays = [pid for pid, process in table.processes.items() if process.name in outputs.RELAYS]
+    for pid in searched_pids(table):
+        with contextlib.suppress(OSError):  # another user's
+            written = outputs.standard_outputs(pid)
+            ends = (end for output in written for end in outputs.destinations(output, relays))
+            if pid not in relays and any(end.identity in files for end in ends):
+                roots.append(pid)
+    return roots
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = Path(path).stat()
+        return status.st_dev, status.st_ino
+    return None

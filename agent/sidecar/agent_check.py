@@ -1,0 +1,53 @@
+"""Answers HAProxy's agent-check, which connects and reads one line."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from agent.sidecar.http_server import HUNG_AFTER
+from agent.sidecar.loop import Sidecar
+from agent.sidecar.routing import Routing
+
+_TIMEOUT = 1.0
+_LONGEST_NAME = 256
+
+
+def answer_checks(
+    listener: socket.socket, sidecars: Callable[[], Sequence[Sidecar]], asks_name: bool
+) -> None:
+    """With `asks_name`, HAProxy's agent-send must give a worker's id on a line."""
+
+    def answer(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(_TIMEOUT)
+            chosen = sidecars()
+            if asks_name:
+                name = connection.recv(_LONGEST_NAME).decode(errors="replace").strip()
+                chosen = [sidecar for sidecar in chosen if sidecar.worker == name]
+            alive = (one for one in chosen if time.monotonic() - one.heartbeat < HUNG_AFTER)
+            connection.sendall(f"{line_for(next((s.routing for s in alive), None))}\n".encode())
+
+    def serve() -> None:
+        while True:
+            try:
+                connection, _ = listener.accept()
+            except OSError:  # such as too many open files
+                time.sleep(_TIMEOUT)
+                continue
+            if asks_name:  # a client that sends nothing must not delay the others
+                threading.Thread(target=answer, args=(connection,), daemon=True).start()
+            else:
+                answer(connection)
+
+    threading.Thread(target=serve, daemon=True).start()
+
+
+def line_for(routing: Routing | None) -> str:
+    """Return the answer. It never says "ready", which would undo an operator's drain."""
+    if routing is None:
+        return ""  # HAProxy then changes nothing
+    if not routing.is_up:
+        return f"down #{routing.state}"
+    return f"up {max(1, round(100 * routing.share)) if routing.share else 0}%"
