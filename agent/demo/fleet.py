@@ -1,15 +1,19 @@
 """Runs the demo's workers: a simulated engine and a real sidecar each."""
 
 import asyncio
+import contextlib
+import os
 import random
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import aiohttp
 
+from agent.demo import distributed
 from agent.demo.engine import SimulatedEngine
 from agent.demo.workers import WORKERS, DemoWorker
 from agent.engines.catalog import ENGINES
@@ -53,6 +57,7 @@ async def run_fleet(folder: Path, start_sidecar: StartSidecar) -> None:
 
 async def _play_scenario(worker: DemoWorker, engine: SimulatedEngine, messages: Path) -> None:
     if worker.scenario == "hangs":
+        await _hang(engine.log_path)
         return
     if worker.scenario == "runs out of memory":
         await _crash_loop(engine)
@@ -66,6 +71,22 @@ async def _play_scenario(worker: DemoWorker, engine: SimulatedEngine, messages: 
         asyncio.get_running_loop().call_later(_STALL_AFTER, engine.moving.clear)
     grows_at = time.monotonic() + _PROMPTS_GROW_AFTER if worker.scenario == "prompts grow" else None
     await asyncio.gather(*(_client(engine, grows_at) for _ in range(1 + worker.profile.slots // 2)))
+
+
+async def _hang(log: Path) -> None:
+    """Run two real processes as the ranks, so that the sidecar has stacks to read."""
+    with contextlib.ExitStack() as stack, log.open("ab") as output:
+        for rank in ("0", "1"):
+            command = [sys.executable, "-I", distributed.__file__]
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                env=os.environ | {"RANK": rank},
+                start_new_session=True,  # Ctrl-C is for the demo, which then ends them
+            )
+            stack.enter_context(process)
+        await asyncio.Future()
 
 
 async def _crash_loop(engine: SimulatedEngine) -> None:

@@ -25,6 +25,8 @@ def test_the_demo_shows_a_simulated_fleet_and_cleans_up(programs, tmp_path):
     states = {"sim-120": "stuck", "sim-202": "crash_looping", "sim-204": "stalled", "sim-101": "ok"}
     for name, state in states.items():
         demo.until(name, lambda status, state=state: status["health"]["state"] == state)
+    hang = demo.until("sim-120", lambda status: status["hang"])["hang"]
+    assert hang["summary"].startswith("Rank 1 is blocked reading a file in load_weights")
     # A busy machine blurs the calibrations, and then no twin is called slow.
     slow, *twins = (sustained(demo, name) for name in ("sim-117", "sim-101", "sim-102", "sim-103"))
     if all((slow, *twins)) and max(twins) < 1.1 * min(twins) and slow < 0.54 * min(twins):
