@@ -82,6 +82,12 @@ def test_ranks_that_are_all_in_one_place_have_no_culprit(place):
     assert hang.hint
 
 
+def test_ranks_that_spin_in_a_function_that_no_rule_knows_wait_for_the_odd_one():
+    hang = explain(*ranks(FORWARD, FORWARD, ("plugin/cache.py:fetch",), FORWARD))
+    assert hang.suspects == [102]
+    assert hang.summary.endswith("Ranks 0, 1 and 3 wait for it in forward.")
+
+
 def test_two_ranks_in_different_collectives_are_not_blamed_on_either():
     hang = explain(*ranks("collective", BARRIER))
     assert hang.suspects == []

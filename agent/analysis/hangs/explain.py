@@ -27,7 +27,10 @@ def explain_hang(observed: Sequence[Observed], time: float) -> Hang:
     is_frozen = any(culprit.activity == "stopped" for culprit in culprits)
     is_on_disk = any(culprit.activity == "disk_wait" for culprit in culprits)
     suspects = culprits if is_frozen or ((has_sign or is_on_disk) and not is_everyone) else []
-    waiting = [g for g in _grouped(peers) if g[0].role in ("peer", "lock") and g[0] not in culprits]
+    rest = [group for group in _grouped(peers) if group[0] not in culprits]
+    waiting = [group for group in rest if group[0].role in ("peer", "lock")]
+    if suspects and peers is ranks and not waiting:
+        waiting = [group for group in rest if group[0].role is None and group[0].stack]
     is_working = bool(culprits) and _is_working(culprits, processes)
     if culprits:
         summary = describe_suspects(_grouped(culprits), waiting, is_everyone, is_working)
@@ -72,17 +75,21 @@ def _culprits(processes: Group, peers: Group) -> Group:
             return False
         return has_waiters or process.is_steady
 
+    # On a GPU, the ranks that wait may spin in any function, so only their number tells.
+    is_vote = have_ranks and not ranks_wait and all(peer.is_steady for peer in peers)
+    odd = _minority(peers) if is_vote else []
     signs: tuple[Callable[[Located], bool], ...] = (
         lambda process: process.activity == "stopped",
         lambda process: process.activity == "disk_wait",
         lambda process: process.role == "job" and bool(process.stack),
         lambda process: process.role == "job",
+        lambda process: process in odd,
         lambda process: is_elsewhere(process) and process.activity != "asleep",
         is_elsewhere,
     )
     for sign in signs:
         if found := list(filter(sign, processes)):
-            return _minority(found) or found if len(found) == len(peers) else found
+            return found
     return _minority(peers) if all(p.role == "peer" and p.is_steady for p in peers) else []
 
 
