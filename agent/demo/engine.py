@@ -26,7 +26,8 @@ class SimulatedEngine:
     """A word is a token."""
 
     def __init__(self, profile: Profile, log_path: Path, port: int = 0) -> None:
-        self.profile, self.log_path = profile, log_path
+        self.profile = profile
+        self.log_path = log_path
         self.open_requests = self.most_open = 0
         # The true timings of the latest requests.
         self.served: deque[Request] = deque(maxlen=_KEPT_TIMINGS)

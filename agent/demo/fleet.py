@@ -20,10 +20,13 @@ from agent.engines.catalog import ENGINES
 from agent.engines.generation import Ask, user_says
 
 _LOAD_SECONDS = 3.0
-_FIRST_RESTART, _MAX_RESTART, _RESTARTS = 2.0, 30.0, 1000
+_FIRST_RESTART = 2.0
+_MAX_RESTART = 30.0
+_RESTARTS = 1000
 _STALL_AFTER = 3.0
 # Long enough for the sidecar to learn what is usual.
-_PROMPTS_GROW_AFTER, _PROMPT_GROWTH = 50.0, 16
+_PROMPTS_GROW_AFTER = 50.0
+_PROMPT_GROWTH = 16
 _REQUESTS_PER_CLIENT = 5000
 _CALIBRATION_ENDED = ("sustains", "not calibrated", "abandoned")
 # From a worker and its engine's log. The sidecar's messages go to the file.

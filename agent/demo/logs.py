@@ -12,7 +12,8 @@ _CUDA_OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 412.0
 
 class Log:
     def __init__(self, profile: Profile, port: int) -> None:
-        self.profile, self.port = profile, port
+        self.profile = profile
+        self.port = port
 
     def starting(self) -> list[str]:
         raise NotImplementedError

@@ -46,7 +46,8 @@ class Request:
 
 class Scheduler:
     def __init__(self, profile: Profile, on_start: Callable[[Request], None]) -> None:
-        self.profile, self._on_start = profile, on_start
+        self.profile = profile
+        self._on_start = on_start
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.prompt_tokens = self.generated = self.preemptions = 0

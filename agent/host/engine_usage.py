@@ -34,7 +34,8 @@ class EngineUsage:
                 states[each.pid] = each.status()
         spent = sum(max(0.0, n - self._cpu_seconds.get(pid, 0)) for pid, n in seconds.items())
         cores = None if self._read_at is None else round(spent / (now - self._read_at), 2)
-        self._cpu_seconds, self._read_at = seconds, now
+        self._cpu_seconds = seconds
+        self._read_at = now
         return ProcessTree(
             self.process.pid,
             len(tree),

@@ -51,7 +51,8 @@ def _source_of(engine: Engine) -> object:
 
 class _Worker:
     def __init__(self, engine: Engine, settings: Settings, secrets: Secrets) -> None:
-        self.engine, self.seen_at = engine, time.monotonic()
+        self.engine = engine
+        self.seen_at = time.monotonic()
         self.sidecar = Sidecar(settings, secrets)
         self.thread = threading.Thread(target=self._run, name=engine.id, daemon=True)
         self.thread.start()
@@ -69,8 +70,10 @@ class AllEngines:
     """Other threads may read `sidecars` and `heartbeat`, and call `stop`."""
 
     def __init__(self, settings: Settings, secrets: Secrets) -> None:
-        self._settings, self._secrets = settings, secrets
-        self._folder, self._discovery = Path(settings.state_dir, "engines"), Discovery()
+        self._settings = settings
+        self._secrets = secrets
+        self._folder = Path(settings.state_dir, "engines")
+        self._discovery = Discovery()
         self._workers: dict[str, _Worker] = {}
         self._problems: dict[str, str] = {}
         # What each worker's file says that it watches.

@@ -24,7 +24,9 @@ _OTHER_WAY = Obstacle("clients reach the engine by another socket than its addre
 
 class ClientWatch:
     def __init__(self, settings: Settings, reader: Reader) -> None:
-        self._settings, self._reader, self._state = settings, reader, reader.state
+        self._settings = settings
+        self._reader = reader
+        self._state = reader.state
         self._state.apply(Witnessed())
         self._bookkeeper: Bookkeeper | None = None
         self._connections: Connections | None = None

@@ -51,7 +51,9 @@ class HttpServer(ThreadingHTTPServer):
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        self._token, self._worker, self._workers = token, worker, workers
+        self._token = token
+        self._worker = worker
+        self._workers = workers
         self._is_private = is_loopback(listener.getsockname()[0])
         # It ends with the process, so there is no shutdown to poll for.
         threading.Thread(target=self.serve_forever, args=(3600,), daemon=True).start()

@@ -47,7 +47,8 @@ class Read(NamedTuple):
 class LogInput:
     def __init__(self, settings: Settings, store: StateStore, wake: Callable[[], None]) -> None:
         checkpoint = self._checkpoint = store.checkpoint
-        self._waker, self._is_history = Waker(wake), True
+        self._waker = Waker(wake)
+        self._is_history = True
         # What our own child has written is new, even at a first start.
         self._marks_history = store.is_first_start and not settings.supervised
         self.rulebook = Rulebook(settings.rules)

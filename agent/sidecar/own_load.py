@@ -13,7 +13,9 @@ _LINE_LAG = 0.5
 
 class OwnLoadWatch:
     def __init__(self, state: EngineState, engine: EngineWatch, canary: Canary) -> None:
-        self._state, self._engine, self._canary = state, engine, canary
+        self._state = state
+        self._engine = engine
+        self._canary = canary
         self._was_sending = False
         self._stopped_at = 0.0
         self.may_cut = True

@@ -18,7 +18,8 @@ class ServiceManager:
         seconds = int(timeout) / 1e6 if timeout.isdecimal() else 0
         # How often to call `alive`. None without a watchdog.
         self.interval = seconds / _FEEDS_PER_TIMEOUT or None
-        self._fed_at, self._status = 0.0, ""
+        self._fed_at = 0.0
+        self._status = ""
 
     def ready(self) -> None:
         self._send("READY=1")

@@ -25,12 +25,14 @@ _SHORTEST_WAIT = 0.05
 
 class TrafficWatch:
     def __init__(self, settings: Settings, reader: Reader, checkpoint: Checkpoint) -> None:
-        self._reader, self._state = reader, reader.state
+        self._reader = reader
+        self._state = reader.state
         self.traffic = RecentTraffic(
             settings.window, settings.limits, settings.slo_error_ratio, checkpoint.baseline
         )
         self.estimator = Estimator(settings, reader.state, checkpoint.traffic_fit)
-        self._meter, self._cpu = TrafficMeter(reader.state), CpuWait()
+        self._meter = TrafficMeter(reader.state)
+        self._cpu = CpuWait()
         # The start that is being measured, and when it was last looked at.
         self._start: int | None = None
         self._seen_at = self._resumes_at = -math.inf
@@ -38,7 +40,8 @@ class TrafficWatch:
         self._outcomes = Outcomes()
         # The pieces of the present interval, which our own requests have cut apart.
         self._parts: list[Interval] = []
-        self._is_paused, self._was_own_load = True, False
+        self._is_paused = True
+        self._was_own_load = False
 
     @property
     def due_in(self) -> float | None:
@@ -66,7 +69,8 @@ class TrafficWatch:
         if (start := state.starts if is_up else None) != self._start:
             self.traffic.end_run()
             meter.forget_scrape()
-            self._start, self._parts = start, []
+            self._start = start
+            self._parts = []
         if now - self._seen_at > _MAX_PAUSE and self._seen_at > -math.inf:
             # The next scrape has all that the engine did in the meantime.
             self._resumes_at = now + self._scrape_takes
@@ -76,7 +80,8 @@ class TrafficWatch:
             now, is_usable=is_up and not (is_unusable or is_own_load), may_cut=may_cut
         )
         self._is_paused = is_own_load or not is_up
-        self._was_own_load, self._seen_at = is_own_load, now
+        self._was_own_load = is_own_load
+        self._seen_at = now
         meter.observe(probe.scrape if probe else None, now)
         if timed is not None:
             meter.add_timed(timed)

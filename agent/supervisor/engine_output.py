@@ -18,7 +18,8 @@ class OutputFiles:
     """Files are numbered and never renamed, so a reader cannot lose its place among them."""
 
     def __init__(self, folder: Path, file_size: int = FILE_SIZE) -> None:
-        self._folder, self._file_size = folder, file_size
+        self._folder = folder
+        self._file_size = file_size
         self._descriptor: int | None = None
         self._size = 0
         self._at_line_start = True
@@ -66,7 +67,8 @@ class OutputFiles:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         if self._descriptor is not None:
             os.close(self._descriptor)
-        self._descriptor, self._size = descriptor, os.fstat(descriptor).st_size
+        self._descriptor = descriptor
+        self._size = os.fstat(descriptor).st_size
         # An earlier writer may have died in the middle of a line.
         if self._size and os.pread(descriptor, 1, self._size - 1) != b"\n":
             self._write_all(b"\n")

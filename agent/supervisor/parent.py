@@ -30,11 +30,14 @@ ORDERS = "ENGINEWATCH_SUPERVISOR_ORDERS"
 LIFELINE = "ENGINEWATCH_LIFELINE"
 # How many seconds the engine's remaining processes get to stop, before they are killed.
 STOP_TIMEOUT = "ENGINEWATCH_STOP_TIMEOUT"
-_DEFAULT_STOP_TIMEOUT, _AFTER_CRASH_WAIT, _PASSED_ON_WAIT = 300.0, 10.0, 5.0
+_DEFAULT_STOP_TIMEOUT = 300.0
+_AFTER_CRASH_WAIT = 10.0
+_PASSED_ON_WAIT = 5.0
 NOTIFY_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
-_FIRST_RESTART, _MAX_RESTART = 0.5, 30.0
+_FIRST_RESTART = 0.5
+_MAX_RESTART = 30.0
 _LAST_SIDECAR_WAIT = 10.0
 _READ = 65536
 # More than a pipe holds, and a bound on processes that outlive the engine and write on.
@@ -56,7 +59,8 @@ def without_our_variables() -> dict[str, str]:
 
 class _SidecarKeeper:
     def __init__(self, orders: Orders, lifeline: int) -> None:
-        self._orders, self._lifeline = orders, lifeline
+        self._orders = orders
+        self._lifeline = lifeline
         self.process: subprocess.Popen[bytes] | None = None
         self._started = self._due = 0.0
         self._delay = _FIRST_RESTART

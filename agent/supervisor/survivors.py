@@ -35,7 +35,8 @@ class _Process(NamedTuple):
 class Survivors:
     def __init__(self, session: int, pause: Callable[[float], object]) -> None:
         """`pause` waits for at most so many seconds, and keeps their output flowing meanwhile."""
-        self._session, self._pause = session, pause
+        self._session = session
+        self._pause = pause
         self._signalled: set[int] = set()
 
     def wait(self, seconds: float, each_poll: Callable[[], None] = lambda: None) -> bool:

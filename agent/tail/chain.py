@@ -71,7 +71,8 @@ class _Link:
 
 class Chain:
     def __init__(self, saved: SavedChain) -> None:
-        self.path, self._target = Path(saved.path), Path(saved.target)
+        self.path = Path(saved.path)
+        self._target = Path(saved.target)
         self._rotated_ns = saved.rotated_ns
         self._links = [_Link(file) for file in saved.files]
         self.has_found_a_file = saved.rotated_ns is not None
@@ -121,7 +122,9 @@ class Chain:
             if file.age > _IDLE_AFTER and stamp[1] == file.bytes_read:
                 links[0].release(closed=False)
                 links[0].saved.unfinished = False
-                self._idle_stamp, self._live, self._looked_at = stamp, None, None
+                self._idle_stamp = stamp
+                self._live = None
+                self._looked_at = None
 
     def is_still_idle(self) -> bool:
         """Once the file has changed, it is found again as after a restart."""

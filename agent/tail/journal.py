@@ -26,7 +26,8 @@ _OUT_OF_MEMORY = re.compile(
     r"\S+: (?:A process of this unit has been killed by the OOM|Failed with result 'oom-kill')"
 )
 _STOPPED = ("Stopping ", "Stopped ")
-MACHINE_ID_FILE, STORED_JOURNALS = Path("/etc/machine-id"), Path("/var/log/journal")
+MACHINE_ID_FILE = Path("/etc/machine-id")
+STORED_JOURNALS = Path("/var/log/journal")
 _NO_ACCESS = ("insufficient permissions", "not seeing messages")
 
 
@@ -40,7 +41,9 @@ class Journal:
 
     def __init__(self, unit: str, cursor: str | None, wake: Callable[[], None]) -> None:
         self.watched: set[Watched] = set()
-        self._unit, self._cursor, self._wake = unit, cursor, wake
+        self._unit = unit
+        self._cursor = cursor
+        self._wake = wake
         self._began = time.time()
         self._seen_new = False
         self._problem: str | None = None

@@ -108,7 +108,10 @@ class LogFile:
         digests = _digest(head[: position.head_length]), _digest(tail)
         if digests != (position.head, position.tail):
             return False
-        self._head, self._seen, self._tail, self._offset = head, tail, tail, position.offset
+        self._head = head
+        self._seen = tail
+        self._tail = tail
+        self._offset = position.offset
         return True
 
     def read(self, batch: Batch) -> bool:

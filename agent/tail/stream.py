@@ -13,10 +13,12 @@ from agent.tail.waker import Watched
 
 _BUFFERED_CHUNKS = 16
 # Lines that trickle in are gathered for a moment, since waking for each costs more than reading it.
-_SHORT_READ, _GATHER = 4096, 0.02
+_SHORT_READ = 4096
+_GATHER = 0.02
 # `tail -n +1 -F` and `docker logs -f` send the history first. A pause is taken for its end,
 # and a busy engine, which never pauses, gets this long.
-_QUIET, _MAX_HISTORY = 0.3, 5.0
+_QUIET = 0.3
+_MAX_HISTORY = 5.0
 
 
 class Stream:

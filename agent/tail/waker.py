@@ -28,7 +28,8 @@ _KINDS: list[type[FileSystemEvent]] = [
 _BUSY_EVENTS = 25
 _POLL_WHEN_BUSY = 10.0
 _TRICKLE = 0.5
-_MAX_EVENT_DELAY, _POLL_WITHOUT_EVENTS = 1.0, 600.0
+_MAX_EVENT_DELAY = 1.0
+_POLL_WITHOUT_EVENTS = 600.0
 _MAX_WATCHES = 16
 
 # A folder, or a file and its inode: a new file may mean a new folder of the same name.
@@ -63,7 +64,8 @@ class Waker(FileSystemEventHandler):
             self._event_due_by = None
             self._poll_for(_POLL_WITHOUT_EVENTS)
         self._slept_through = self._is_asleep and not self._had_events
-        self._events_before_read, self._is_asleep = self._events, False
+        self._events_before_read = self._events
+        self._is_asleep = False
 
     def after_read(self, wanted: set[Watched], lines: int) -> bool:
         """Whether the next change is sure to wake the reader."""
@@ -96,7 +98,8 @@ class Waker(FileSystemEventHandler):
         """True if all were watched already, so that nothing fell between the read and the watch."""
         if wanted != self._wanted:
             self._observer.unschedule_all()
-            self._wanted, self._watched = wanted, set()
+            self._wanted = wanted
+            self._watched = set()
             self._files = {str(path) for path, inode in wanted if inode is not None}
         unwatched = _folders(wanted) - self._watched
         for folder in unwatched:

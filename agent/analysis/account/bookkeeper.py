@@ -41,8 +41,10 @@ class _Totals(NamedTuple):
 
 class Bookkeeper:
     def __init__(self, state: EngineState, metrics_lag: float) -> None:
-        self._state, self._metrics_lag = state, metrics_lag
-        self._totals, self._start = _Totals.of(state), state.starts
+        self._state = state
+        self._metrics_lag = metrics_lag
+        self._totals = _Totals.of(state)
+        self._start = state.starts
         self.departures = Departures(self._totals.untimed)
         self._streams: StreamCheck | None = None
         # Failures that the log has shown, and the metrics have yet to.
@@ -123,10 +125,12 @@ class Bookkeeper:
             self._scraped_at = now
         is_scraped = now - self._scraped_at < self._metrics_lag and state.phase == "ready"
         if not (is_scraped and state.run.counters) or state.starts != self._start:
-            self._streams, self._start = None, state.starts
+            self._streams = None
+            self._start = state.starts
             return
         if self._streams is None:  # the counters' first reading holds their whole past
-            self._streams, self._failures_ahead = StreamCheck(self._metrics_lag), 0
+            self._streams = StreamCheck(self._metrics_lag)
+            self._failures_ahead = 0
             return
         # An engine's counter does not tell an embedding from a stream.
         if successes_in(state.run.counters) is not None and not state.requests.embeddings:

@@ -14,7 +14,8 @@ from agent.reading.inputs import Recounted
 from agent.reading.outcomes import ABANDONED, CANCELLED, EMBEDDED, FINISHED, INVALID, Outcomes
 
 # How far apart a request's line and the end of its connection may be seen.
-_LINE_BEFORE, _LINE_AFTER = 2.0, 1.0
+_LINE_BEFORE = 2.0
+_LINE_AFTER = 1.0
 # Cancelled before it ran. Such a line is an abandoned request's or a probe's.
 NEVER_RAN = "never_ran"
 # The likeliest first. The second list applies only if the engine tried to answer.

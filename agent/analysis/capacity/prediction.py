@@ -20,7 +20,8 @@ from agent.schema.capacity import (
 )
 
 # For an engine whose slots are unknown: vLLM's default, and how far to trust what was not seen.
-_USUAL_SLOTS, _BEYOND_SEEN = 256, 4
+_USUAL_SLOTS = 256
+_BEYOND_SEEN = 4
 _MAX_BATCH = 4096
 # A range whose ends are further apart than this factor gives only a bound.
 _MAX_RANGE = 4.0
@@ -125,13 +126,15 @@ class _Queue:
     """A birth-death queue: requests arrive at random, and end faster the more of them run."""
 
     def __init__(self, model: PerformanceModel, mix: Mix, batch: float, factor: float) -> None:
-        self._mix, self._slots = mix, round(batch)
+        self._mix = mix
+        self._slots = round(batch)
         sizes = range(1, self._slots + 1)
         self._times = [factor * model.service_time(mix, size) for size in sizes]
         self._saturation = batch / (factor * model.service_time(mix, batch))
         self._prefill = factor * model.seconds(prefill_terms(mix))
         self._token = factor * model.seconds(decode_terms(mix, 1))
-        self._step, self._delay = factor * model.costs.step, factor * model.costs.delay
+        self._step = factor * model.costs.step
+        self._delay = factor * model.costs.delay
         self._prefill_steps = prefill_steps(mix, model.batch_tokens)
 
     def highest_rate(self, slo: Slo) -> tuple[float, LimitedBy | None]:

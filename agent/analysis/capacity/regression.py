@@ -11,7 +11,8 @@ from agent.schema.capacity import Costs, PerformanceModel, Terms, dot
 _COSTS = range(len(Costs.__struct_fields__))
 # The costs from here on are a request's own work.
 _FIRST_WORK = Costs.__struct_fields__.index("request")
-_LEAST_SCALE, _ENOUGH_FOR_NOISE = 0.25, 10
+_LEAST_SCALE = 0.25
+_ENOUGH_FOR_NOISE = 10
 _Matrix = list[list[float]]
 
 

@@ -17,7 +17,9 @@ _SETTLING = 1.2
 _SMOOTHING = 15.0
 _MAX_GROUPS = 240
 # A sample has so many requests and seconds, or else gives up waiting for more.
-_SAMPLE_REQUESTS, _SAMPLE_SECONDS, _MAX_SAMPLE_SECONDS = 4, 4.0, 30.0
+_SAMPLE_REQUESTS = 4
+_SAMPLE_SECONDS = 4.0
+_MAX_SAMPLE_SECONDS = 30.0
 # The engine is saturated once a long queue has lasted this long.
 _SATURATED_AFTER = 10.0
 _POINTS_IN_A_GROUP = (0.125, 0.375, 0.625, 0.875)
@@ -80,7 +82,8 @@ class Sampler(msgspec.Struct):
         if interval.seconds <= 0:
             return None
         if abs(interval.began - self.now) > _MAX_GAP:
-            self.groups, self.queued_for = [], 0.0
+            self.groups = []
+            self.queued_for = 0.0
             self.since = self.sampled_until = self.scraped_at = self.now = interval.began
         start, end = self._advance(interval, scrape_age)
         is_queued = (interval.waiting.value or 0) >= 1 + (interval.running.value or 0) / 4
@@ -111,7 +114,8 @@ class Sampler(msgspec.Struct):
             self.is_scraped = "e2e" in interval.approximate
         logged = (self.now, self.now + interval.seconds)
         scraped = (self.scraped_at, max(self.scraped_at, logged[1] - scrape_age))
-        self.now, self.scraped_at = logged[1], scraped[1]
+        self.now = logged[1]
+        self.scraped_at = scraped[1]
         return scraped if self.is_scraped else logged
 
     def _take(self, settled: float) -> Sample | None:

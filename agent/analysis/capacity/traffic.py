@@ -27,14 +27,17 @@ from agent.schema.capacity import (
 MIN_SAMPLES = 3
 # So many of the latest samples are checked against the earlier ones.
 _LATEST = 6
-_MAX_SAMPLES, _MAX_AGE = 96, 6 * 3600.0
+_MAX_SAMPLES = 96
+_MAX_AGE = 6 * 3600.0
 # Samples that all differ from the earlier ones by this factor show that the engine has changed.
 _CHANGED = 1.3
 # The relative error of a sample: that of the engine's pace, and that of one request's time.
-_PACE_ERROR, _REQUEST_ERROR = 0.04, 0.2
+_PACE_ERROR = 0.04
+_REQUEST_ERROR = 0.2
 # Load must vary by this much, as a share of its mean, before a slope means anything.
 _MIN_VARIATION = 0.1
-_STEADY_ERROR, _PREFILL_ERROR = 0.05, 0.15
+_STEADY_ERROR = 0.05
+_PREFILL_ERROR = 0.15
 # The standard deviation of the time that a request spends outside the engine's steps.
 _USUAL_DELAY = 0.02
 _MODEL_ERROR = 0.2
@@ -61,7 +64,8 @@ class TrafficFit(msgspec.Struct):
         """
         if fingerprint not in (None, self.fingerprint):
             if self.fingerprint is not None:
-                self.samples, self.sampler = [], Sampler()
+                self.samples = []
+                self.sampler = Sampler()
             self.fingerprint = fingerprint
         if (sample := self.sampler.observe(interval, scrape_age)) is None:
             return False

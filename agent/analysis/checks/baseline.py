@@ -21,8 +21,11 @@ class Baseline(msgspec.Struct):
 
     def add(self, interval: Interval, window: float) -> None:
         if self.newer.seconds >= _WINDOWS * window:
-            self.older, self.newer = self.newer, Interval()
+            self.older = self.newer
+            self.newer = Interval()
         self.newer = total((self.newer, interval))
 
     def reset(self, setup: dict[str, Setting]) -> None:
-        self.setup, self.older, self.newer = setup, Interval(), Interval()
+        self.setup = setup
+        self.older = Interval()
+        self.newer = Interval()

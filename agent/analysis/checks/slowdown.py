@@ -13,7 +13,8 @@ _NAMES = LATENCY_NAMES | {"time_per_token": "per-token", "queue": "queue-time"}
 # A smaller rise is scheduling noise, and no client would notice it.
 _MIN_RISE = {"tpot": 0.0003, "time_per_token": 0.0003}
 _USUAL_MIN_RISE = 0.01
-_FACTOR, _STILL = 1.5, 1.3
+_FACTOR = 1.5
+_STILL = 1.3
 # Standard errors. Requests that queue together are not independent, so this is generous.
 _CERTAINTY = 5.0
 

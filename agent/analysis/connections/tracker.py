@@ -60,8 +60,10 @@ class ConnectionTracker:
         self._headers = HeaderSizes(are_sent_early=opens_streams_early)
         self._connections: dict[int, _Connection] = {}
         self._rejections = deque[float](maxlen=64)
-        self._sees_closes, self._is_first_look = False, True
-        self._news, self._now = News(), 0.0
+        self._sees_closes = False
+        self._is_first_look = True
+        self._news = News()
+        self._now = 0.0
         # When the kernel took the counters that are being looked at.
         self._counted_at = 0.0
         # While this is set, every request that arrives is taken for the sidecar's own.
@@ -70,7 +72,8 @@ class ConnectionTracker:
         self.waiting: list[Exchange] = []
 
     def update(self, live: Iterable[Counters], closed: Iterable[Counters], now: float) -> News:
-        self._news, self._now = News(), now
+        self._news = News()
+        self._now = now
         unseen = set(self._connections)
         for counters in live:
             unseen.discard(counters.id)

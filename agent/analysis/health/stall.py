@@ -59,7 +59,9 @@ class StallWatch:
 
     def resume(self, since: float, now: float) -> None:
         """The sidecar has restarted during a stall."""
-        self.since, self.is_stalled, self._wanted_at = since, True, now
+        self.since = since
+        self.is_stalled = True
+        self._wanted_at = now
         self._canary_problem = ""
 
     def canary_failed(self, problem: str) -> None:
@@ -102,7 +104,8 @@ class StallWatch:
         return "; ".join(details)
 
     def observe(self, signs: Signs, now: float) -> None:
-        self._signs, self._now = signs, now
+        self._signs = signs
+        self._now = now
         if signs.has_moved:
             self.clear(now)
         if signs.process and (signs.process.cpu_cores or 0) >= _BUSY_CORES:

@@ -18,7 +18,8 @@ _SATURATED_AFTER_REFUSAL = 10.0
 _LATELY = 15.0
 _FAILURES_FOR_LOOP = 3
 # An engine that has crashed while serving is out of its loop when it lasts so many times longer.
-_OUTLASTS, _LEAST_PROOF = 3, 60.0
+_OUTLASTS = 3
+_LEAST_PROOF = 60.0
 _LOG_LOAD_EXPIRES = 30.0
 _NO_CLIENTS = Clients()
 
@@ -36,16 +37,19 @@ class _Age:
 
     def of(self, value: object, now: float) -> float:
         if value != self._value:
-            self._value, self._since = value, now
+            self._value = value
+            self._since = now
         return now - self._since
 
     def set(self, value: object, since: float) -> None:
-        self._value, self._since = value, since
+        self._value = value
+        self._since = since
 
 
 class HealthTimers:
     def __init__(self, stuck_after: float = 300.0, stall_after: float = 60.0) -> None:
-        self._stuck_after, self._stall_after = stuck_after, stall_after
+        self._stuck_after = stuck_after
+        self._stall_after = stall_after
         self.stuck_for: float | None = None
         # It is stuck or stalled, or will be called so in a few seconds.
         self.is_nearly_hung = False
@@ -53,8 +57,11 @@ class HealthTimers:
         self.saturation: str | None = None
         self.blindness: str | None = None
         self.is_looping = self.has_moved_lately = False
-        self._progress, self._queue = _Age(), _Age()
-        self._phase, self._unknown, self._logged_load = _Age(), _Age(), _Age()
+        self._progress = _Age()
+        self._queue = _Age()
+        self._phase = _Age()
+        self._unknown = _Age()
+        self._logged_load = _Age()
         self._scrape: Scrape | None = None
         self._refusals: tuple[int, bool] | None = None
         self._refused_at = float("-inf")
@@ -98,7 +105,8 @@ class HealthTimers:
 
     def _is_looping(self, state: EngineState, in_phase: float) -> bool:
         if state.phase != "ready":
-            self._longest_run, self._ready_for = max(self._longest_run, self._ready_for), 0.0
+            self._longest_run = max(self._longest_run, self._ready_for)
+            self._ready_for = 0.0
             has_failed_often = state.failures_in_a_row >= _FAILURES_FOR_LOOP
             is_down = state.phase in ("failed", "loading")
             return is_down and has_failed_often and in_phase < STABLE_AFTER

@@ -29,7 +29,8 @@ class _Held:
     def update(self, is_true: bool, seconds: float, hold: float) -> bool:
         self._differs_for = self._differs_for + seconds if is_true != self.is_on else 0.0
         if self._differs_for >= hold:
-            self.is_on, self._differs_for = is_true, 0.0
+            self.is_on = is_true
+            self._differs_for = 0.0
         return self.is_on
 
 
@@ -38,7 +39,8 @@ class LimitWatch:
         self._limits = limits
         self._max_error_ratio = max_error_ratio
         self._window = window
-        self._missed, self._failing = _Held(), _Held()
+        self._missed = _Held()
+        self._failing = _Held()
         # Why the worker is degraded, if it is.
         self.reason: str | None = None
 

@@ -82,7 +82,9 @@ class TrafficMeter:
             gain = scrape.since(known, with_new_replicas=False)
             if not self._state.own_load.explains(gain):
                 self._gains.append(gain)
-            self._latest, self._scrape, self._scraped_at = scrape, scrape.remembering(known), now
+            self._latest = scrape
+            self._scrape = scrape.remembering(known)
+            self._scraped_at = now
 
     def forget_scrape(self) -> None:
         self._latest = self._scrape = None

@@ -32,7 +32,8 @@ class _Moment(NamedTuple):
 
 class OutageWatch:
     def __init__(self, rule: Rule, error_ratio: float) -> None:
-        self._rule, self._limit = rule, error_ratio
+        self._rule = rule
+        self._limit = error_ratio
         self._moments = deque[_Moment]()
         self.reason: str | None = None
 

@@ -33,7 +33,8 @@ class RecentTraffic:
         self.limits = LimitWatch(self._limits, self._max_error_ratio, self._window)
         self._outage = OutageWatch(NEARLY_ALL, self._max_error_ratio)
         self._overload = OutageWatch(MOST, self._max_error_ratio)
-        self._intervals, self.total = deque[Interval](), Interval()
+        self._intervals = deque[Interval]()
+        self.total = Interval()
         self.recent: Recent | None = None
         self.last_minute: Recent | None = None
 

@@ -106,7 +106,8 @@ class Driver(GpuDriver):
         try:
             if not self._is_open:
                 pynvml.nvmlInit()
-                self._is_open, self._events = True, _or_none(pynvml.nvmlEventSetCreate)
+                self._is_open = True
+                self._events = _or_none(pynvml.nvmlEventSetCreate)
             self.take_events()
             devices = [_Device(index) for index in range(pynvml.nvmlDeviceGetCount())]
         except pynvml.NVMLError as error:

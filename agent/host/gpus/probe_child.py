@@ -11,11 +11,13 @@ import torch
 from agent.schema.hardware import Probe
 
 _BUFFER_BYTES = 256 * 2**20
-_GPU_SIDE, _CPU_SIDE = 8192, 1024
+_GPU_SIDE = 8192
+_CPU_SIDE = 1024
 _CHECKED_ROWS = 32
 # Of the largest entry. Half precision keeps three digits.
 _TOLERANCE = 0.01
-_BATCHES, _BATCH_SECONDS = 5, 0.1
+_BATCHES = 5
+_BATCH_SECONDS = 0.1
 
 
 def measure(name: str) -> Probe:

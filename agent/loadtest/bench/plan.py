@@ -107,7 +107,8 @@ class RequestPlan:
     """All that a bench sends. Each run goes on in the workload where the last one stopped."""
 
     def __init__(self, options: BenchOptions, engine: Description) -> None:
-        self._options, self._rng = options, random.Random(options.seed)
+        self._options = options
+        self._rng = random.Random(options.seed)
         lengths = Options(
             model=engine.model,
             input_tokens=options.input_tokens,

@@ -2,7 +2,8 @@
 
 from agent.loadtest.generator.results import BenchRun
 
-_MIN_REPLIES, _MAX_REPLIES = 0.75, 1.5
+_MIN_REPLIES = 0.75
+_MAX_REPLIES = 1.5
 _MAX_CACHED = 0.5
 # Of one request. Each token takes a pass through the model, and no accelerator makes one in 50 µs.
 _FASTEST_TOKENS_PER_SECOND = 20_000

@@ -29,8 +29,10 @@ from agent.schema.capacity import (
     prefill_terms,
 )
 
-_SHORT_PROMPT, _LONG_PROMPT = 32, 4096
-_SHORT_REPLY, _LONG_REPLY = 32, 128
+_SHORT_PROMPT = 32
+_LONG_PROMPT = 4096
+_SHORT_REPLY = 32
+_LONG_REPLY = 128
 _LONG_PROMPTS_AT_ONCE = 8
 # The decode-heavy probe may go this far beyond the search, to find the engine's slots.
 _BEYOND_THE_SEARCH = 4
@@ -40,7 +42,8 @@ _ASSUMED_CONTEXT = 1024
 _JUST_OVER = 1.2
 _ROUNDS = 3
 # The relative error of one timing, and of one at a load far below the highest.
-_ERROR, _ERROR_AT_LOW_LOAD = 0.03, 0.05
+_ERROR = 0.03
+_ERROR_AT_LOW_LOAD = 0.05
 _TIMER_ERROR = 2e-4
 # Once a doubling of the load gains under 10%, no load gives this many times the throughput.
 _ABOVE_A_PLATEAU = 1.5

@@ -37,10 +37,13 @@ from agent.schema.capacity import LimitedBy, Mix, PerformanceModel, Slo
 from parsers.redact import redact
 
 # Prompts so short that they fit any context, whatever the tokenizer.
-_PILOT_TOKENS, _PILOT_OUTPUT_TOKENS = (7, 27), 2
+_PILOT_TOKENS = (7, 27)
+_PILOT_OUTPUT_TOKENS = 2
 _LAST_PILOT_TOKENS = 64
-_LEVEL_SECONDS, _LEVELS_IN_BUDGET = 4.0, 30
-_MIN_ROUNDS, _MAX_ROUNDS = 2, 32
+_LEVEL_SECONDS = 4.0
+_LEVELS_IN_BUDGET = 30
+_MIN_ROUNDS = 2
+_MAX_ROUNDS = 32
 _REPEATS = 3
 # After failures, so many requests must succeed at the load that is reported.
 _PROOF_OF_HEALTH = 16
@@ -130,7 +133,10 @@ class _Calibrator:
         measured: Callable[[Run], None],
     ) -> None:
         options = plan.options
-        self._plan, self._target, self._report, self._measured = plan, target, report, measured
+        self._plan = plan
+        self._target = target
+        self._report = report
+        self._measured = measured
         self._workload = workload = size_workload(target.engine, options)
         self._generates = target.product == "tokens"
         self._guard = Guard(target)
@@ -306,7 +312,8 @@ class _Calibrator:
         return min(wanted, _MAX_ROUNDS, affordable)
 
     async def _run(self, phase: Phase) -> ClientLoad:
-        self._replies, self._jobs = [], phase.jobs
+        self._replies = []
+        self._jobs = phase.jobs
         return await self.load.run(phase)
 
     def _record(self, reply: Reply) -> None:

@@ -14,7 +14,8 @@ _WORTHWHILE_GAIN = 0.10
 _KNEE = 0.95
 _RESOLUTION = 0.10
 # Past the knee a limit is sought only if latency rises so, and two doublings would reach it.
-_RISING, _WITHIN_REACH = 1.2, 4
+_RISING = 1.2
+_WITHIN_REACH = 4
 
 
 class Trial(NamedTuple):
@@ -38,7 +39,10 @@ class Search:
         cap: int,
         cap_name: LimitedBy,
     ) -> None:
-        self._measure, self._limits, self._cap, self._cap_name = measure, limits, cap, cap_name
+        self._measure = measure
+        self._limits = limits
+        self._cap = cap
+        self._cap_name = cap_name
         self.best: Trial | None = None
         self.limited_by: LimitedBy = "budget"
         self._held: list[Trial] = []

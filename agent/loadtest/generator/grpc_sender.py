@@ -28,7 +28,8 @@ _OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -
 
 class GrpcSender:
     def __init__(self, target: Target) -> None:
-        self._target, self._session = target, open_session(target)
+        self._target = target
+        self._session = open_session(target)
         frontend = urlsplit(target.url)
         first_rank = Address(frontend.hostname or "", (frontend.port or 80) + 1)
         addresses = target.grpc_addresses or [str(first_rank)]

@@ -40,7 +40,8 @@ def open_session(target: Target) -> aiohttp.ClientSession:
 
 class HttpSender:
     def __init__(self, target: Target, before_each: Callable[[], None] = lambda: None) -> None:
-        self._url, self._before_each = target.url, before_each
+        self._url = target.url
+        self._before_each = before_each
         self._routes = target.routes
         self._api_key = target.api_key
         self._session = open_session(target)

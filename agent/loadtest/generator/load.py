@@ -44,11 +44,14 @@ class LoadGenerator:
         record: Callable[[Reply], None],
         before_each: Callable[[], None] = lambda: None,
     ) -> None:
-        self._target, self._prompts, self._record = target, prompts, record
+        self._target = target
+        self._prompts = prompts
+        self._record = record
         self._sender = _grpc(target) if target.api == "grpc" else HttpSender(target, before_each)
         self._count = token_counter(target.tokenizer) if target.tokenizer else None
         self._open: dict[int, Reply] = {}
-        self._peak, self._last_end = 0, time.monotonic()
+        self._peak = 0
+        self._last_end = time.monotonic()
         _allow_many_connections()
 
     async def aclose(self) -> None:

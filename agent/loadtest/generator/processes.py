@@ -26,9 +26,11 @@ class MultiProcessGenerator:
         self, target: Target, prompts: Prompts, record: Callable[[Reply], None], processes: int
     ) -> None:
         context = multiprocessing.get_context("spawn")
-        self._record, self._counter = record, context.Value("q", 0)
+        self._record = record
+        self._counter = context.Value("q", 0)
         self._answers: asyncio.Queue[ClientLoad | Exception] = asyncio.Queue()
-        self._pipes, self._processes = [], []
+        self._pipes = []
+        self._processes = []
         for _ in range(processes):
             ours, theirs = context.Pipe()
             arguments = (theirs, self._counter, target, prompts)

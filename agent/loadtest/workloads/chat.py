@@ -23,7 +23,8 @@ class Chat:
     def with_history(self, question: Messages, needs_tokens: int) -> Messages:
         """Return the question after as many of the latest turns as fit the context."""
         if self._answered >= self._turns:
-            self._history, self._answered = [], 0
+            self._history = []
+            self._answered = 0
         while self._history and self._held + needs_tokens > self._context_tokens:
             del self._history[0]
         return [*(message for turn in self._history for message in turn.messages), *question]

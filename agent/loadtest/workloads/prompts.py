@@ -63,7 +63,9 @@ class Prompts:
     """The prompts of one run. Copies in several processes give the same text for what is shared."""
 
     def __init__(self, seed: int, sizer: PromptSizer, *, nonces: bool = True) -> None:
-        self.sizer, self._seed, self._nonces = sizer, seed, nonces
+        self.sizer = sizer
+        self._seed = seed
+        self._nonces = nonces
         self._salt = secrets.token_hex(8)
         # Fixed, since a shared block must not change as the sizer learns.
         self._block_per_word = sizer.per_word

@@ -27,7 +27,10 @@ class Canary:
     def __init__(
         self, settings: Settings, state: EngineState, stall: StallWatch, wake: Callable[[], None]
     ) -> None:
-        self._settings, self._state, self._stall, self._wake = settings, state, stall, wake
+        self._settings = settings
+        self._state = state
+        self._stall = stall
+        self._wake = wake
         wanted = settings.canary or settings.stall_after / 2
         self._timeout = min(settings.stall_after, max(_MIN_TIMEOUT, wanted))
         self.is_open = False
@@ -36,7 +39,8 @@ class Canary:
         self._outcomes: list[Answer | EngineError | None] = []
         self._successes: object = None
         self._steps_at_send: object = None
-        self._quiet_since, self._failures = 0.0, 0
+        self._quiet_since = 0.0
+        self._failures = 0
         # The last one was not sent, or was refused.
         self._is_useless = False
         # Why the engine is stalled, and why canaries are of no use.
@@ -51,15 +55,20 @@ class Canary:
         tokens, embeddings = state.requests.output_tokens, state.requests.embeddings
         successes = (state.starts, state.phase, timed, tokens or 0, embeddings or 0)
         if successes != self._successes:
-            self._successes, self._quiet_since = successes, now
-            self.problem, self._failures = None, 0
+            self._successes = successes
+            self._quiet_since = now
+            self.problem = None
+            self._failures = 0
         steps = (state.progress, probe.scrape.progress if probe and probe.scrape else None)
         engine, is_served = self._engine_to_ask(probe), False
         if self._outcomes:
-            self.is_open, self._quiet_since = False, now
+            self.is_open = False
+            self._quiet_since = now
             is_served = self._conclude(self._outcomes.pop(), steps != self._steps_at_send, now)
         elif probe and engine and may_send and not self.is_open and self._is_due(now):
-            self._steps_at_send, self._quiet_since, self.sent_at = steps, now, now
+            self._steps_at_send = steps
+            self._quiet_since = now
+            self.sent_at = now
             self._send(probe, engine)
         stall.has_canary = engine is not None and not self._is_useless
         stall.canary_is_open = self.is_open
@@ -109,7 +118,8 @@ class Canary:
         elif outcome is None:
             self.problem = None
         elif outcome.is_served:
-            self.problem, self._failures = None, 0
+            self.problem = None
+            self._failures = 0
             self._is_useless = not outcome.has_result
             if outcome.has_result:
                 self._stall.clear(now)

@@ -28,7 +28,8 @@ class CpuWait:
         if process is None:
             return Mean()
         if process != self._process or self._reads % _READS_PER_SEARCH == 0:
-            self._process, self._pids = process, [process.pid]
+            self._process = process
+            self._pids = [process.pid]
             with contextlib.suppress(psutil.Error):
                 self._pids += [child.pid for child in process.children(recursive=True)]
         self._reads += 1

@@ -13,8 +13,10 @@ _SLOW_TO_SHOW = ("stalled", "stuck", "degraded")
 
 class TroubleMemory:
     def __init__(self, checkpoint: Checkpoint, window: float) -> None:
-        self._checkpoint, self._state = checkpoint, checkpoint.engine
-        self._began, self._progress = time.time(), checkpoint.engine.progress
+        self._checkpoint = checkpoint
+        self._state = checkpoint.engine
+        self._began = time.time()
+        self._progress = checkpoint.engine.progress
         trouble = checkpoint.trouble
         is_slow = trouble is not None and trouble.health.state in _SLOW_TO_SHOW
         is_old = (
