@@ -14,7 +14,6 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from agent.control import overview
 from agent.control.alerting import alerts, outbox
 from agent.control.storage import commands, history, silences, tokens, workers
 from agent.control.storage.database import open_database
@@ -147,7 +146,7 @@ def test_saved_results_of_release_0_1_0(programs):
 def test_a_server_s_database_of_revision_0005(tmp_path):
     restore("server-0005.sql", tmp_path / "server.db")
     with open_database(str(tmp_path / "server.db")).begin() as connection:
-        (view,) = overview.in_service(connection, 0)
+        (view,) = workers.fleet(connection, 0).values()
         (worker,) = workers.load_full(connection, [view])
         assert worker.status.requests.finished == 357
         assert worker.status.failure.kind == "oom"
@@ -185,7 +184,7 @@ def test_the_incidents_and_histograms_of_revision_0001(tmp_path):
 def test_a_server_s_database_of_revision_0002(tmp_path):
     restore("server-0002.sql", tmp_path / "server.db")
     with open_database(str(tmp_path / "server.db")).begin() as connection:
-        (view,) = overview.in_service(connection, 0)
+        (view,) = workers.fleet(connection, 0).values()
         (worker,) = workers.load_full(connection, [view])
         assert model_latency(connection).count == worker.status.requests.finished > 0
         assert view.calibration.rate == worker.status.calibration.sustained.output_tokens_per_second

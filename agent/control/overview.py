@@ -13,10 +13,6 @@ from agent.schema.health import traits_of
 INCIDENT_SECONDS = 86400
 
 
-def in_service(connection: Connection, now: float) -> list[WorkerView]:
-    return list(workers.fleet(connection, now).values())
-
-
 def incident_cases(
     connection: Connection, views: Sequence[WorkerView], since: float, now: float
 ) -> list[Case]:

@@ -1,11 +1,15 @@
 """The status's parts in words, for the terminal and the pages."""
 
+from collections.abc import Collection, Sequence
+
 from agent.render.units import ABOUT, UNKNOWN, duration, number, size
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate
+from agent.schema.hang import StackGroup
 from agent.schema.hardware import Gpu, gpu_slowdown
 from agent.schema.histogram import Latency
 
+_MAX_LISTED = 8
 LATENCY_TITLES = {
     "e2e": "End to end",
     "queue": "Queue time",
@@ -105,3 +109,22 @@ def describe_gpu(gpu: Gpu) -> str:
         *(error.code for error in gpu.errors),
     )
     return ", ".join(fact for fact in facts if isinstance(fact, str) and fact) or "no measurements"
+
+
+def describe_processes(group: StackGroup, suspects: Collection[int]) -> str:
+    """Return a heading such as "Suspect: rank 2, pid 41, spinning"."""
+    parts = [
+        f"rank {_first_few(group.ranks)}" if group.ranks else None,
+        f"pid {_first_few(group.pids)}" if group.pids else None,
+        group.activity.replace("_", " "),
+        group.kernel_function and f"in the kernel's {group.kernel_function}",
+    ]
+    role = "Others" if suspects else "Processes"
+    if any(pid in suspects for pid in group.pids):
+        role = "Suspect"
+    return f"{role}: {', '.join(filter(None, parts))}"
+
+
+def _first_few(numbers: Sequence[int]) -> str:
+    shown = " ".join(map(str, numbers[:_MAX_LISTED]))
+    return f"{shown} and others" if len(numbers) > _MAX_LISTED else shown

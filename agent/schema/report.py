@@ -35,6 +35,10 @@ class Report(msgspec.Struct):
     scraped_histograms: dict[str, CoarseHistogram] = {}
     # The sidecar was stopped in order, and this is its last report.
     goodbye: bool = False
+    # The checksum of the calibration's runs, if they are left out because the server has them.
+    omitted_runs: int | None = None
+    # False if the histograms are left out, and true if they are due. None leaves it to the server.
+    has_histograms: bool | None = None
 
 
 class Rejection(msgspec.Struct):
@@ -57,3 +61,6 @@ class Receipt(msgspec.Struct):
     accepted: int
     rejected: list[Rejection] = []
     requests: list[Command] = []
+    # By worker, the checksum of the calibration's runs that the server has.
+    # It is None from a server that takes only whole reports.
+    stored_runs: dict[str, int | None] | None = None

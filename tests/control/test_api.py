@@ -51,7 +51,8 @@ def test_a_repeat_or_a_late_report_changes_nothing(api):
     api.post(report(1, finished=5), report(2, finished=9))
     before = api.get("/api/v1/workers/worker").json()
     receipt = api.post(report(2, finished=100), report(1, finished=100)).json()
-    assert receipt == {"accepted": 2, "rejected": [], "requests": []}
+    assert receipt["accepted"] == 2
+    assert receipt["rejected"] == []
     assert api.get("/api/v1/workers/worker").json() == before
     assert api.finished() == 9
 
@@ -250,7 +251,8 @@ def test_commands_come_in_the_response(api):
     numbers = itertools.count(1)
 
     def requests(**status):
-        return api.post(report(next(numbers), status=serving(**status))).json()["requests"]
+        receipt = api.post(report(next(numbers), status=serving(**status))).json()
+        return [each for each in receipt["requests"] if each["kind"] != "weigh"]
 
     assert requests() == []
     api.send("PUT", "/calibration", {"paused": True})

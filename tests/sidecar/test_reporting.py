@@ -122,3 +122,37 @@ def test_a_short_chaos_run_is_exact(tmp_path):
         0,
     )
     assert outcome.scrapes > 0
+
+
+def test_the_calibration_is_not_repeated_but_reaches_a_server_that_has_lost_it(programs, servers):
+    engine, first = servers.simulated("tgi"), programs.server()
+    second = programs.server("--db", programs.folder / "empty.db")
+    target, bodies = [first], []
+
+    async def relay(request):
+        bodies.append(await request.read())
+        headers = {"Authorization": request.headers["Authorization"]}
+        url = target[-1].url + request.path
+        async with aiohttp.request("POST", url, data=bodies[-1], headers=headers) as reply:
+            return web.Response(body=await reply.read(), status=reply.status)
+
+    def runs_at(server):
+        status = server.until("gpu-1", lambda status: (status["calibration"] or {}).get("runs"))
+        return status["calibration"]["runs"]
+
+    options = (
+        "--id",
+        "gpu-1",
+        "--control-url",
+        servers.scripted(relay),
+        "--engine-url",
+        engine.url,
+    )
+    programs.sidecar(
+        "--log", engine.log_path, *options, "--max-concurrency", 1, "--output-tokens", 2
+    )
+    runs = runs_at(first)
+    wait_for(lambda: b'"runs":[]' in bodies[-1])
+    assert runs_at(first) == runs
+    target.append(second)
+    assert runs_at(second) == runs

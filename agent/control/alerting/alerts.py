@@ -109,9 +109,7 @@ class _Fleet:
         self._now = now
         self._survey = survey
         self.workers = {worker.id: worker for worker in views}
-        for worker in views:
-            if not worker.is_gone and (surveyed := survey.workers.get(worker.id)):
-                worker.standing = surveyed.standing
+        survey.add_comparisons(views)
 
     def problems(self) -> dict[_Key, tuple[Subject, Trouble]]:
         found = {

@@ -50,13 +50,10 @@ async def get_fleet(request: web.Request) -> Verdicts:
 @operations.add("GET /incidents", "read", query=IncidentQuery)
 async def list_incidents(request: web.Request) -> IncidentGroups:
     """Lists the fleet's recent incidents, grouped by cause."""
-    since = time.time() - query_of(request, IncidentQuery).seconds
-
-    def read(connection: Connection) -> list[Group]:
-        workers = overview.in_service(connection, time.time())
-        return overview.incident_groups(connection, workers, since, time.time())
-
-    return IncidentGroups(await request.app[CONTEXT].read(read))
+    context, now = request.app[CONTEXT], time.time()
+    since = now - query_of(request, IncidentQuery).seconds
+    views = (await context.survey()).views
+    return IncidentGroups(await context.read(overview.incident_groups, views, since, now))
 
 
 @operations.add("GET /targets", "read")

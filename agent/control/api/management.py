@@ -6,7 +6,6 @@ import msgspec
 from aiohttp import web
 from sqlalchemy import Connection
 
-from agent.control import overview
 from agent.control.alerting import alerts
 from agent.control.alerting.records import Alert
 from agent.control.api.operations import Operations, body_of, found
@@ -65,12 +64,14 @@ async def list_alerts(request: web.Request) -> Alerts:
 @operations.add("GET /silences", "read")
 async def list_silences(request: web.Request) -> Silences:
     """Lists the active silences, each with the workers that it matches."""
+    context = request.app[CONTEXT]
+    views = (await context.survey()).views
 
     def read(connection: Connection) -> list[Silence]:
-        views = overview.in_service(connection, now := time.time())
-        return [silences.with_matches(each, views) for each in silences.active(connection, now)]
+        active = silences.active(connection, time.time())
+        return [silences.with_matches(each, views) for each in active]
 
-    return Silences(await request.app[CONTEXT].read(read))
+    return Silences(await context.read(read))
 
 
 @operations.add("POST /silences", "admin", body=WantedSilence)
@@ -79,7 +80,7 @@ async def add_silence(request: web.Request) -> Silence:
     wanted = await body_of(request, WantedSilence)
     context, now = request.app[CONTEXT], time.time()
     made = await context.write(silences.add, wanted, now)
-    return silences.with_matches(made, await context.read(overview.in_service, now))
+    return silences.with_matches(made, (await context.survey()).views)
 
 
 @operations.add("DELETE /silences/{id}", "admin")

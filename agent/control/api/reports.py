@@ -14,7 +14,7 @@ from agent.control.api.operations import CALLER, Operations, decoded, read_body
 from agent.control.auth import AUTH_STATE, Caller, refusal, too_often, unknown_token
 from agent.control.context import CONTEXT, Context
 from agent.control.fleet.survey import Survey
-from agent.control.ingest.decoding import LazyReport
+from agent.control.ingest.decoding import LazyReport, statuses_in
 from agent.control.storage import ingest
 from agent.control.storage.ingest import Batch
 from agent.schema.report import REPORT_VERSION, Command, Receipt, Rejection, Report
@@ -23,7 +23,7 @@ operations = Operations()
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
 _LINGER = 0.01
 _MAX_LINGERS = 8
-_Answer = list[Command] | None
+_Answer = Receipt | None
 
 
 class Reports(msgspec.Struct):
@@ -96,7 +96,8 @@ INBOX = web.AppKey("inbox", Inbox)
 async def post_reports(request: web.Request) -> Receipt:
     """Stores reports and responds after the commit. A duplicate is accepted and ignored."""
     caller, inbox = request[CALLER], request.app[INBOX]
-    post = _split(await read_body(request))
+    body = await read_body(request)
+    post = _split(body)
     batch: Sequence[Report | msgspec.Raw] = post.reports
     if len(batch) > limits.MAX_REPORTS:
         raise refusal(web.HTTPBadRequest, f"Send at most {limits.MAX_REPORTS} reports per post.")
@@ -112,12 +113,18 @@ async def post_reports(request: web.Request) -> Receipt:
         raise too_often(f"A worker may post at most {most:g} times per second.")
     inbox.posts.count(sender)
     posted = post.time or max((report.time for report in reports.values()), default=0.0)
-    commands = await _store(inbox, reports, Batch([], posted, caller.token_hash), rejected)
-    if commands is None:
+    is_single = isinstance(post, _LazyReports) and len(batch) == 1
+    status_json = statuses_in(body)[0] if is_single else None
+    receipt = await _store(
+        inbox, reports, Batch([], posted, caller.token_hash, status_json), rejected
+    )
+    if receipt is None:
         request.app[AUTH_STATE].worker_tokens.pop(caller.token_hash or "", None)
         raise unknown_token("report")
-    commands += _weighings(request.app[CONTEXT].surveyor.latest, reports.values())
-    return Receipt(len(batch) - len(rejected), rejected, commands)
+    receipt.requests += _weighings(request.app[CONTEXT].surveyor.latest, reports.values())
+    receipt.accepted = len(batch) - len(rejected)
+    receipt.rejected = rejected
+    return receipt
 
 
 def _weighings(survey: Survey, reports: Iterable[Report]) -> Iterator[Command]:
@@ -164,7 +171,7 @@ async def _store(
         if len(reports) <= 1:
             reason = str(error) if isinstance(error, ValueError) else "It cannot be stored"
             rejected.extend(Rejection(index, reason) for index in reports)
-            return []
+            return Receipt(accepted=0)
     listed, half = list(reports.items()), len(reports) // 2
     await _store(inbox, dict(listed[:half]), post, rejected)
     return await _store(inbox, dict(listed[half:]), post, rejected)

@@ -57,28 +57,28 @@ async def _known_id(request: web.Request) -> str:
 @operations.add("GET /workers", "read", query=Paged)
 async def list_workers(request: web.Request) -> WorkerPage:
     """Lists workers in order of id, one page at a time."""
-    asked = query_of(request, Paged)
+    asked, context = query_of(request, Paged), request.app[CONTEXT]
+    survey = await context.survey()
 
     def read(connection: Connection) -> WorkerPage:
-        views = (workers.retired if asked.retired else workers.fleet)(connection, time.time())
-        rest = [worker for worker in views.values() if worker.id > asked.cursor]
-        page = rest[: asked.limit]
-        return WorkerPage(
-            workers.load_full(connection, page), page[-1].id if rest != page else None
+        views = workers.page(
+            connection, time.time(), asked.cursor, asked.limit + 1, is_retired=asked.retired
         )
+        page = views[: asked.limit]
+        survey.add_comparisons([] if asked.retired else page)
+        cursor = page[-1].id if len(views) > len(page) else None
+        return WorkerPage(workers.load_full(connection, page), cursor)
 
-    return await request.app[CONTEXT].read(read)
+    return await context.read(read)
 
 
 @operations.add("GET /workers/{id}", "read")
 async def get_worker(request: web.Request) -> Worker:
     """Returns one worker with its latest status."""
+    survey = await request.app[CONTEXT].survey()
 
     def read(connection: Connection) -> list[Worker]:
-        name, now = request.match_info["id"], time.time()
-        worker = (workers.retired(connection, now, [name]) or workers.fleet(connection, now)).get(
-            name
-        )
+        worker = workers.one(connection, survey, request.match_info["id"], time.time())
         return workers.load_full(connection, [worker] if worker else [])
 
     found(listed := await request.app[CONTEXT].read(read), "worker")

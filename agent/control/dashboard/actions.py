@@ -7,7 +7,6 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from agent.control import overview
 from agent.control.context import CONTEXT
 from agent.control.dashboard.pages import join_line
 from agent.control.dashboard.rendering import page
@@ -73,7 +72,7 @@ async def add_silence(request: web.Request) -> web.Response:
     if (wanted := await _form(request, silences.WantedSilence)) is None:
         problem = "A silence needs a worker's id or a label as KEY=VALUE, and at most a year."
         return page(request, "problem.html", 400, problem=problem)
-    views = await context.read(overview.in_service, now)
+    views = (await context.survey()).views
     draft = silences.Silence("", wanted.match, now, wanted.comment)
     if not (any(map(draft.covers, views)) or "anyway" in await request.post()):
         suggestions = silences.suggestions(wanted.match, views)

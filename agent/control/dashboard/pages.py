@@ -35,6 +35,10 @@ def join_line(request: web.Request, token: str | None = None, worker: str | None
     )
 
 
+def _in_service(connection: Connection, request: web.Request, now: float) -> list[WorkerView]:
+    return request.app[CONTEXT].surveyor.current(connection, now).views
+
+
 def _selection(
     connection: Connection, request: web.Request, views: list[WorkerView], now: float, **fixed: str
 ) -> table.Selection:
@@ -84,7 +88,7 @@ async def fleet_page(request: web.Request) -> web.Response:
 @signed_in
 async def fleet_csv(request: web.Request) -> web.Response:
     def render(connection: Connection) -> str:
-        views = overview.in_service(connection, now := time.time())
+        views = _in_service(connection, request, now := time.time())
         return table.as_csv(table.select(_selection(connection, request, views, now)))
 
     return web.Response(text=await request.app[CONTEXT].read(render), content_type="text/csv")
@@ -133,7 +137,7 @@ async def incidents_page(request: web.Request) -> web.Response:
     period = asked if (asked := request.query.get("period", "")) in _INCIDENT_PERIODS else "24h"
 
     def render(connection: Connection) -> web.Response:
-        views = overview.in_service(connection, now := time.time())
+        views = _in_service(connection, request, now := time.time())
         groups = overview.incident_groups(connection, views, now - _INCIDENT_PERIODS[period], now)
         return page(
             request,
@@ -154,7 +158,7 @@ async def incidents_page(request: web.Request) -> web.Response:
 async def manage_page(request: web.Request) -> web.Response:
     def render(connection: Connection) -> web.Response:
         active = silences.active(connection, now := time.time())
-        views = overview.in_service(connection, now) if active else []
+        views = _in_service(connection, request, now) if active else []
         return page(
             request,
             "manage.html",

@@ -10,6 +10,7 @@ from agent.control.context import CONTEXT
 from agent.control.dashboard import charts
 from agent.control.dashboard.rendering import page
 from agent.control.dashboard.session import signed_in
+from agent.control.fleet.hangs import bounded_hang
 from agent.control.fleet.twins import twins_of
 from agent.control.fleet.views import natural_key
 from agent.control.storage import history, silences, workers
@@ -44,11 +45,11 @@ def _render(
     connection: Connection, /, request: web.Request, events: int, **more: Any
 ) -> web.Response:
     name, now = request.match_info["id"], time.time()
-    fleet = workers.fleet(connection, now)
-    worker = fleet.get(name) or workers.retired(connection, now, [name]).get(name)
+    survey = request.app[CONTEXT].surveyor.current(connection, now)
+    worker = workers.one(connection, survey, name, now)
     if worker is None:
         return page(request, "problem.html", 404, problem=f"No worker has reported as {name}.")
-    twins = sorted(twins_of(worker, fleet.values()), key=lambda each: natural_key(each.id))
+    twins = sorted(twins_of(worker, survey.workers.values()), key=lambda each: natural_key(each.id))
     record, *twin_records = workers.load_full(connection, [worker, *twins[:_MAX_TWINS]])
     period, days = request.query.get("period"), request.app[CONTEXT].settings.history_days
     timeline = history.timeline(connection, name, events + 1)
@@ -58,6 +59,7 @@ def _render(
         "worker.html",
         worker=worker,
         record=record,
+        hang=record.status.hang and bounded_hang(record.status.hang),
         twins=twins[:_MAX_TWINS],
         twin_count=len(twins),
         curve=charts.load_curve(record, twin_records),

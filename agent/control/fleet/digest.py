@@ -129,6 +129,16 @@ class RecentSummary(_Part):
     demand: Demand | None = None
 
 
+class Spell(_Part):
+    """The event with which the present stall or stuck start began, so that stacks can be added."""
+
+    sequence: int
+    time: float
+    cause: str
+    # The summary of the hang that the event has.
+    hang: str | None = None
+
+
 class Digest(_Part):
     # By the worker's clock: this report, and the first of its epoch.
     time: float = 0.0
@@ -151,6 +161,7 @@ class Digest(_Part):
     rival_reports: int = 0
     # It lasts through a restart, until the engine serves or is stopped.
     trouble: Trouble | None = None
+    spell: Spell | None = None
     backend: str | None = None
     engine_version: str | None = None
     # What the engine loaded, such as a path, and the name under which it serves that.

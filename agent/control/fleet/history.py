@@ -6,6 +6,7 @@ import msgspec
 
 from agent.control.fleet.digest import Demand
 from agent.control.fleet.figures import Figures, figures_of
+from agent.schema.hang import Hang
 from agent.schema.health import HealthState
 from agent.schema.problems import Incident
 from agent.schema.status import Requests
@@ -69,3 +70,5 @@ class Event(msgspec.Struct):
     evidence: list[str] = []
     # Only if it counts as an incident.
     cause: str | None = None
+    # Where the engine's processes were, if it was stuck or stalled.
+    hang: Hang | None = None

@@ -1,6 +1,6 @@
 """The whole fleet at one moment: its workers, and the figures of its models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from agent.control.fleet import weights
@@ -29,6 +29,12 @@ class Survey(NamedTuple):
     @property
     def views(self) -> list[WorkerView]:
         return list(self.workers.values())
+
+    def add_comparisons(self, views: Iterable[WorkerView]) -> None:
+        """Give workers that were read since the survey their standing among their twins."""
+        for worker in views:
+            if not worker.is_gone and (surveyed := self.workers.get(worker.id)):
+                worker.standing = surveyed.standing
 
     def named(self, name: str | None) -> list[Model]:
         """Return all models, or the one with this name, or else those loaded from this path."""

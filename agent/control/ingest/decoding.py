@@ -17,7 +17,6 @@ def _empty(json: bytes) -> msgspec.Raw:
 
 class _Calibration(Calibration, kw_only=True):
     runs: msgspec.Raw = _empty(b"[]")  # type: ignore[assignment]
-    performance: msgspec.Raw = _empty(b"null")  # type: ignore[assignment]
 
 
 class _Status(LiveStatus):
@@ -25,11 +24,27 @@ class _Status(LiveStatus):
 
 
 class LazyReport(Report):
-    """Read the histograms and the calibration's raw fields with `part`."""
+    """Read the histograms and the calibration's runs with `part`."""
 
     status: _Status
     histograms: msgspec.Raw = _empty(b"{}")  # type: ignore[assignment]
     scraped_histograms: msgspec.Raw = _empty(b"{}")  # type: ignore[assignment]
+
+
+class _RawStatus(msgspec.Struct):
+    status: msgspec.Raw
+
+
+class _RawStatuses(msgspec.Struct):
+    reports: list[_RawStatus]
+
+
+_decode_statuses = msgspec.json.Decoder(_RawStatuses).decode
+
+
+def statuses_in(post: bytes) -> list[msgspec.Raw]:
+    """Return each report's status as it was sent, which is quicker than encoding it again."""
+    return [report.status for report in _decode_statuses(post).reports]
 
 
 def part(value: object, name: str, shape: type[_Shape]) -> _Shape:

@@ -1,5 +1,6 @@
 """Says what is wrong with a worker, with the evidence and something to try."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from agent.control.fleet.bounds import MAX_TEXT, bounded, short
 from agent.control.fleet.digest import Digest
+from agent.control.fleet.hangs import evidence_of
 from agent.control.fleet.troubles import Trouble, cause_of
 from agent.render.describe import describe_gpu
 from agent.render.units import duration, number, size
@@ -64,6 +66,8 @@ def _describe(digest: Digest, report: Report, earlier: Trouble | None) -> Troubl
             evidence=_shortened(fault.evidence or [fault.message]),
         )
     cause, evidence = str(state), _observations(status, state)
+    if status.hang:
+        evidence = itertools.chain(evidence_of(status.hang), evidence)
     hint = short(status.health_hint) or state.traits.hint
     findings = [finding for finding in digest.findings if finding.id != "host_gpu_fault"]
     if state == HealthState.STUCK and status.startup.stage:

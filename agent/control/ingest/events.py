@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 
-from agent.control.fleet.digest import Digest
+from msgspec.structs import replace
+
+from agent.control.fleet.digest import Digest, Spell
+from agent.control.fleet.hangs import bounded_hang
 from agent.control.fleet.history import Event
 from agent.render.describe import describe_sustained
 from agent.render.units import duration
+from agent.schema.health import HealthState
+from agent.schema.report import Report
 from agent.schema.status import LiveStatus
 
 
@@ -29,6 +34,26 @@ def news(status: LiveStatus, before: Digest, now: Digest, after_gap: bool) -> It
         yield Event(time, "calibration", f"sustains {describe_sustained(status.calibration)}")
 
 
+def follow_spell(report: Report, before: Digest, now: Digest) -> tuple[int, Event] | None:
+    """Note in `now` the spell that it is in. Return that spell's event again if it has new stacks.
+
+    Reading the stacks takes a few seconds, so they may come after the change of state.
+    """
+    state, trouble = now.health.state, now.trouble
+    if not trouble or state not in (HealthState.STUCK, HealthState.STALLED):
+        return None
+    spell = before.spell if state == before.health.state else None
+    if spell is None:
+        spell = Spell(sequence=report.sequence, time=now.sent or 0, cause=trouble.incident_cause)
+    now.spell = spell
+    hang = report.status.hang and bounded_hang(report.status.hang)
+    if hang is None or hang.summary == spell.hang:
+        return None
+    now.spell = replace(spell, hang=hang.summary)
+    event = Event(spell.time, "health", _health_text(now), trouble.hint, trouble.evidence)
+    return spell.sequence, replace(event, cause=spell.cause, hang=hang)
+
+
 def silence(last: Digest, last_seen: float, now: float, *, is_excused: bool) -> Event:
     """Return a silence. It is no incident if it is excused by an outage of the server."""
     event = Event(last_seen, "silent", f"no report for {duration(round(now - last_seen))}")
@@ -50,9 +75,13 @@ def _findings(before: Digest, now: Digest, time: float) -> Iterator[Event]:
 
 def _health(before: Digest, now: Digest, time: float) -> Event:
     state, trouble = now.health.state, now.trouble
-    event = Event(time, "health", ": ".join(filter(None, (state, now.health.reason))))
+    event = Event(time, "health", _health_text(now))
     # A failure has an incident of its own, which holds its hint and evidence.
     if trouble and trouble.state == state != before.health.state and not trouble.kind:
         event.hint, event.evidence = trouble.hint, trouble.evidence
         event.cause = trouble.incident_cause
     return event
+
+
+def _health_text(digest: Digest) -> str:
+    return ": ".join(filter(None, (digest.health.state, digest.health.reason)))

@@ -10,6 +10,7 @@ from agent.control.fleet.history import Event, PastIncident, Point
 from agent.control.fleet.troubles import Trouble, cause_of
 from agent.control.storage.database import as_json, storable
 from agent.control.storage.schema import events, history, incidents
+from agent.schema.hang import Hang
 from agent.schema.problems import Incident
 
 _INCIDENT_COLUMNS = [name for name in Incident.__struct_fields__ if name in incidents.c]
@@ -59,6 +60,7 @@ def event_row(event: Event, worker: str, epoch: str, sequence: int) -> dict[str,
         "cause": event.cause and storable(event.cause),
         "hint": event.hint and storable(event.hint),
         "evidence": as_json(event.evidence) if event.evidence else None,
+        "hang": event.hang and as_json(event.hang),
     }
 
 
@@ -95,12 +97,12 @@ def incidents_of(connection: Connection, name: str, limit: int) -> list[PastInci
 
 def timeline(connection: Connection, name: str, limit: int) -> list[Event]:
     """Return a worker's events and incidents, newest first."""
-    query = select(*events.c["time", "kind", "text", "hint", "evidence", "cause"])
+    query = select(*events.c["time", "kind", "text", "hint", "evidence", "cause", "hang"])
     order = (events.c.time.desc(), events.c.sequence.desc(), events.c.kind)
     rows = connection.execute(query.where(events.c.worker == name).order_by(*order).limit(limit))
     found = [
-        Event(time, kind, text, hint, msgspec.json.decode(evidence or "[]"), cause)
-        for time, kind, text, hint, evidence, cause in rows
+        Event(time, kind, text, hint, msgspec.json.decode(evidence or "[]"), cause, _hang(hang))
+        for time, kind, text, hint, evidence, cause, hang in rows
     ]
     found += map(_as_event, incidents_of(connection, name, limit))
     return sorted(found, key=lambda event: -event.time)[:limit]
@@ -120,6 +122,10 @@ def occurrences(connection: Connection, since: float) -> Iterator[Occurrences]:
     for row in connection.execute(_SPELLS, {"since": since}).all():
         trouble = Trouble(state="ended", id=row.cause, text=row.text, hint=row.hint)
         yield Occurrences(row.worker, trouble, row.first, row.last, row.times)
+
+
+def _hang(stored: str | None) -> Hang | None:
+    return msgspec.json.decode(stored, type=Hang) if stored else None
 
 
 def _as_event(incident: Incident) -> Event:

@@ -27,7 +27,7 @@ from agent.control.storage.schema import (
     workers,
 )
 from agent.schema.health import HealthState
-from agent.schema.report import Command, Report
+from agent.schema.report import Command, Receipt, Report
 from parsers.events import Load
 
 _LATE_INCIDENT = 60.0
@@ -49,6 +49,8 @@ class Batch(NamedTuple):
     time: float
     # Of a token for one worker, which may have been revoked.
     token_hash: str | None = None
+    # The JSON of the last report's status, if it is at hand.
+    last_status: msgspec.Raw | None = None
 
 
 @dataclass(slots=True)
@@ -74,8 +76,8 @@ class _Known:
         return self.current is not None and is_silent(self.last_seen, self.interval, now)
 
 
-def add(connection: Connection, batches: Sequence[Batch], now: float) -> list[list[Command] | None]:
-    """For each batch, the commands for its workers; None if its token has been revoked."""
+def add(connection: Connection, batches: Sequence[Batch], now: float) -> list[Receipt | None]:
+    """For each batch, what its workers are told; None if its token has been revoked."""
     names = {report.worker for batch in batches for report in batch.reports}
     lock(connection, "workers", names)
     revoked = tokens.use(connection, {each.token_hash for each in batches if each.token_hash}, now)
@@ -83,15 +85,18 @@ def add(connection: Connection, batches: Sequence[Batch], now: float) -> list[li
     intake = _Intake(
         _load(connection, names), functools.cache(lambda: outages.latest(connection)), now
     )
-    answers: list[list[Command] | None] = []
+    answers: list[Receipt | None] = []
     for batch in batches:
         if batch.token_hash in revoked:
             answers.append(None)
             continue
         for report in batch.reports:
-            intake.take(report, batch.time)
+            is_last = report is batch.reports[-1]
+            intake.take(report, batch.time, batch.last_status if is_last else None)
         latest = {report.worker: report for report in batch.reports}.values()
-        answers.append([each for report in latest for each in intake.requests(report, is_paused)])
+        requests = [each for report in latest for each in intake.requests(report, is_paused)]
+        runs = {report.worker: intake.stored_runs(report) for report in latest}
+        answers.append(Receipt(len(batch.reports), [], requests, runs))
     intake.write(connection)
     return answers
 
@@ -112,7 +117,7 @@ class _Intake:
     def __init__(self, known: dict[str, _Known], outage: Callable[[], Outage], now: float) -> None:
         self._known, self._outage, self._now = known, outage, now
         self._changed: dict[tuple[str, str], _Epoch] = {}
-        self._latest: dict[str, Report] = {}
+        self._latest: dict[str, tuple[Report, msgspec.Raw | None]] = {}
         self._minutes: set[int] = set()
         self._rivalled: set[str] = set()
         # By primary key, since one statement may change a row only once.
@@ -124,7 +129,7 @@ class _Intake:
             events: {},
         }
 
-    def take(self, report: Report, posted: float) -> None:
+    def take(self, report: Report, posted: float, status_json: msgspec.Raw | None) -> None:
         name, now, known = report.worker, self._now, self._known[report.worker]
         epoch_name = _epoch_of(report)
         epoch = known.epochs.setdefault(epoch_name, _Epoch(epoch_name))
@@ -156,14 +161,18 @@ class _Intake:
             self._rows[table][name] = row
         known.current, known.shown_sequence = epoch, report.sequence
         known.last_seen, known.interval = now, report.interval
-        self._latest[name] = report
+        self._latest[name] = report, status_json
         if _is_point_due(report, digest, before):
             self._add_point(report, digest, sent)
         # A minute that has not ended is marked once by each worker, to spare most commits a write.
         if before is None or digest.minute != before.minute or sent // 60 < now // 60:
             self._minutes.add(int(sent // 60))
-        for event in timeline.news(report.status, before or Digest(), digest, after_gap):
+        earlier = before or Digest()
+        for event in timeline.news(report.status, earlier, digest, after_gap):
             self._add_event(event, name, epoch.name, report.sequence)
+        if revised := timeline.follow_spell(report, earlier, digest):
+            sequence, event = revised
+            self._add_event(event, name, epoch.name, sequence)
 
     def requests(self, report: Report, is_paused: bool) -> Iterator[Command]:
         epoch = self._known[report.worker].epochs[_epoch_of(report)]
@@ -171,6 +180,10 @@ class _Intake:
             yield Command("pause_calibration", report.worker)
         if epoch.recalibrate not in (None, report.status.last_request):
             yield Command("recalibrate", report.worker, epoch.recalibrate)
+
+    def stored_runs(self, report: Report) -> int | None:
+        digest = self._known[report.worker].epochs[_epoch_of(report)].digest
+        return digest.curve if digest else None
 
     def write(self, connection: Connection) -> None:
         changed = [
@@ -191,12 +204,12 @@ class _Intake:
                 "first_seen": self._now,
                 "last_seen": self._now,
                 "report_interval": report.interval,
-                "status": as_json(blobs.without_curve(report.status)),
+                "status": blobs.stored_status(report, status_json),
                 # This brings back a worker that was retired for being gone.
                 "retired": self._known[name].epochs[_epoch_of(report)].retired,
                 "due": _due(self._known[name]),
             }
-            for name, report in self._latest.items()
+            for name, (report, status_json) in self._latest.items()
         ]
         upsert(connection, workers, latest, keep=("first_seen",))
         if rivalled := self._rivalled - self._latest.keys():

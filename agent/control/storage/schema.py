@@ -38,8 +38,6 @@ curves = Table(
     metadata,
     Column("worker", String(128), primary_key=True),
     Column("runs", Text, nullable=False),
-    # The rest of the calibration that the runs belong to.
-    Column("calibration", Text),
 )
 histograms = Table(
     "histograms",

@@ -1,5 +1,6 @@
 """Reads the latest state of workers."""
 
+import heapq
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, and_, select
 
 from agent.control.fleet.digest import Digest
+from agent.control.fleet.survey import Survey
 from agent.control.fleet.twins import compare
 from agent.control.fleet.views import WorkerView, view_of
 from agent.control.fleet.workers import Recalibration, Worker
@@ -78,6 +80,26 @@ def retired(
     if names is None:
         return dict(sorted(_views(connection, now, _IS_RETIRED, is_retired=True).items()))
     return named(connection, now, names, is_retired=True)
+
+
+def one(connection: Connection, survey: Survey, name: str, now: float) -> WorkerView | None:
+    """A worker as it is now, even if it is retired."""
+    found = named(connection, now, [name])
+    survey.add_comparisons(found.values())
+    return (found or retired(connection, now, [name])).get(name)
+
+
+def page(
+    connection: Connection, now: float, after: str, limit: int, *, is_retired: bool
+) -> list[WorkerView]:
+    """The first workers whose ids come after this one."""
+    # Python sorts them, since PostgreSQL's order depends on its locale.
+    names = connection.scalars(
+        select(workers.c.id).where(_IS_RETIRED if is_retired else _IS_ACTIVE)
+    )
+    chosen = heapq.nsmallest(limit, (name for name in names.all() if name > after))
+    found = named(connection, now, chosen, is_retired=is_retired)
+    return [found[name] for name in chosen if name in found]
 
 
 def has_retired(connection: Connection) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from agent.schema.abridging import Abridger
 from agent.schema.report import Command
 from agent.schema.status import LiveStatus
 from agent.sidecar.sinks.outbox import Outbox
@@ -15,6 +16,7 @@ class ControlServerSink(Sink):
         self._reporter = reporter
         self._store = store
         self._outbox = Outbox(store.unsent_reports)
+        self._abridger = Abridger()
 
     @property
     def problems(self) -> list[str]:
@@ -27,7 +29,8 @@ class ControlServerSink(Sink):
     def prepare(self, report: LiveStatus | None) -> None:
         self._outbox.confirm(self._reporter.delivered)
         if report is not None:
-            self._outbox.add(self._store.next_report(report))
+            whole = self._store.next_report(report)
+            self._outbox.add(self._abridger.abridge(whole, self._reporter.receipt))
         self._store.unsent_reports = self._outbox.reports
 
     def committed(self) -> None:

@@ -26,12 +26,13 @@ class _NotDeliveredError(Exception):
 
 
 class Reporter:
-    """`delivered`, `commands` and `problem` are written by the thread and only read by others."""
+    """Its public attributes are written by the thread, and only read by others."""
 
     def __init__(
         self, url: str, token: str, ca_file: str | None, wake: Callable[[], None] = lambda: None
     ) -> None:
         self.commands: list[Command] = []
+        self.receipt: Receipt | None = None
         self._wake = wake
         self._wait_until = math.inf
         self.delivered = -1
@@ -130,6 +131,7 @@ class Reporter:
             receipt = msgspec.json.decode(reply.body, type=Receipt)
         except ValueError as error:
             raise _NotDeliveredError(wrong_server) from error
+        self.receipt = receipt
         self._take_commands(receipt.requests)
         if receipt.rejected:
             return f"{server} rejected a report: {redact(receipt.rejected[0].reason)}."

@@ -1,4 +1,4 @@
-"""Adds models' demand, the time at which a worker is due, calibrations and hangs."""
+"""Adds models' demand, the time at which a worker is due, and hangs."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,7 +14,6 @@ def upgrade() -> None:
         sa.Column("start", sa.BigInteger, primary_key=True, index=True),
         sa.Column("point", sa.Text, nullable=False),
     )
-    op.add_column("curves", sa.Column("calibration", sa.Text))
     op.add_column("events", sa.Column("hang", sa.Text))
     op.add_column("workers", sa.Column("due", sa.Double))
     # Every worker is looked at until its next report says when that is needed.
