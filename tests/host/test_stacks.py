@@ -83,6 +83,18 @@ def test_a_sidecar_names_the_rank_of_a_stuck_start_and_forgets_it_afterwards(pro
 
 
 @pytest.mark.slow
+def test_an_engine_that_the_sidecar_started_is_read_without_the_sidecar(programs):
+    script = programs.folder / "engine.py"
+    script.write_text("import time\ndef warm_up():\n    time.sleep(600)\nwarm_up()\n")
+    sidecar = programs.sidecar(
+        "--stuck-after", 2, "--backend", "vllm", "--", sys.executable, script
+    )
+    hang = sidecar.until(lambda status: status["hang"])["hang"]
+    assert hang["summary"].endswith("is blocked in warm_up (engine.py:3).")
+    assert len(hang["groups"]) == 1
+
+
+@pytest.mark.slow
 def test_without_the_right_to_trace_the_states_are_shown_with_what_would_give_more(programs):
     untraceable = "import ctypes, os, signal; ctypes.CDLL(None).prctl(4, 0); os.kill(os.getpid(), signal.SIGSTOP)"
     # Root may trace any process, unless it gives up that capability.

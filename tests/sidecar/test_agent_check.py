@@ -1,5 +1,6 @@
 """What the sidecar tells a load balancer."""
 
+import math
 import socket
 from types import SimpleNamespace
 
@@ -10,10 +11,10 @@ from agent.schema.hardware import Gpu
 from agent.schema.health import Health, HealthState
 from agent.schema.report import Command
 from agent.schema.status import LiveStatus
-from agent.sidecar.agent_check import line_for
+from agent.sidecar.agent_check import answer_checks, line_for
 from agent.sidecar.collectors.collector import Focus
 from agent.sidecar.collectors.engine_url import EngineUrlCollector
-from agent.sidecar.routing import RoutingWatch
+from agent.sidecar.routing import Routing, RoutingWatch
 from agent.sidecar.settings import Settings
 from tests.support.engines import serving
 from tests.support.programs import free_port, wait_for
@@ -66,6 +67,25 @@ def test_a_real_sidecar_answers_and_a_busy_port_is_refused(programs):
     wait_for(lambda: ask() == b"up 100%\n")
     second = programs.sidecar(*options, "--state-dir", programs.folder / "other")
     assert second.says("is in use. Choose another with --agent-check")
+
+
+def test_with_several_engines_the_balancer_names_one_and_a_stuck_loop_says_nothing():
+    def sidecar(name, share, heartbeat):
+        routing = Routing(True, share, HealthState.OK)
+        return SimpleNamespace(worker=name, routing=routing, heartbeat=heartbeat)
+
+    sidecars = [sidecar("a", 1, math.inf), sidecar("b", 0.5, math.inf), sidecar("c", 1, -math.inf)]
+    listener = socket.create_server(("127.0.0.1", 0))
+    answer_checks(listener, lambda: sidecars, asks_name=True)
+
+    def ask(name):
+        with socket.create_connection(listener.getsockname()) as connection:
+            connection.sendall(name)
+            return connection.recv(100)
+
+    assert wait_for(lambda: ask(b"b\n")) == b"up 50%\n"
+    assert wait_for(lambda: ask(b"c\n")) == b"\n"
+    assert wait_for(lambda: ask(b"\xff\n")) == b"\n"
 
 
 @pytest.mark.parametrize(

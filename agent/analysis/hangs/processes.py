@@ -78,7 +78,7 @@ def _telling_thread(stacks: tuple[Stack, ...]) -> tuple[Place, Stack]:
 
 
 def _key(place: Place) -> tuple[str | None, str | None]:
-    if place.rule and place.rule.role != "peer":
+    if place.rule and place.rule.role not in ("peer", "idle"):
         return place.rule.id, None
     function = place.frame.function if place.frame else None
     if place.rule:
