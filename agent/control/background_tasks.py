@@ -12,12 +12,13 @@ from sqlalchemy.exc import DBAPIError
 
 from agent.control.alerting import alerts, outbox
 from agent.control.context import CONTEXT, Context
-from agent.control.storage import outages, rollups
+from agent.control.storage import demand, outages, rollups
 from agent.control.storage.retention import prune
 
 logger = logging.getLogger(__name__)
 _INTERVAL = 1.0
 _ROLLUP_INTERVAL = 5.0
+_SAVE_INTERVAL = 10.0
 _PRUNE_INTERVAL = 60.0
 # A review takes at most one part in so many of the time, however many workers have a problem.
 _PAUSE_PER_WORK = 20
@@ -42,13 +43,23 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
 
     async def survey() -> None:
         await context.read(context.surveyor.renew_if_due, time.time())
-        await context.write(context.surveyor.save, time.time())
+
+    saved = 0.0
+
+    async def save_demand() -> None:
+        """If the write fails, the latest minutes stay in memory for the next one."""
+        nonlocal saved
+        now = time.time()
+        if not 0 <= now - saved < _SAVE_INTERVAL and (new := context.surveyor.demand_since(saved)):
+            await context.write(demand.store, new)
+            saved = now
 
     # This comes before the first request, or a page could call every worker silent.
     await _succeeds(lambda: context.write(outages.record_start, time.time()))
     await _succeeds(survey)
     jobs = (
         repeat(survey, min(_INTERVAL, settings.alert_wait)),
+        repeat(save_demand, _INTERVAL),
         _review_alerts(context),
         repeat(drop_old, _PRUNE_INTERVAL),
         repeat(roll_up, _ROLLUP_INTERVAL),

@@ -5,7 +5,7 @@ import time
 
 from sqlalchemy import Connection
 
-from agent.control.fleet.demand import DemandPoint, DemandSeries
+from agent.control.fleet.demand import MINUTE, DemandPoint, DemandSeries
 from agent.control.fleet.models import ModelTracker
 from agent.control.fleet.survey import Survey, survey_of
 from agent.control.storage import demand, workers
@@ -16,9 +16,8 @@ from agent.schema.status import Latencies
 # A fleet of up to this many workers is surveyed afresh for each request.
 LARGE_FLEET = 2000
 # A survey, and the merging of histograms, are repeated after so many times their CPU time.
-_PAUSE_PER_SURVEY = 15
+_PAUSE_PER_SURVEY = 20
 _PAUSE_PER_MERGE = 100
-_SAVE_INTERVAL = 10.0
 ModelLatencies = dict[str | None, dict[str, Latency | None]]
 
 
@@ -32,7 +31,6 @@ class Surveyor:
         self._next_survey = 0.0
         self.latencies: ModelLatencies = {}
         self._next_merge = 0.0
-        self._saved = 0.0
 
     @property
     def is_large(self) -> bool:
@@ -76,18 +74,13 @@ class Surveyor:
         served = [name for name, point in latest.items() if point.serving]
         return sorted(served, key=lambda name: -latest[name].time)
 
-    def save(self, connection: Connection, now: float) -> None:
-        """Store the minutes that have changed. If that fails, they stay in memory."""
-        if 0 <= now - self._saved < _SAVE_INTERVAL:
-            return
-        changed: dict[str, list[DemandPoint]] = {
-            name: [each for each in self.demand_of(name).points if each.time + 120 > self._saved]
+    def demand_since(self, time: float) -> dict[str, list[DemandPoint]]:
+        """Return each model's minutes that may have changed since then."""
+        return {
+            name: [each for each in self.demand_of(name).points if each.time + 2 * MINUTE > time]
             for name in self.latest.models
             if name
         }
-        demand.store(connection, changed)
-        if changed:
-            self._saved = now
 
 
 def _merged_latencies(connection: Connection, survey: Survey) -> ModelLatencies:

@@ -138,6 +138,11 @@ def own_gpus(gpus: list[Gpu] | None) -> list[Gpu]:
     return candidates if len(candidates) == 1 else [gpu for gpu in candidates if gpu.used]
 
 
+def has_unusable_gpu(gpus: list[Gpu] | None) -> bool:
+    """Whether one of the engine's own GPUs is lost, or waits for a reset or a reboot."""
+    return any(gpu.lost or gpu.needs_reset or gpu.needs_reboot for gpu in own_gpus(gpus))
+
+
 def title_of(gpu: Gpu) -> str:
     name = gpu.uuid or gpu.id
     return "A GPU" if name is None else name if name.startswith("GPU") else f"GPU {name}"

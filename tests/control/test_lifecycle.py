@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.control import overview
+from agent.control import overview, summary
 from agent.control.alerting import alerts
-from agent.control.storage import commands, history, retirement, tokens, workers
+from agent.control.storage import commands, history, outages, retirement, tokens, workers
 from agent.control.storage.retention import prune
 from agent.schema.calibration import Calibration, Sustained
 from agent.schema.health import Health, HealthState
@@ -221,3 +221,31 @@ def test_a_request_to_recalibrate_is_followed_to_its_end(store):
     ):
         store.add(NOW + 5, status=replace(status, last_request=request))
         assert state() == expected
+
+
+def test_alerts_read_only_the_workers_that_may_have_a_problem(store):
+    store.add(NOW - 2 * DAY, worker="long-stopped", goodbye=True)
+    store.add(NOW - 60, worker="stopped", goodbye=True)
+    store.add(NOW - 60, worker="silent")
+    store.add(NOW, worker="well")
+    store.add(NOW, worker="failed", status=OOM)
+    assert store.do(workers.due, NOW, DAY).keys() == {"long-stopped", "silent", "failed"}
+
+
+def test_a_survey_reads_a_stopped_worker_again_only_after_it_has_reported(store):
+    store.add(NOW - 60, goodbye=True)
+    first = store.survey(NOW).workers["worker"]
+    assert store.survey(NOW + 1).workers["worker"] is first
+    store.add(NOW + 2, status=serving(model="other"), goodbye=True)
+    assert list(store.survey(NOW + 60).models) == ["other"]
+
+
+def test_workers_are_awaited_and_not_gone_after_a_restart_of_the_server(store):
+    store.add(NOW)
+    store.do(outages.record_start, NOW + 60)
+    awaited = store.do(summary.of_fleet, store.survey(NOW + 61))
+    assert awaited.awaited == 1
+    assert awaited.gone == 0
+    dead = store.do(summary.of_fleet, store.survey(NOW + 120))
+    assert dead.silent == 1
+    assert dead.need_action == 1

@@ -16,6 +16,7 @@ from agent.control import overview
 from agent.control.storage import rollups, series, workers
 from agent.control.storage.database import open_database
 from agent.control.storage.migrations import versions
+from agent.control.surveyor import Surveyor
 from tests.test_formats import FORMATS
 
 # It dies at the last statement of the last revision, with all the others already executed.
@@ -86,6 +87,20 @@ def test_an_upgrade_that_is_killed_changes_nothing_and_the_next_loses_nothing(
         assert group.cause == "oom: CUDA out of memory. Tried to allocate #."
         assert any(not rollups.advance(connection, now) for _ in range(9))
         assert len(series.read(connection, "worker", "sim-box", 2 * 86400, now, 7).samples) == 1
+    upgraded.dispose()
+
+
+def test_a_worker_from_before_revision_0007_is_still_surveyed_and_alerted_on(
+    released, database_name
+):
+    with released.begin() as connection:
+        connection.exec_driver_sql("UPDATE epochs SET retired = NULL")
+    upgraded = open_database(database_name)
+    with upgraded.begin() as connection:
+        now = connection.exec_driver_sql("SELECT last_seen FROM workers").scalar()
+        assert list(workers.due(connection, now, 86400)) == ["sim-box"]
+        (model,) = Surveyor().take(connection, now).models.values()
+        assert model.weights == {"sim-box": 0}
     upgraded.dispose()
 
 

@@ -9,7 +9,7 @@ from agent.control.context import Tokens
 from agent.schema.health import Health, HealthState
 from agent.schema.problems import Fault, Incident
 from agent.schema.status import LiveStatus
-from tests.control.reports import OOM, not_serving, report, serving
+from tests.control.reports import OOM, not_serving, report, serving, traffic
 from tests.support.programs import ADMIN_TOKEN, TOKEN
 
 SCRIPT = "<script>alert(1)</script>"
@@ -240,3 +240,13 @@ def test_a_long_timeline_can_be_followed_to_its_start(api):
     assert "fault 0." not in first
     assert "fault 0." in older
     assert "Show older" not in older
+
+
+def test_the_tiles_and_a_model_s_row_show_a_shortage_of_healthy_workers(api):
+    api.post(report(status=serving(1000, recent=traffic(20, arrivals_per_second=50))))
+    page = api.get("/").text
+    tiles = page.partition('id="totals"')[2].partition("<h2>")[0]
+    assert "good" not in tiles
+    assert "bad" in tiles
+    for words in ("Needed at 80%", "3 short", "250%", "in requests/s"):
+        assert words in page

@@ -57,7 +57,7 @@ class Fleet:
                 if status:
                     self.store.add(self.now, worker=name, status=status, interval=step)
             answers.add(self.needed())
-            self.store.do(self.store.surveyor.save, self.now)
+            self.store.do(demand.store, self.store.surveyor.demand_since(0))
         return answers
 
     def needed(self):
@@ -144,6 +144,14 @@ def test_the_feeds_hold_while_the_database_cannot_be_read(api, monkeypatch):
     monkeypatch.setattr(workers, "fleet", fail)
     monkeypatch.setattr(workers, "latencies", fail)
     assert [api.get(path).json() for path in paths] == before
+
+
+def test_new_workers_of_a_model_that_was_stopped_are_no_outage_while_they_load(fleet, store):
+    for name in NAMES:
+        store.add(fleet.now, worker=name, status=BUSY, goodbye=True)
+    fleet.statuses = {"new": LOADING}
+    assert fleet.needed_in(300) == {10}
+    assert not store.survey(fleet.now).shortages
 
 
 def test_requests_that_wait_at_stalled_workers_are_demand(store):

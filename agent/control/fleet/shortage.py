@@ -39,9 +39,11 @@ def shortage(model: Model, workers: Sequence[WorkerView]) -> Trouble | None:
 
 
 def _outage(model: Model, workers: Sequence[WorkerView]) -> Trouble | None:
-    down = (each.health.state for each in workers if not each.health.state.traits.is_intended)
-    if not (states := Counter(down)):
+    down = [each for each in workers if not each.health.state.traits.is_intended]
+    # New workers of a model that was stopped on purpose are no outage while they load.
+    if not any(each.digest.arrivals for each in down):
         return None
+    states = Counter(each.health.state for each in down)
     listed = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
     demand = number(model.load.requests_per_second)
     return Trouble(

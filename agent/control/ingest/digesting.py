@@ -14,7 +14,7 @@ from agent.control.fleet.figures import of_latency, read
 from agent.control.ingest import diagnosing, estimating
 from agent.render.describe import percentile
 from agent.schema.figures import FIGURES
-from agent.schema.hardware import Gpu, Host, engine_gpus, own_gpus, throttled_for
+from agent.schema.hardware import Gpu, Host, engine_gpus, has_unusable_gpu, own_gpus, throttled_for
 from agent.schema.health import Health, HealthState
 from agent.schema.problems import Problem
 from agent.schema.report import Report
@@ -63,7 +63,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         served_model=short(status.served_model),
         engine_url=checked_url(status.engine_url),
         takes_requests=_takes_requests(status, last),
-        has_lost_gpu=any(gpu.lost for gpu in own_gpus(status.gpus)),
+        has_lost_gpu=has_unusable_gpu(status.gpus),
         labels=status.labels,
         gpu=short(" + ".join(sorted({gpu.name or "GPU" for gpu in gpus}))) or None,
         gpu_count=None if status.gpus is None else len(gpus),
