@@ -32,7 +32,10 @@ _PARSERS = Path(parsers.__file__).parent
 class Rulebook:
     """Gives each engine's rules."""
 
-    def __init__(self, user_files: Sequence[RuleFile] = ()) -> None:
+    def __init__(
+        self, user_files: Sequence[RuleFile] = (), *, keeps_whole_messages: bool = False
+    ) -> None:
+        self._keeps_whole_messages = keeps_whole_messages
         self._patterns = functools.cache(TimedPattern)
         self._user = Table(user_files, self._patterns)
 
@@ -51,7 +54,10 @@ class Rulebook:
         ]
 
     def __call__(self, backend: str) -> Rules:
-        return Rules(self._user, functools.partial(_own_table, backend), _shared_table)
+        own = functools.partial(_own_table, backend)
+        return Rules(
+            self._user, own, _shared_table, keeps_whole_messages=self._keeps_whole_messages
+        )
 
 
 def shared_file(name: str) -> RuleFile:

@@ -21,6 +21,7 @@ ErrorKind = Literal[
     "invalid_request",
     "cancelled",
 ]
+DEVICE_KINDS = ("oom", "cuda", "nccl")
 Phase = Literal["unknown", "loading", "ready", "failed", "stopped"]
 Setting = str | int | float | bool
 
@@ -47,6 +48,8 @@ class Diagnosis(msgspec.Struct, frozen=True, omit_defaults=True):
     line: int | None = None
     # The innermost frames, as "package/file.py:57 in function".
     frames: tuple[str, ...] = ()
+    # The message with any client's text. It is set only for `inspect` on a terminal.
+    whole: str = ""
 
 
 class _Event(msgspec.Struct, omit_defaults=True, gc=False):

@@ -6,7 +6,7 @@ import msgspec
 
 from agent.schema.problems import Incident
 from agent.schema.status import Status
-from parsers.events import Error
+from parsers.events import Diagnosis, Error
 
 MAX_INCIDENTS = 50
 
@@ -44,11 +44,21 @@ class IncidentHistory:
         self._open: Error | None = None
         # How many faults did not fit.
         self.omitted = 0
+        # For a terminal: the whole message for each one that may leave the machine.
+        self.whole_messages: dict[str, str] = {}
 
     def add(self, error: Error) -> None:
         if error.new and self._open is not None:
             self.omitted += _merge(self._closed, self._open)
         self._open = error
+        if error.diagnosis.whole:
+            self._keep_whole(error.diagnosis)
+
+    def _keep_whole(self, fault: Diagnosis) -> None:
+        listed = {message for _, message, _ in self._closed}
+        kept = {text: whole for text, whole in self.whole_messages.items() if text in listed}
+        # An incident has the line of its first occurrence, so it keeps that message too.
+        self.whole_messages = {fault.message: fault.whole} | kept
 
     def withdraw(self) -> None:
         self._open = None

@@ -39,7 +39,7 @@ def render() -> str:
     sections = [
         _section(TITLES[name], shared_file(name), general)
         for name in (*SHARED_FILES, "ggml")
-        if name != "fallbacks"
+        if name not in ("fallbacks", "parts")
     ]
     sections += [
         _section(backend.title, engine_file(name), Rulebook()(name).remedies)

@@ -12,13 +12,16 @@ import msgspec
 
 from parsers.events import Certainty, Diagnosis
 from parsers.faults import frames
+from parsers.faults.aborts import ABORTS
 from parsers.faults.quoting import checksums
 from parsers.patterns import regex
+from parsers.redact import redact_failure
 from parsers.rules import Rules
 
 MAX_FRAMES = 3
 _MAX_WRITERS = 32
 _MAX_SOURCE_WORDS = 80
+_MAX_ASSERTION = 160
 # The lines after an exception that may still be part of its message.
 _MAX_MESSAGE_LINES = 40
 
@@ -49,8 +52,17 @@ _EXCEPTION_NAME = regex(r"\w+(?:Error|Exit|Interrupt|Iteration|Group)|\w*Excepti
 # RuntimeError: Worker failed with error 'CUDA out of memory.', please check the stack trace above
 _WRAPPING = regex(
     r"(?:Worker failed with error ['\"]|Error in model execution[^:]{0,200}: |Call to \w+ method failed: "
-    r"|Capture [\w ]{0,40}graph failed: |(?:\[[\d:]{8}\] \S+ )?(?:\w+Error: )?Check failed: .{0,300}? is false: |(?<=\()['\"](?=[A-Z]))+"
+    r"|Capture [\w ]{0,40}graph failed: |(?:\[[\d:]{8}\] \S+ )?(?:\w+Error: )?Check failed: .{0,300}? is false: |(?<=\()['\"](?=[A-Z])"
+    r"|Engine loop is not running\. Inspect the stacktrace to find the original error: \w+\(['\"])+"
 )
+# A library's list of what may have happened. It is the same whatever did happen.
+# ... End of file. There are some potential root causes. (1) The process is killed by SIGKILL ...
+_GUESSES = regex(
+    r" (?:There are some potential root causes|(?:Some )?[Pp]ossible (?:root )?(?:causes|reasons)"
+    r"|Some common causes|This (?:is|can be|could be|may be) (?:most likely |often |usually )?due to (?:either|one of))"
+)
+# Rich and loguru draw the values of local variables beside the source:   │ prompt = 'text'
+_DRAWN = regex(r"[│└╰╭](?! ❱)|-> ")
 # The reason is on the lines that follow.
 _UNFINISHED = regex(r"(?:^|:|validation errors? for \w+)$")
 # These come before tracebacks that the process survives.
@@ -67,70 +79,6 @@ _NATIVE = regex(
     r"\[?[EF]\d{3,4} [\d :.]{1,40}[\w.]{1,60}:\d+\] |\.*:\d:\w+\.cpp *:|\S{0,100} \[\d+\] .{0,80}NCCL WARN "
     r"|\.*(?:LLVM ERROR|ptxas|nvcc fatal|rocBLAS error|radv/|Memory access fault|/usr/bin/ld:|OMP: Error)"
     r"|\S{1,300}:\d+:(?:\d+:)? (?:fatal )?error: |\S{1,400}:\d+: \S{1,200} block: \["
-)
-_DETAIL, _DEATH, _SYMPTOM = Certainty.DETAIL, Certainty.DEATH, Certainty.SYMPTOM
-# Each row: a pattern whose group "own" no client can have written, what was raised, and its rank.
-_ABORTS = tuple(
-    (regex(pattern), raised, certainty)
-    for pattern, raised, certainty in (
-        # /src/ggml.c:1925: GGML_ASSERT(a->ne[0] == b->ne[0]) failed
-        (r"(?:\S*[/\\])?(?P<own>[\w.-]+:\d+: GGML_ASSERT\(.*\) failed)", "assertion", _DETAIL),
-        # GGML_ASSERT: /src/ggml.c:1925: a->ne[0] == b->ne[0]
-        (r"\.*GGML_ASSERT: (?:\S*[/\\])?(?P<own>[\w.-]+:\d+: .*)", "assertion", _DETAIL),
-        # ollama: sampling.cpp:660: void apply(llama_sampler*): Assertion `found' failed.
-        (
-            r"\S+: (?:\S*/)?(?P<own>[\w.-]+:\d+: (?!.*block: \[).*: Assertion [`'].*' failed\.)",
-            "assertion",
-            _DETAIL,
-        ),
-        # Assertion failed: (found), function apply, file sampling.cpp, line 660.
-        (r"(?P<own>Assertion failed: .*, file \S+, line \d+)", "assertion", _DETAIL),
-        # /src/ggml-cuda.cu:97: ROCm error   or   ggml-metal-context.m:246: fatal error
-        (
-            r"(?:\S*[/\\])?(?P<own>[\w.-]+:\d+: (?:fatal|CUDA|ROCm|MUSA|SYCL|CANN) error)$",
-            "assertion",
-            _DEATH,
-        ),
-        # terminate called after throwing an instance of 'std::runtime_error'
-        (
-            r"\.*(?P<own>terminate called(?: [a-z ]{1,40}(?:'[\w:]{1,100}')?)?)",
-            "terminate",
-            _SYMPTOM,
-        ),
-        #   what():  vk::Queue::submit: ErrorDeviceLost
-        (r" *(?P<own>what\(\):) ", "terminate", _DETAIL),
-        # libc++abi: terminating due to uncaught exception of type std::out_of_range: vector
-        (
-            r"\.*libc\+\+abi\S* (?P<own>terminating (?:due to|with) uncaught exception of type [\w:]+\w)",
-            "terminate",
-            _DETAIL,
-        ),
-        # Fatal Python error: Segmentation fault
-        (
-            r"(?P<own>Fatal Python error: (?:Segmentation fault|Aborted|Bus error|Illegal instruction"
-            r"|Floating.point exception|\w+:)?)",
-            "signal",
-            _DEATH,
-        ),
-        # SIGSEGV: segmentation violation   or, on Windows,   Exception 0xc0000005 0x0 0x0
-        (
-            r"(?P<own>SIG(?:SEGV|ABRT|ILL|BUS|FPE|TRAP): [a-z -]{1,40}|Exception 0xc[0-9a-f]{7})",
-            "signal",
-            _DEATH,
-        ),
-        # panic: runtime error: index out of range [5] with length 3
-        (
-            r"(?P<own>(?:panic|fatal error):(?: runtime error: [a-z\d \[\]:-]+)?)(?: |$)",
-            "panic",
-            _DETAIL,
-        ),
-        # thread 'main' panicked at router/src/main.rs:212:14:
-        (
-            r"(?P<own>thread 'main' (?:\(\d+\) )?panicked at(?: [\w./-]+\.rs:\d+)?)",
-            "panic",
-            _DETAIL,
-        ),
-    )
 )
 # ggml's backends and some CUDA libraries print this and then abort.
 # CUDA error: an illegal memory access was encountered   or   CUDA error (flash_fwd.h:191): ...
@@ -158,7 +106,8 @@ _TROUBLE = regex(
     r"err|fail|fatal|abort|assert|can(?:not|'t)|could(?:n't| not)|unable|invalid|out of|not |no |"
     r"insufficient|kill|terminat|die[ds]|dead|lost|sig|\bfault|except|panic|denied|unsupp|missing|"
     r"time(?:out|d out)|interrupt|cancel|exit|illegal|unknown|mismatch|stop|crash|must|requires|"
-    r"alloc|duplicate|what\(\)|hangup|deactivated|oom|exceed|less than|at least|ended"
+    r"alloc|duplicate|what\(\)|hangup|deactivated|oom|exceed|less than|at least|ended|"
+    r"double free|corrupt|unaligned|detected \*|core dumped"
 )
 
 Form = Literal["exception", "reason", "abort", "device", "arguments", "native", "line", "frame"]
@@ -180,6 +129,10 @@ class Traceback(msgspec.Struct, omit_defaults=True):
     frames: list[str] = []
     # Checksums of the words in the innermost frame's source lines.
     source: list[int] = []
+    # That source line, if it is an assert statement.
+    assertion: str = ""
+    # The ids of the features and libraries that the frames show.
+    parts: list[str] = []
     # The latest exception's type, and the lines since. None while its frames are being read.
     raised: str | None = None
     further_lines: int = 0
@@ -194,6 +147,18 @@ class Traceback(msgspec.Struct, omit_defaults=True):
 
     def tag(self, *tags: str | None) -> None:
         self.tags += [tag for tag in tags if tag and tag not in self.tags]
+
+    def add_parts(self, parts: tuple[str, ...]) -> None:
+        self.parts += [part for part in parts if part not in self.parts]
+
+    def add_source(self, line: str) -> None:
+        if _DRAWN.match(line):
+            return
+        is_statement = bool(self.frames) and not (self.source or self.has(*frames.CLIENT_TEXT))
+        if is_statement and line.startswith(("assert ", "assert(")):
+            self.assertion = redact_failure(line, _MAX_ASSERTION)
+        self.source = [*self.source, *checksums(line)][:_MAX_SOURCE_WORDS]
+        self.tag("import" if line.startswith(("import ", "from ")) else None)
 
 
 class Finding(NamedTuple):
@@ -239,6 +204,8 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
         assert margin is not None  # every part is optional
         writer += margin["rank"].rstrip()
         text = line[margin.end() :].rstrip()
+        if guesses := _GUESSES.search(text):
+            text = text[: guesses.start()]
         body = text.lstrip()
         if not body:
             return None
@@ -258,10 +225,11 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
             chain.chained = True
             return None
         if chain.raised is None and (indent > chain.indent or body[0] in "│╰❱"):
-            chain.source = [*chain.source, *checksums(body)][:_MAX_SOURCE_WORDS]
-            chain.tag("import" if body.startswith(("import ", "from ")) else None)
+            chain.add_source(body)
             return None
         if chain.raised is None or chain.chained:
+            for place in chain.frames:
+                chain.add_parts(rules.parts_in(place, innermost=True))
             return _exception(body, chain) or self._interleaved(text, body, writer, rules)
         return self._reason(text, body, writer, chain, rules)
 
@@ -274,6 +242,7 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
                 del self.tracebacks[next(iter(self.tracebacks))]
         chain.indent, chain.frames, chain.source, chain.raised = indent, [], [], None
         chain.further_lines, chain.chained, chain.unfinished = 0, False, False
+        chain.assertion = ""
         return chain
 
     def _frame(
@@ -291,7 +260,11 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
             chain.tag(frames.outermost_tag(path, function))
         chain.tag(*frames.tags_of(path, function), "own" if rules.is_own_program(path) else None)
         chain.tag("client" if "bench" in path.rpartition("/")[2] and not chain.has("own") else None)
-        chain.frames, chain.source = [*chain.frames, described][-MAX_FRAMES:], []
+        # The path is whole here, since a part may show in one of its outer folders.
+        chain.add_parts(rules.parts_in(f"{path}:0 in {function}", innermost=False))
+        chain.frames = [*chain.frames, described][-MAX_FRAMES:]
+        chain.source = []
+        chain.assertion = ""
         return None
 
     def _dumped(self, frame: str) -> Finding | None:
@@ -341,7 +314,7 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
             own = ": ".join(filter(None, (flag[0], " ".join(names[:5]))))
             is_own = not flag["program"] or rules.is_own_program(flag["program"])
             return Finding("arguments", body, Certainty.CAUSE, "arguments", own, handled=not is_own)
-        for pattern, raised, certainty in _ABORTS:
+        for pattern, raised, certainty in ABORTS:
             if abort := pattern.match(body):
                 return self._abort(abort, raised, certainty)
         if device := _DEVICE_ERROR.match(body):
@@ -388,4 +361,6 @@ def _exception(body: str, chain: Traceback | None) -> Finding | None:
         start = wrapping.end()
     skipped = found.start("type")
     name = found["type"]
-    return Finding("exception", body[skipped:], _DETAIL, name, name, start - skipped, chain)
+    return Finding(
+        "exception", body[skipped:], Certainty.DETAIL, name, name, start - skipped, chain
+    )

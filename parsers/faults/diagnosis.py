@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from parsers.events import Certainty, Diagnosis, ErrorKind
-from parsers.faults import frames, quoting
+from parsers.events import DEVICE_KINDS, Certainty, Diagnosis, ErrorKind
+from parsers.faults import frames, hints, quoting
 from parsers.faults.crashes import Finding, Traceback, mentions_trouble
 from parsers.patterns import regex
 from parsers.redact import redact_failure, redact_quotation
-from parsers.rules import PLACEHOLDER, Advice, Fault, Hit, Rules, compiled
+from parsers.rules import Advice, Fault, Hit, Rules
 
-_DEVICE_KINDS = ("oom", "cuda", "nccl")
 # Libraries raise these with their own words. A ValueError's or a template's may be a client's.
 _RAISED_BY_LIBRARIES = regex(
     r"(?:\w*Runtime|\w*OutOfMemory|Accelerator|Dist\w+|TVM|Internal|OS|Timeout|Memory|Inductor"
@@ -26,6 +25,7 @@ _TAGS_BEFORE = regex(
     # ggml_vulkan: text   or   srv  load_model: text   or   [12:00:00] [host] text
     r"|[\s.*!]*(?:(?:\[[^\]]{0,80}\]|(?:\w{3,4} +)?[\w./()@-]{1,80}:) *){0,4}"
 )
+_MAX_WHOLE = 2000
 _QUOTE = regex(r"""(?<!\w)['"]""")
 
 
@@ -79,9 +79,13 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
     )
     severe = next(decisive, None)
     has_numbers = not _has_client_frames(finding)
+    proven: frozenset[int] = frozenset()
+    if has_numbers and finding.form == "exception":
+        source = finding.traceback.source if finding.traceback else ()
+        proven = quoting.proven_words(finding.text[finding.start :], source)
 
     def masked(span: tuple[int, int]) -> str:
-        return quoting.by_rule(finding.text, rule, span, numbers=has_numbers)
+        return quoting.by_rule(finding.text, rule, span, numbers=has_numbers, proven=proven)
 
     if situation.quotable and rule.quote and finding.form != "arguments":
         message = _excerpt(finding, found)
@@ -91,8 +95,8 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
         if finding.form == "arguments":  # its own words have all of the flags' names
             message = finding.own
         group = lambda name: masked(found.span(name)).split(" (")[0][: len(found[name])]  # noqa: E731
-    hint = _filled(rule.hint or "{unknown_cause}", found, group, rules)
-    diagnosis = _diagnosis(rule.kind, message, hint, rule.certainty, finding, situation, rule.id)
+    hint = hints.filled(rule.hint or "{unknown_cause}", found, group, rules, finding.traceback)
+    diagnosis = _diagnosis(rule.kind, message, hint, rule, finding, situation, rules)
     return Verdict(
         diagnosis,
         severe.severity if severe else "suspect",
@@ -130,14 +134,17 @@ def best_in_chain(chain: Traceback, new: Diagnosis, finding: Finding, rules: Rul
         chain.best = new
     elif is_reason and old.certainty < Certainty.CAUSE:
         text = new.message.removeprefix(finding.raised).lstrip(": ")
-        chain.best = replace(old, message=redact_failure(f"{old.message} {text}"))
+        rest = new.whole.removeprefix(finding.raised).lstrip(": ")
+        whole = old.whole and f"{old.whole} {rest}"[:_MAX_WHOLE]
+        chain.best = replace(old, message=redact_failure(f"{old.message} {text}"), whole=whole)
     elif finding.form == "exception" and new.certainty == old.certainty == Certainty.DETAIL:
         # Either may be the one that explains it. The outer frames say more about the stage.
         is_repeat = old.message.partition(": ")[2][:60] in new.message
         message = new.message if is_repeat else f"{new.message[:220]} (after {old.message[:160]})"
+        whole = new.whole if is_repeat else new.whole and f"{new.whole} (after {old.whole})"
         is_vaguer = not new.rule and bool(old.rule or new.kind == "crash" != old.kind)
         if not chain.has("joined"):
-            chain.best = replace(old if is_vaguer else new, message=message)
+            chain.best = replace(old if is_vaguer else new, message=message, whole=whole)
         chain.tag(None if is_repeat else "joined")
     return chain.best or new
 
@@ -168,7 +175,7 @@ def _is_credible(hit: Hit, finding: Finding, situation: Situation, rules: Rules)
     if finding.traceback and finding.traceback.has("text"):
         return False
     if finding.raised and not _RAISED_BY_LIBRARIES.fullmatch(finding.raised):
-        is_device = rule.kind in _DEVICE_KINDS and rule not in rules.own.faults
+        is_device = rule.kind in DEVICE_KINDS and rule not in rules.own.faults
         if finding.form != "native" and (is_device or rule.severity == "fatal"):
             return False
     if _has_client_frames(finding):
@@ -200,10 +207,8 @@ def _by_user_rule(
             numbers = ", ".join(f"{k} = {v}" for k, v in shown.items() if v != quoting.GAP)
             message = f"A line matched the rule {rule.id}" + f" ({numbers})" * bool(numbers)
             group = shown.__getitem__
-        hint = _filled(rule.hint or "{unknown_cause}", found, group, rules)
-        diagnosis = _diagnosis(
-            rule.kind, message, hint, rule.certainty, finding, situation, rule.id
-        )
+        hint = hints.filled(rule.hint or "{unknown_cause}", found, group, rules)
+        diagnosis = _diagnosis(rule.kind, message, hint, rule, finding, situation, rules)
         return Verdict(diagnosis, rule.severity, rule.inferred, is_specific=True)
     return None
 
@@ -225,28 +230,14 @@ def _unclassified(
         rest = quoting.by_source(finding.text[finding.start :], chain.source)
         message = _joined(finding.own or finding.raised, rest)
     if chain and chain.frames and not chain.unfinished and finding.form == "exception":
+        if message == "AssertionError" and chain.assertion:
+            message = f"{message}: {chain.assertion}"
         message = f"{redact_failure(message)[:230]} (at {chain.frames[-1]})"
-    during = "startup" if situation.starting else "serving"
-    fallback = next(
-        each
-        for each in rules.fallbacks
-        if each.during in (None, during)
-        and (not each.stages or not stages.isdisjoint(each.stages))
-        and (not each.raised or compiled(each.raised).fullmatch(finding.raised))
-    )
-    kind, hint = fallback.kind, fallback.hint
-    if situation.default and not finding.raised:
-        kind = situation.default
-    hint = _filled(hint, None, str, rules)
-    return _diagnosis(
-        kind,
-        message or "The engine reported an error",
-        hint,
-        finding.certainty,
-        finding,
-        situation,
-        None,
-    )
+    fallback = hints.fallback_for(finding, stages, rules, starting=situation.starting)
+    kind = situation.default if situation.default and not finding.raised else fallback.kind
+    hint = hints.filled(fallback.hint, None, str, rules, chain)
+    message = message or "The engine reported an error"
+    return _diagnosis(kind, message, hint, None, finding, situation, rules)
 
 
 def _excerpt(finding: Finding, found: re.Match[str] | None) -> str:
@@ -276,21 +267,40 @@ def _diagnosis(
     kind: ErrorKind,
     message: str,
     hint: str,
-    certainty: Certainty,
+    rule: Fault | None,
     finding: Finding,
     situation: Situation,
-    rule: str | None,
+    rules: Rules,
 ) -> Diagnosis:
-    innermost = tuple(finding.traceback.frames) if finding.traceback else ()
     return Diagnosis(
-        kind, redact_failure(message), hint, certainty, rule, situation.line, innermost
+        kind,
+        redact_failure(message),
+        hint,
+        rule.certainty if rule else finding.certainty,
+        rule.id if rule else None,
+        situation.line,
+        tuple(finding.traceback.frames) if finding.traceback else (),
+        _whole(finding, rule) if rules.keeps_whole_messages else "",
     )
+
+
+def _whole(finding: Finding, rule: Fault | None) -> str:
+    """The message without secrets. It is empty where the line may hold a command's arguments."""
+    if finding.form == "arguments" or (rule and not rule.quote):
+        return ""
+    text = finding.text
+    chain = finding.traceback
+    if chain and finding.form in ("reason", "line"):
+        text = f"{chain.raised}: {text}"
+    elif chain and chain.assertion and text == "AssertionError":
+        return f"{text}: {chain.assertion}"
+    return redact_quotation(text, _MAX_WHOLE)
 
 
 def _advice(rule: Advice, found: re.Match[str], situation: Situation, rules: Rules) -> str:
     if situation.quotable:
-        return _filled(rule.text, found, _quoted_group(found), rules)
-    return _filled(rule.text, found, lambda name: quoting.number_or_gap(found[name]), rules)
+        return hints.filled(rule.text, found, _quoted_group(found), rules)
+    return hints.filled(rule.text, found, lambda name: quoting.number_or_gap(found[name]), rules)
 
 
 def _quoted_group(found: re.Match[str]) -> Callable[[str], str]:
@@ -303,15 +313,3 @@ def _quoted_group(found: re.Match[str]) -> Callable[[str], str]:
         return text if is_shown else quoting.number_or_gap(found[name])
 
     return group
-
-
-def _filled(
-    template: str, found: re.Match[str] | None, group: Callable[[str], str], rules: Rules
-) -> str:
-    def value(placeholder: re.Match[str]) -> str:
-        name = placeholder[1]
-        if found is None or name not in found.re.groupindex:
-            return rules.remedies[name]
-        return redact_failure(group(name))[:100] if found[name] else quoting.GAP
-
-    return " ".join(PLACEHOLDER.sub(value, template).split())

@@ -23,7 +23,7 @@ _TAGS = {
     r"|_dummy_sampler_run|kernel_warmup|[Ww]armup)$",
     "kv_cache": r" (?:init_memory_pool|initialize_kv_cache\w*|_?allocate_kv_cache\w*|_create_buffers)$",
     "graphs": r" (?:capture_model|_?capture_cudagraphs|capture_one_batch_size|init_\w*graphs"
-    r"|cuda_graph_warmup)$",
+    r"|cuda_graph_warmup|compile_or_warm_up_model)$",
     "distributed": r" (?:init_process_group|init_\w*distributed\w*|init_model_parallel_group"
     r"|initialize_ray_cluster|_init_workers_ray)$|/rendezvous\.py",
     "startup": r" (?:init_device|init_app_state|_initialize_kv_caches|_launch_subprocesses"
@@ -49,6 +49,7 @@ _PATTERNS = {tag: regex(pattern) for tag, pattern in _TAGS.items()}
 STARTUP = frozenset(_TAGS) - {"compile", "step", "handler", "text", "loop"}
 # Tokenizers and templates are loaded in a start too, so "text" does not prove a request.
 SERVING = frozenset({"step", "handler"})
+MODEL_WORK = frozenset({"weights", "profile", "kv_cache", "graphs"})
 CLIENT_TEXT = frozenset({"handler", "text"})
 _MAX_PATH = 100
 _INSTALLED_IN = regex(r".*/(?:site|dist)-packages/")

@@ -46,6 +46,11 @@ _TEMPLATE = regex(
     r" \(\d+\) at non-singleton dimension \d+"
     rf"|shape '{_SHAPE}' is invalid for input of size \d+"
     r"|mat1 and mat2 shapes cannot be multiplied \(\d+x\d+ and \d+x\d+\)"
+    r"|index -?\d+ is out of bounds for (?:dimension|axis) \d+ with size \d+"
+    r"|could not broadcast input array from shape \([\d, ]{1,40}\) into shape \([\d, ]{1,40}\)"
+    r"|Trying to create tensor with negative dimension -\d+"
+    r"|Sizes of tensors must match except in dimension \d+"
+    r"|view size is not compatible with input tensor's size and stride"
     r"|Expected all tensors to be on the same device|expected scalar type \w{1,20} but found \w{1,20}"
 )
 
@@ -67,16 +72,32 @@ def by_source(message: str, source: Collection[int]) -> str:
     return kept if re.search("[A-Za-z]", kept) else ""
 
 
+def proven_words(message: str, source: Collection[int]) -> frozenset[int]:
+    """The checksums of the words that `by_source` would accept."""
+    template = _TEMPLATE.match(message)
+    return frozenset((*source, *checksums(template[0] if template else "")))
+
+
 @functools.lru_cache(maxsize=32)  # a flood of errors repeats a few lines
-def by_rule(text: str, rule: Fault | Advice, span: tuple[int, int], *, numbers: bool) -> str:
-    """A rule's match and what follows it, as far as they have the words of the rule itself."""
+def by_rule(
+    text: str,
+    rule: Fault | Advice,
+    span: tuple[int, int],
+    *,
+    numbers: bool,
+    proven: frozenset[int] = frozenset(),
+) -> str:
+    """A rule's match and what follows it, as far as their words are the rule's own or proven."""
     known, (start, end) = _vocabulary(rule), span
 
+    def is_own(word: str) -> bool:
+        return word.lower() in known or _checksum(word) in proven
+
     def is_known(word: str) -> bool:
-        return word.lower() in known or _CONSTANT.fullmatch(word) is not None
+        return is_own(word) or _CONSTANT.fullmatch(word) is not None
 
     for word in _WORD.finditer(text, start):
-        if word.start() >= end and not (word[0].lower() in known or _NUMBER.fullmatch(word[0])):
+        if word.start() >= end and not (is_own(word[0]) or _NUMBER.fullmatch(word[0])):
             break
         end = max(end, word.end())
     end += len(closing[0]) if (closing := re.match(r"""[.')"\]]{1,3}""", text[end:])) else 0

@@ -29,9 +29,14 @@ _PREFIXES = (
     r"|\[pod/[\w./-]{1,300}\] "
     # [2026-03-04 10:00:00] [stderr] text
     r"|\[\d{4}-[\d :.,TZ-]{14,28}\] \[(?i:stdout|stderr)\](?: |$)"
-    # Dec 25 07:15:00 gpu-1 vllm[812]: text; also journalctl's short-iso, short-full and short-precise
+    # Dec 25 07:15:00 gpu-1 vllm[812]: text; also journalctl's short-precise and short-iso
     r"|(?:\w{3,4}\.? [ \d]\d [\d:.]{8,15}|\d{4}-\d\d-\d\dT[\d:.]{8,15}[+-][\d:]{4,5}"
-    r"|\w{3} \d{4}-\d\d-\d\d [\d:]{8} [\w+-]{1,6}) [\w.-]{1,255} [\w.@()/-]{1,100}\[\d+\]:(?: |$))?"
+    # Its short-full and with-unit:   Fri 2026-12-25 07:15:00 UTC
+    r"|\w{3} \d{4}-\d\d-\d\d [\d:]{8} [\w+-]{1,6}"
+    # Its short-unix, short-monotonic and short-delta:   1798182900.104729   or   [  812.104729]
+    r"|\d{10}\.\d{6}|\[ {0,8}\d{1,10}\.\d{6}(?: <[ \d.]{8,20}[ *]?>| {1,20})?\])"
+    # With --no-hostname, the program's name follows at once.
+    r" (?:[\w.-]{1,255} )?[\w.@()/-]{1,100}\[\d+\]:(?: |$))?"
     # 2024-11-05T06:20:00.000104729Z text; TGI's own stamp, which has its level after it, stays.
     r"(?:\d{4}-\d\d-\d\dT[\d:]{8}(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)"
     r"(?!  (?:INFO|WARN) | (?:ERROR|DEBUG|TRACE|INFO|WARN) [a-z])(?: |$))?"

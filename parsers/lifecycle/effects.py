@@ -51,7 +51,9 @@ def effect_of(
     chain = finding.traceback
     in_request = state.fault is not None and state.fault.effect == "request"
     is_uncaught = chain is not None and chain.has("main", "child", "loop", "panic")
-    if chain is not None and chain.has("client"):
+    # An offline benchmark runs the engine itself, where no server does.
+    is_offline = state.phase != "serving" and chain is not None and chain.has(*frames.MODEL_WORK)
+    if chain is not None and chain.has("client") and not is_offline:
         return None
     if chain is not None and chain.has("handled") and not (is_uncaught or in_request):
         return None
@@ -89,8 +91,10 @@ def highest_certainty(
 ) -> Certainty:
     """An error that may have been survived gives way to a later one that was not."""
     fault, chain = state.fault, finding.traceback
-    if chain and fault and fault.last_chain is not None and not chain.has("own", "child"):
-        return Certainty.CONSEQUENCE  # the engine has ended, so this is the script that ran it
+    has_ended = fault is not None and fault.last_chain is not None
+    # An indented traceback is part of the engine's last message, such as the output of pip.
+    if chain and has_ended and not (chain.indent or chain.has("own", "child")):
+        return Certainty.CONSEQUENCE  # this is the script that ran the engine
     if effect in ("certain", "request") or verdict.is_specific:
         return Certainty.CAUSE
     if chain is None:

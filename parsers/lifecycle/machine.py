@@ -14,7 +14,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from parsers import events
-from parsers.events import Certainty, Diagnosis, ErrorKind, Event
+from parsers.events import DEVICE_KINDS, Certainty, Diagnosis, ErrorKind, Event
 from parsers.faults.crashes import MAX_FRAMES, Finding, Traceback
 from parsers.faults.diagnosis import Situation, Verdict, advise, best_in_chain, diagnose, outranks
 from parsers.lifecycle import effects
@@ -81,8 +81,11 @@ class Lifecycle:
         crashes, user = self.state.crashes, self.rules.user
         return not (crashes.tracebacks or crashes.handled_for or user.faults or user.advice)
 
-    def worded(self, hint: str) -> str:
-        """The hint with the flags of the version that the log shows."""
+    def worded(self, hint: str, chain: Traceback | None = None) -> str:
+        """The hint for the version, the settings and the frames that the log shows."""
+        facts = [f"{name}={value}" for name, value in self.state.settings.items()]
+        facts += [f"part={part}" for part in (chain.parts if chain else ())]
+        hint = self.rules.without_what_is_set(facts, hint)
         return self.rules.worded_for(self.state.version, hint)
 
     def banner(
@@ -163,7 +166,8 @@ class Lifecycle:
         """A request succeeded, or the engine took a step for one."""
         state, fault = self.state, self.state.fault
         if state.phase == "serving":
-            state.suspect = None
+            if state.suspect is not None:
+                self._outlived(state.suspect)
             if fault is not None and fault.effect == "request":
                 state.fault = None
             elif fault is not None:
@@ -173,6 +177,14 @@ class Lifecycle:
             self.ready(time, implied=True)  # also after a failed load: another model may serve
         else:
             self.answered(time)
+
+    def _outlived(self, suspect: Fault) -> None:
+        """A device's error is worth knowing of. It is not counted, since no request may have failed."""
+        self.state.suspect = None
+        fault = suspect.diagnosis
+        if suspect.chain is not None and fault.rule and fault.kind in DEVICE_KINDS:
+            text = f"The engine went on after an error: {fault.message.rstrip('.')}. {fault.hint}"
+            self.advise(fault.rule, text)
 
     def answered(self, time: float | None = None) -> None:
         """The server is up, which it can also be after its engine has died."""
@@ -295,6 +307,7 @@ class Lifecycle:
         """Shows the advice rules each allow-listed flag or figure, as "setting name=value"."""
         situation = situation_of(self.state, self.line)._replace(quotable=True)
         for name, value in settings.items():
+            self.state.settings[name] = str(value)
             for rule, advice in advise(f"setting {name}={value}", situation, self.rules):
                 self.advise(rule, advice)
 
@@ -389,7 +402,7 @@ class Lifecycle:
         self, diagnosis: Diagnosis, effect: Effect, chain: Traceback | None, time: float | None
     ) -> None:
         state = self.state
-        diagnosis = replace(diagnosis, hint=self.worded(diagnosis.hint))
+        diagnosis = replace(diagnosis, hint=self.worded(diagnosis.hint, chain))
         new = Fault(diagnosis, effect, state.lines, chain.number if chain else None)
         new.is_own = chain is not None and chain.has("own")
         new.is_uncaught = chain is None or chain.has("main", "child")

@@ -88,6 +88,8 @@ class State(msgspec.Struct, omit_defaults=True):
     stage: str | None = None
     # The engine's, as far as the log shows it. It decides which flags a hint names.
     version: str | None = None
+    # This start's allow-listed flags, as text. A hint does not recommend what they have already.
+    settings: dict[str, str] = {}
     lines: int = 0
     fault: Fault | None = None
     suspect: Fault | None = None

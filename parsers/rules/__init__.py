@@ -27,6 +27,7 @@ SHARED_FILES = (
     "host",
     "endings",
     "fallbacks",
+    "parts",
     "advice",
 )
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -92,6 +93,20 @@ class Fallback(_Rule, frozen=True, kw_only=True):
     # A pattern for the exception's type, or for "assertion", "panic" or "arguments".
     raised: str = ""
     stages: tuple[StageName, ...] = ()
+    # A pattern for the message, which is followed by the assert statement if one failed.
+    match: str = ""
+    # The ids of parts, one of which the traceback must show.
+    parts: tuple[str, ...] = ()
+
+
+class Part(_Rule, frozen=True, kw_only=True):
+    """A feature or a library that a traceback's frames show, and what to try if it fails."""
+
+    # A pattern for a frame, as "path/file.py:57 in function".
+    frames: str
+    hint: str
+    # Every request passes through it, so it counts only where the exception was raised.
+    innermost: bool = False
 
 
 class Advice(_Rule, frozen=True, kw_only=True):
@@ -120,13 +135,25 @@ class OlderWording(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         )
 
 
+class AlreadySet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Words that a hint loses when the log shows that they would change nothing."""
+
+    # A pattern for a whole setting, as "name=value", or for a traceback's part, as "part=id".
+    when: str
+    # A pattern for the words.
+    text: str
+    instead: str = ""
+
+
 class RuleFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fault: tuple[Fault, ...] = ()
     advice: tuple[Advice, ...] = ()
     fallback: tuple[Fallback, ...] = ()
+    part: tuple[Part, ...] = ()
     # Sentences for the placeholders in shared hints, which an engine words with its own flags.
     remedies: dict[str, str] = {}
     older: tuple[OlderWording, ...] = ()
+    already: tuple[AlreadySet, ...] = ()
     # A pattern for the engine's own files in a traceback, and for its name in a usage error.
     program: str | None = None
     # Further files beside this module that apply to the engine.
@@ -151,6 +178,8 @@ class Table:
         self.faults = [rule for file in files for rule in file.fault]
         self.advice = [rule for file in files for rule in file.advice]
         self.fallbacks = [rule for file in files for rule in file.fallback]
+        self.parts = [part for file in files for part in file.part]
+        self.already = [words for file in files for words in file.already]
         self.older = [wording for file in files for wording in file.older]
         self.remedies = {k: v for file in reversed(files) for k, v in file.remedies.items()}
         self.program = next((file.program for file in files if file.program), None)
@@ -171,8 +200,21 @@ class Rules:
     The shipped ones are loaded when first used, since routine lines need none.
     """
 
-    def __init__(self, user: Table, own: Callable[[], Table], shared: Callable[[], Table]) -> None:
-        self.user, self._load_own, self._load_shared = user, own, shared
+    def __init__(
+        self,
+        user: Table,
+        own: Callable[[], Table],
+        shared: Callable[[], Table],
+        *,
+        keeps_whole_messages: bool = False,
+    ) -> None:
+        self.user = user
+        self._load_own = own
+        self._load_shared = shared
+        # Only for a terminal. Nothing that is read with this set may be stored.
+        self.keeps_whole_messages = keeps_whole_messages
+        # A flood of errors repeats a few frames.
+        self.parts_in = functools.lru_cache(maxsize=256)(self._parts_in)
 
     @functools.cached_property
     def own(self) -> Table:
@@ -191,6 +233,16 @@ class Rules:
         return [*self.own.fallbacks, *self.shared.fallbacks]
 
     @functools.cached_property
+    def parts(self) -> list[Part]:
+        return [*self.own.parts, *self.shared.parts]
+
+    def _parts_in(self, frame: str, *, innermost: bool) -> tuple[str, ...]:
+        if frame.endswith("<module>"):
+            return ()  # importing a part is not using it
+        candidates = (part for part in self.parts if part.innermost == innermost)
+        return tuple(part.id for part in candidates if compiled(part.frames).search(frame))
+
+    @functools.cached_property
     def advice_at_startup(self) -> list[tuple[Advice, Compiler]]:
         return self._advice_except("serving")
 
@@ -205,6 +257,13 @@ class Rules:
             for rule in table.advice
             if rule.during != during
         ]
+
+    def without_what_is_set(self, facts: Sequence[str], hint: str) -> str:
+        """The hint without the steps that would change nothing. Each fact is "name=value"."""
+        for words in self.own.already:
+            if any(map(compiled(words.when).fullmatch, facts)):
+                hint = compiled(words.text).sub(words.instead, hint)
+        return hint
 
     def worded_for(self, version: str | None, hint: str) -> str:
         """The hint with the flags that this version of the engine has."""

@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import itertools
 import json
@@ -8,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.support.engines import loading, serving, traceback
-from tests.support.logs import CORPUS, append, tgi_start, tgi_success
+from tests.support.logs import CORPUS, append, golden_lines, tgi_start, tgi_success
 from tests.support.programs import ENGINEWATCH
 
 HEALTHY = CORPUS / "tgi/v3.3-json-healthy.log"
@@ -85,6 +86,47 @@ def test_a_big_file_has_a_progress_bar_on_a_terminal_only(programs, tmp_path):
         while b"Reading" not in drawn:
             drawn += os.read(terminal, 4096)
         assert json.load(process.stdout)["requests"]["finished"] == 60_000
+
+
+def on_a_terminal(*arguments):
+    terminal, its_screen = pty.openpty()
+    environment = {"TERM": "dumb", "COLUMNS": "200"}
+    drawn = b""
+    with subprocess.Popen([ENGINEWATCH, *arguments], stdout=its_screen, env=environment):
+        os.close(its_screen)
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            while piece := os.read(terminal, 4096):
+                drawn += piece
+    os.close(terminal)
+    return drawn.decode()
+
+
+def test_only_a_terminal_shows_the_whole_message(programs, tmp_path):
+    log, report = tmp_path / "engine.log", tmp_path / "report.html"
+    error = "ValueError: zebra at https://ada:hunter2@example.com"
+    append(log, serving("vllm") + traceback(error, "/env/vllm/core.py run_engine_core"))
+    screen = on_a_terminal("inspect", log, "--html", report)
+    assert ("ValueError: zebra" in screen, "hunter2" in screen) == (True, False)
+    piped = programs.run("inspect", log).stdout
+    for text in (report.read_text(), piped, on_a_terminal("inspect", log, "--json")):
+        assert ("ValueError" in text, "zebra" in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("lines", "phrases"),
+    [
+        (golden_lines("vllm/workers-hang-while-serving"), ["a worker is hung", "Last load"]),
+        (loading("vllm"), ["in progress"]),
+    ],
+    ids=["a hang", "a start that has not finished"],
+)
+def test_the_report_says_what_the_terminal_says(programs, tmp_path, lines, phrases):
+    log, report = tmp_path / "engine.log", tmp_path / "report.html"
+    append(log, lines)
+    screen = " ".join(programs.run("inspect", log, "--html", report).stdout.split())
+    for phrase in phrases:
+        assert phrase in screen
+        assert phrase in report.read_text()
 
 
 def crashed_twice_and_restarted():

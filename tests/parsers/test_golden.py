@@ -46,4 +46,6 @@ def test_inspect_gives_the_expected_status(log, tmp_path):
     message, hint = failure["message"].lower(), failure["hint"].lower()
     for key, text in (("cause_mentions", message), ("hint_mentions", hint)):
         assert key not in expected or any(word.lower() in text for word in expected[key]), text
+    said = json.dumps([status[key] for key in ("failure", "incidents", "advice")]).lower()
+    assert any(word.lower() in said for word in expected.get("says_anywhere", [""])), said
     assert [word for word in expected.get("hint_never", []) if word.lower() in hint] == []

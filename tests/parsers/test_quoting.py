@@ -28,6 +28,15 @@ PLACES = {
     "an attribute": traceback(f"AttributeError: 'a' object has no attribute '{PROMPT}'", *LOOP),
     "a command": traceback(f"CalledProcessError: Command '['x', '{PROMPT}']' returned 1.", *LOOP),
     "a local variable": traceback("AssertionError", *LOOP, source=f"│ prompt = '{PROMPT}'"),
+    "a local variable that is quoted": traceback(
+        f"ValueError: {PROMPT}", *LOOP, source=f"│ prompt = '{PROMPT}'"
+    ),
+    "a local variable after a known cause": traceback(
+        f"RuntimeError: CUDA error: {PROMPT}", *LOOP, source=f"└ '{PROMPT}'"
+    ),
+    "an assert statement in a request": traceback(
+        "AssertionError", "/env/jinja2/runtime.py call", source=f"assert {PROMPT}"
+    ),
     "a C++ exception": [ABORT, f"  what():  {PROMPT}"],
     "a Go panic": [f"panic: {PROMPT}"],
     "a Rust panic": ["thread 'main' panicked at src/main.rs:2:1:", PROMPT],
@@ -84,6 +93,12 @@ def test_a_planted_prompt_is_never_kept(backend, rules, has_head):
             "RuntimeError: The size of tensor a (12) must match the size of tensor b (16) at non-singleton dimension 0",
             "step()",
             "RuntimeError: The size of tensor a (12) must match the size of tensor b (16)",
+        ),
+        ("AssertionError", "assert free > 0", "AssertionError: assert free > 0 (at"),
+        (
+            "ModuleNotFoundError: No module named 'heron'",
+            "import heron",
+            "ModuleNotFoundError: No module named 'heron'",
         ),
         (f"ValueError: {PROMPT}", "raise ValueError(text)", "ValueError (at"),
     ],

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from agent.analysis.checks.registry import FINDING_IDS
 from agent.engines.catalog import ENGINES
 from agent.rulebook import Rulebook, engine_file, shared_file
 from parsers.faults.crashes import CrashReader, Finding
@@ -61,12 +62,20 @@ def test_ids_are_unique():
 @pytest.mark.parametrize("backend", ENGINES)
 def test_every_placeholder_has_words_for_every_engine(backend):
     rules = Rulebook()(backend)
-    assert rules.own.remedies.keys() <= rules.shared.remedies.keys()
+    assert rules.own.remedies.keys() <= {*rules.shared.remedies, *FINDING_IDS}
     for rule in (*rules.own.faults, *rules.shared.faults):
         names = set(PLACEHOLDER.findall(rule.hint))
         assert names <= {*rules.remedies, *compiled(rule.match).groupindex}, rule.id
+    for each in (*rules.fallbacks, *rules.parts):
+        assert set(PLACEHOLDER.findall(each.hint)) <= rules.remedies.keys()
     for fallback in rules.fallbacks:
-        assert set(PLACEHOLDER.findall(fallback.hint)) <= rules.remedies.keys()
+        assert set(fallback.parts) <= {part.id for part in rules.parts}
+
+
+@pytest.mark.parametrize("part", shared_file("parts").part, ids=lambda part: part.id)
+def test_each_sample_shows_its_part(part):
+    (frame,) = part.samples
+    assert part.id in Rulebook()("generic").parts_in(frame, innermost=part.innermost)
 
 
 def test_only_a_rule_for_nvidia_mentions_its_tools():

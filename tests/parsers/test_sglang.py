@@ -368,10 +368,10 @@ def test_a_failed_kv_transfer_is_one_failure_and_no_success(lines_of, successes)
 @pytest.mark.parametrize(
     ("head", "flags"),
     [
-        ([start(), READY], "or --disable-cuda-graph. "),
+        ([start(), READY], "Try --disable-cuda-graph."),
         (
             [line("server_args={'model_path': 'acme/chat'}"), READY],
-            "or --disable-decode-cuda-graph --disable-prefill-cuda-graph. ",
+            "Try --disable-decode-cuda-graph --disable-prefill-cuda-graph.",
         ),
         ([], "--disable-prefill-cuda-graph (before version 1.0: --disable-cuda-graph). "),
     ],

@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -49,7 +50,17 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Example: docker logs engine 2>&1 | enginewatch inspect -"""
-    inspection, excerpts = _read_logs(files, backend, rules or [], context, report=html)
+    # Whoever is at the terminal holds the log. Any other output may be passed on.
+    is_on_terminal = sys.stdout.isatty() and not json
+    rulebook = Rulebook(read_user_rules(rules or []), keeps_whole_messages=is_on_terminal)
+    history = IncidentHistory()
+    reader = Reader(rulebook, backend, history=history)
+    paths = find_logs(files)
+    if html and html.exists() and any(map(html.samefile, {*paths, *(rules or ())} - {STDIN})):
+        raise UsageError(f"--html {html} would overwrite an input. Choose another name.")
+    inspection, excerpts = _read_logs(paths, _titled(files), reader, history, context)
+    for warning in rulebook.warnings:
+        logger.warning("%s", warning)
     is_unknown = inspection.backend is None and inspection.phase == "unknown"
     if json:
         output.print_json(inspection)
@@ -58,7 +69,7 @@ def inspect(
     from agent.cli.views import inspection as inspection_view  # it takes a while to import
 
     if not (json or is_unknown):
-        inspection_view.print_inspection(inspection)
+        inspection_view.print_inspection(inspection, history.whole_messages)
     inspection_view.print_excerpts(excerpts, stderr=json)
     if is_unknown:
         engines = ", ".join(name for name in ENGINES if name != GENERIC)
@@ -95,18 +106,9 @@ class _Surroundings:
 
 
 def _read_logs(
-    names: Sequence[str],
-    backend: str | None,
-    rule_files: Sequence[Path],
-    context: int,
-    report: Path | None,
+    paths: Sequence[Path], shown: str, reader: Reader, history: IncidentHistory, context: int
 ) -> tuple[Inspection, list[Excerpt]]:
-    history = IncidentHistory()
-    rulebook = Rulebook(read_user_rules(rule_files))
-    reader = Reader(rulebook, backend, history=history)
-    paths, surroundings = find_logs(names), _Surroundings(context)
-    if report and report.exists() and any(map(report.samefile, {*paths, *rule_files} - {STDIN})):
-        raise UsageError(f"--html {report} would overwrite an input. Choose another name.")
+    surroundings = _Surroundings(context)
     # The reader numbers the lines of all files in one sequence.
     offsets = []
     is_blank = is_text = True
@@ -121,9 +123,6 @@ def _read_logs(
                     is_text = is_text and "\ufffd" not in "".join(batch.lines)
                 if context:
                     surroundings.add(batch.lines, reader.line_number, history.incidents())
-    for warning in rulebook.warnings:
-        logger.warning("%s", warning)
-    shown = _titled(names)
     if is_blank:
         raise UsageError(f"{shown} is empty. Engines also log to stderr, so capture it with 2>&1.")
     if reader.state.backend is None and not is_text:

@@ -1,9 +1,10 @@
 """The result of `inspect`, in the terminal and as a one-file report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from rich.text import Text
 
 from agent import __version__
@@ -12,25 +13,39 @@ from agent.cli.views.terminal import console
 from agent.engines.catalog import ENGINES
 from agent.errors import CommandError
 from agent.reading.incidents import Excerpt, Inspection
-from agent.schema.problems import Incident
+from agent.schema.problems import Fault, Incident
 from parsers.redact import printable
 
+_Fault = TypeVar("_Fault", bound=Fault)
 
-def print_inspection(inspection: Inspection) -> None:
+
+def print_inspection(inspection: Inspection, whole_messages: Mapping[str, str]) -> None:
+    inspection = replace(
+        inspection,
+        failure=inspection.failure and _in_full(inspection.failure, whole_messages),
+        incidents=[_in_full(each, whole_messages) for each in inspection.incidents],
+    )
     incidents, failure = inspection.incidents, inspection.failure
     is_only_the_failure = failure is not None and [each.count for each in incidents] == [1]
     listed = []
+    hints = {failure.hint} if failure else set()
     for each in () if is_only_the_failure else incidents:
         outcome = "fatal" if each.fatal else "survived"
         notes = ", ".join(filter(None, (outcome, _times(each), _place(each))))
         listed.append(
             Text.assemble((each.kind, "bold"), f": {each.message} ", (f"({notes})", "dim"))
         )
-        if each.fatal and not (failure and failure.hint == each.hint):
+        if each.hint not in hints:
+            hints.add(each.hint)
             listed.append(Text(f"  {each.hint}", "dim"))
     if inspection.incidents_omitted:
         listed.append(Text(f"{inspection.incidents_omitted:,} earlier faults are not listed."))
     print_status(inspection, Text("\n").join(listed))
+
+
+def _in_full(fault: _Fault, whole_messages: Mapping[str, str]) -> _Fault:
+    others = [line for line in fault.evidence if line != fault.message]
+    return replace(fault, message=whole_messages.get(fault.message, fault.message), evidence=others)
 
 
 def print_excerpts(excerpts: Iterable[Excerpt], *, stderr: bool) -> None:
@@ -50,7 +65,9 @@ def write_report(inspection: Inspection, path: Path) -> None:
         "inspection.html",
         status=inspection,
         engine=ENGINES[inspection.backend].title if inspection.backend else "Unknown program",
-        requests=asdict(inspection.requests),
+        requests=asdict(inspection.requests) | {"preemptions": inspection.preemptions},
+        load=asdict(inspection.load),
+        lines={name: count for name, count in asdict(inspection.lines).items() if count},
         place=_place,
         version=__version__,
     )

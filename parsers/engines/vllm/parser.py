@@ -75,6 +75,8 @@ _ROUTINE = routine(
 )
 # Sequence group 17 is preempted by PreemptionMode.RECOMPUTE ... total_num_cumulative_preemption=51
 _PREEMPTED = regex(r"Sequence group \S+ is preempted by ")
+# No available shared memory broadcast block found in 60 seconds. This typically happens when ...
+_WAITING = "No available shared memory broadcast block"
 _STOPPING = regex(
     r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received signal)"
     r"|Shutting down(?: FastAPI HTTP server)?\.?$|Finished server process"
@@ -236,6 +238,9 @@ class VllmParser(Parser):
         else:
             self._starting_up(record, lifecycle)
         level = _LEVELS.get(record.level or "", "INFO")
+        # An idle worker waits too, but the core waits only for a step that it has begun.
+        if message.startswith(_WAITING) and "Worker" not in record.process:
+            level = "WARNING"
         for text in (message, *record.further.splitlines()):
             lifecycle.read(text, now, level, record.writer, f" {record.source}")
 

@@ -43,6 +43,8 @@ _ALLOWED = _SETTINGS | {
     "data_parallel_rank",
     "disable_uvicorn_access_log",
     "enable_auto_tool_choice",
+    "disable_custom_all_reduce",
+    "trust_remote_code",
 }
 # In order. Ranks print out of step, so the stage only moves forward.
 _STAGE_LINES = {

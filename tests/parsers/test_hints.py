@@ -1,0 +1,132 @@
+"""A hint follows what the log shows: its frames, its settings and what the engine survived."""
+
+import pytest
+
+from agent.rulebook import Rulebook
+from parsers.faults.hints import filled
+from parsers.formats.envelopes import Envelopes
+from parsers.rules import PLACEHOLDER
+from tests.support.engines import loading, serving, traceback
+from tests.support.logs import status_of
+
+LOOP = ("/env/vllm/core.py run_engine_core", "/env/vllm/core.py step")
+SUCCESS = 'INFO:     192.0.2.5:4000 - "POST /v1/completions HTTP/1.1" 200 OK'
+WAITING = (
+    "INFO 05-28 14:04:10 [shm_broadcast.py:681] "
+    "No available shared memory broadcast block found in 60 seconds."
+)
+
+
+def hint_for(*frames):
+    lines = serving("vllm") + traceback("IndexError: list index out of range", *LOOP, *frames)
+    return status_of(lines)["failure"]["hint"]
+
+
+def test_a_hint_names_the_feature_that_the_traceback_passes_through():
+    inner = ["/env/torch/module.py call"] * 5
+    assert "--speculative" in hint_for("/env/vllm/spec_decode/worker.py propose", *inner)
+    assert "--speculative" not in hint_for(*inner)
+    assert "--speculative" not in hint_for("/env/vllm/spec_decode/worker.py <module>")
+
+
+def test_a_part_that_every_request_uses_counts_only_where_the_error_was_raised():
+    attention = "/env/vllm/attention/backends/xformers.py forward"
+    assert "attention backend" in hint_for(attention)
+    assert "attention backend" not in hint_for(attention, *["/env/torch/module.py call"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "words"),
+    [
+        ("vllm", "enforce_eager=True", "--enforce-eager"),
+        ("vllm", "dtype=torch.float16", "--dtype half"),
+        ("vllm", "kv_cache_dtype=fp8_e4m3", "--kv-cache-dtype fp8"),
+        ("vllm", "enable_prefix_caching=False", "Try --no-enable-prefix-caching"),
+        ("vllm", "disable_custom_all_reduce=True", "--disable-custom-all-reduce"),
+        ("vllm", "trust_remote_code=True", "--trust-remote-code"),
+        ("sglang", "disable_cuda_graph=True", "--disable-prefill-cuda-graph"),
+        ("sglang", "attention_backend=triton", "such as triton"),
+        ("sglang", "dtype=half", "--dtype half"),
+        ("sglang", "kv_cache_dtype=fp8_e5m2", "--kv-cache-dtype fp8"),
+        ("sglang", "disable_radix_cache=True", "Try --disable-radix-cache"),
+        ("sglang", "disable_custom_all_reduce=True", "--disable-custom-all-reduce"),
+        ("sglang", "trust_remote_code=True", "--trust-remote-code"),
+    ],
+)
+def test_no_hint_recommends_what_is_set(backend, setting, words):
+    rules = Rulebook()(backend)
+    sources = (*rules.own.faults, *rules.shared.faults, *rules.fallbacks, *rules.parts)
+    # A rule's groups have no value without a line.
+    templates = [
+        PLACEHOLDER.sub(lambda name: name[0] * (name[1] in rules.remedies), each.hint)
+        for each in sources
+    ]
+    hints = [filled(template, None, str, rules) for template in templates]
+    relevant = [hint for hint in hints if words in hint]
+    assert relevant
+    left = [rules.without_what_is_set([setting], hint) for hint in relevant]
+    assert [hint for hint in left if words in hint or not hint.endswith(".")] == []
+
+
+@pytest.mark.parametrize("is_eager", [True, False])
+def test_the_settings_in_the_log_reach_the_hint(is_eager):
+    arguments = f"INFO 04-14 09:10:02 [args.py:3] non-default args: {{'enforce_eager': {is_eager}}}"
+    error = "RuntimeError: CUDA error: operation not permitted when stream is capturing"
+    hint = status_of([arguments, *traceback(error, *LOOP)])["failure"]["hint"]
+    assert ("--enforce-eager" in hint) != is_eager
+
+
+def test_a_hint_points_to_the_message_s_option_only_if_it_names_one():
+    def hint(message):
+        error = traceback(f"ValueError: {message}", "/env/vllm/arg_utils.py check")
+        return status_of(loading("vllm") + error)["failure"]["hint"]
+
+    assert "that the message names" in hint("block_size is odd")
+    assert "that the message names" not in hint("too many values")
+
+
+def test_a_device_error_that_the_engine_survives_leaves_a_trace():
+    error = traceback("torch.OutOfMemoryError: CUDA out of memory.", "/env/vllm/encoder.py step")
+    logged = [f"ERROR 04-14 09:10:02 [encoder.py:9] {line}" for line in error]
+    status = status_of([*serving("vllm"), *logged, SUCCESS])
+    assert (status["phase"], status["errors"]) == ("ready", {})
+    assert any("CUDA out of memory" in text for text in status["advice"])
+
+
+def test_a_lost_device_fails_a_server_that_lives_on():
+    lost = "srv  update_slots: decode() failed: vk::Queue::submit: ErrorDeviceLost"
+    status = status_of([*serving("llamacpp"), lost])
+    assert (status["phase"], status["failure"]["kind"]) == ("failed", "cuda")
+
+
+def test_a_wait_for_the_workers_is_named_until_the_start_ends():
+    def is_named(lines):
+        return any("waited a minute" in text for text in status_of(lines)["advice"])
+
+    head = loading("vllm")
+    assert is_named([*head, WAITING])
+    assert not is_named([*head, WAITING, *serving("vllm")[len(head) :]])
+
+
+def test_only_the_core_s_wait_is_a_hang_and_it_counts_once():
+    def errors(process):
+        return status_of(serving("vllm") + [f"({process} pid=70) {WAITING}"] * 3)["errors"]
+
+    assert (errors("EngineCore_DP0"), errors("Worker_TP1")) == ({"timeout": 1}, {})
+
+
+@pytest.mark.parametrize("host", ["gpu-1 ", ""], ids=["with a host", "--no-hostname"])
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        "Dec 25 07:15:00",
+        "Dec 25 07:15:00.104729",
+        "2026-12-25T07:15:00+00:00",
+        "Fri 2026-12-25 07:15:00 UTC",
+        "1798182900.104729",
+        "[  812.104729]",
+        "[  812.104729 <    0.000031 >]",
+    ],
+)
+def test_each_short_format_of_journalctl_is_read(stamp, host):
+    assert Envelopes().unwrap(f"{stamp} {host}vllm[812]:   text") == "  text"
