@@ -103,6 +103,6 @@ def _shared_table() -> Table:
 
 
 @functools.cache
-def _own_table(backend: str) -> Table:
+def _own_table(backend: str, *further: str) -> Table:
     file = engine_file(backend)
-    return Table([file, *map(shared_file, (*file.include, _ADVICE))])
+    return Table([file, *map(shared_file, (*file.include, *further, _ADVICE))])

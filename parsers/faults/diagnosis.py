@@ -92,7 +92,9 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
         group = _quoted_group(found)
     else:
         message = _joined(finding.own, masked(found.span()))
-        if finding.form == "arguments":  # its own words have all of the flags' names
+        is_within_own = finding.form == "abort" and found.end() <= len(finding.own)
+        # A refused command line's own words have all of the flags' names.
+        if finding.form == "arguments" or (is_within_own and finding.raised == "assertion"):
             message = finding.own
         group = lambda name: masked(found.span(name)).split(" (")[0][: len(found[name])]  # noqa: E731
     hint = hints.filled(rule.hint or "{unknown_cause}", found, group, rules, finding.traceback)

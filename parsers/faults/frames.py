@@ -33,7 +33,7 @@ _TAGS = {
     r"|/_dynamo/(?:convert_frame|symbolic_convert|output_graph)|/jit/(?:core|cpp_ext)\.py"
     r"|/cpp_extension\.py|neuron_cc_wrapper",
     # Work that only a serving engine does.
-    "step": r" (?:step\w*|event_loop\w*|run_busy_loop|run_batch|_?generate\w*|add_request|predict)$",
+    "step": r" (?:step\w*|(?:exposed|forward|engine)_step|event_loop\w*|run_busy_loop|run_batch|_?generate\w*|add_request|predict)$",
     "handler": r"/(?:uvicorn/protocols|gradio/(?:routes|blocks|queueing))|/fastapi/routing\.py (?:app|run_endpoint)"
     r"|/serving\w*\.py (?!__init__)|/tokenizer_manager\.py (?!__init__|init_)|/protocol\.py",
     "text": r"/(?:jinja2|xgrammar|outlines\w*|llguidance|lmformatenforcer|structured_output|guided_decoding"

@@ -78,6 +78,10 @@ def effect_of(
         return "inferred" if is_alone and verdict.severity else "suspect"
     if chain.has(*frames.CLIENT_TEXT) and not situation.quotable and not is_uncaught:
         return None
+    # With no sign that it lives on, an engine that failed in the middle of a step has ended.
+    is_step = chain.has("own") and chain.has("step") and not chain.has(*frames.CLIENT_TEXT)
+    if is_step and state.phase == "unknown":
+        return "inferred"
     if level is not None or (chain.has("thread") and not chain.has("weights")):
         return "suspect"
     if chain.has("own") and chain.has("main"):

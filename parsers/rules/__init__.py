@@ -203,7 +203,7 @@ class Rules:
     def __init__(
         self,
         user: Table,
-        own: Callable[[], Table],
+        own: Callable[..., Table],
         shared: Callable[[], Table],
         *,
         keeps_whole_messages: bool = False,
@@ -213,12 +213,14 @@ class Rules:
         self._load_shared = shared
         # Only for a terminal. Nothing that is read with this set may be stored.
         self.keeps_whole_messages = keeps_whole_messages
+        # The shared files that apply as the engine's own, besides those that it includes.
+        self.further: tuple[str, ...] = ()
         # A flood of errors repeats a few frames.
         self.parts_in = functools.lru_cache(maxsize=256)(self._parts_in)
 
     @functools.cached_property
     def own(self) -> Table:
-        return self._load_own()
+        return self._load_own(*self.further)
 
     @functools.cached_property
     def shared(self) -> Table:
@@ -257,6 +259,17 @@ class Rules:
             for rule in table.advice
             if rule.during != during
         ]
+
+    def including(self, name: str) -> "Rules":
+        """These rules and those of a library that the program turns out to use."""
+        rules = Rules(
+            self.user,
+            self._load_own,
+            self._load_shared,
+            keeps_whole_messages=self.keeps_whole_messages,
+        )
+        rules.further = (*self.further, name)
+        return rules
 
     def without_what_is_set(self, facts: Sequence[str], hint: str) -> str:
         """The hint without the steps that would change nothing. Each fact is "name=value"."""

@@ -99,6 +99,19 @@ def test_a_lost_device_fails_a_server_that_lives_on():
     assert (status["phase"], status["failure"]["kind"]) == ("failed", "cuda")
 
 
+def test_the_rules_for_ggml_apply_to_an_unknown_program_once_it_shows_that_it_uses_ggml():
+    crash = ["loader: unknown model architecture: 'heron'", "Aborted (core dumped)"]
+    assert status_of(crash)["failure"]["rule"] == "ending.aborted"
+    with_ggml = status_of(["ggml_cuda_init: found 1 CUDA devices:", *crash])
+    assert with_ggml["failure"]["rule"] == "ggml.unknown-architecture"
+
+
+def test_an_excerpt_that_ends_in_a_failed_step_is_a_failure_until_a_request_succeeds():
+    lines = traceback("KeyError: 3", "/env/vllm/engine/llm_engine.py step")[1:]
+    assert (status_of(lines)["backend"], status_of(lines)["phase"]) == ("vllm", "failed")
+    assert status_of([*lines, SUCCESS])["phase"] == "ready"
+
+
 def test_a_wait_for_the_workers_is_named_until_the_start_ends():
     def is_named(lines):
         return any("waited a minute" in text for text in status_of(lines)["advice"])

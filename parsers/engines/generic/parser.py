@@ -1,4 +1,4 @@
-"""Any other program. Only the crash reader and the shared rules apply."""
+"""Any other program. The crash reader and the shared rules apply, and ggml's if it uses that."""
 
 from parsers.base import Parser
 from parsers.formats.access import read_access
@@ -10,6 +10,12 @@ _STAMP = regex(
     r"(?:\[?\d{2,4}[-/]\d\d[-/]\d{2,4}[ T-][\d:.,]{5,15}Z?\]? (?:- )?)?"
     r"(?:(?:[\w.]{1,60} - )?\[?(?P<level>DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\]?(?::| -| ) *)?"
 )
+# Many programs embed llama.cpp, and its own tools print none of its server's lines.
+# llama_model_load: error loading model: ...   or   /src/ggml.c:1925: GGML_ASSERT(n > 0) failed
+_GGML = regex(
+    r"(?:ggml|gguf|llama|llm_load)_\w+: |llama\.cpp: |print_info: |error loading model: "
+    r"|.{0,300}?(?:GGML_ASSERT|ggml[\w-]*\.(?:c|cpp|cu|m):\d)"
+)
 # Stack dumps, register dumps and the last words of a wrapper are no sign of life.
 _AFTERMATH = regex(r"[\s#*=-]|$|.*(?:0x[0-9a-f]|(?i:error|exit|fail|signal|abort))")
 # How many ordinary lines show that the program has gone on: after an exception that it logged,
@@ -19,6 +25,7 @@ _LINES_AFTER_CAUGHT, _LINES_AFTER_UNCAUGHT, _LINES_AFTER_CRASH = 3, 15, 40
 
 class GenericParser(Parser):
     ordinary_lines: int = 0
+    uses_ggml: bool = False
 
     @staticmethod
     def is_signature(line: str) -> bool:
@@ -38,6 +45,9 @@ class GenericParser(Parser):
             if access.status < 400 and lifecycle.phase != "stopping":
                 lifecycle.survived()
             return
+        self.uses_ggml = self.uses_ggml or _GGML.match(text) is not None
+        if self.uses_ggml and "ggml" not in lifecycle.rules.further:
+            lifecycle.rules = lifecycle.rules.including("ggml")
         if level in ("INFO", "WARN", "WARNING"):
             is_fault = lifecycle.read(text, None, "INFO")
         else:

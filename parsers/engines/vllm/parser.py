@@ -83,7 +83,9 @@ _STOPPING = regex(
 )
 # Other engines import vLLM's modules, so its header alone proves nothing.
 _OWN_PROCESSES = ("APIServer", "ApiServer", "EngineCore", "VllmWorker", "Worker_", "RustFrontend")
-_OWN_MESSAGE = regex(r"\[BI100 |Starting vLLM|EngineCore |GPU KV cache size: |# GPU blocks: ")
+_OWN_MESSAGE = regex(
+    r"\[BI100 |Starting vLLM|Added request |EngineCore |GPU KV cache size: |# GPU blocks: "
+)
 # usage: vllm serve [model_tag] [options]
 _USAGE = regex(r"(?:usage: )?vllm(?: serve)?(?:: error: | \[)|api_server\.py: error: ")
 # Started server process [71]
