@@ -107,7 +107,7 @@ _TROUBLE = regex(
     r"insufficient|kill|terminat|die[ds]|dead|lost|sig|\bfault|except|panic|denied|unsupp|missing|"
     r"time(?:out|d out)|interrupt|cancel|exit|illegal|unknown|mismatch|stop|crash|must|requires|"
     r"alloc|duplicate|what\(\)|hangup|deactivated|oom|exceed|less than|at least|ended|"
-    r"double free|corrupt|unaligned|detected \*|core dumped"
+    r"double free|corrupt|unaligned|detected \*|core dumped|wrong"
 )
 
 Form = Literal["exception", "reason", "abort", "device", "arguments", "native", "line", "frame"]

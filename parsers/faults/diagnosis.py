@@ -25,6 +25,8 @@ _TAGS_BEFORE = regex(
     # ggml_vulkan: text   or   srv  load_model: text   or   [12:00:00] [host] text
     r"|[\s.*!]*(?:(?:\[[^\]]{0,80}\]|(?:\w{3,4} +)?[\w./()@-]{1,80}:) *){0,4}"
 )
+# vllm/v1/executor/multiproc_executor.py:123 in collective_rpc
+_RELAY = regex(r" in (?:collective_rpc|get_response)$")
 _MAX_WHOLE = 2000
 _QUOTE = regex(r"""(?<!\w)['"]""")
 
@@ -121,9 +123,19 @@ def outranks(new: Diagnosis, old: Diagnosis, rules: Rules) -> bool:
     """The earliest specific cause wins. A later line can only say the same more exactly."""
     if old.certainty == Certainty.DEATH and new.certainty < Certainty.CAUSE:
         return False  # other processes raise exceptions because one has died
+    if new.certainty == old.certainty and _is_relayed(old, new):
+        return True
     if new.certainty == old.certainty and new.kind == old.kind:
         return new.certainty != Certainty.SYMPTOM and rules.precedes(new.rule, old.rule)
     return new.certainty > old.certainty
+
+
+def _is_relayed(old: Diagnosis, new: Diagnosis) -> bool:
+    """Whether a process raised a worker's error again, without the frames that the worker has."""
+    if not (old.frames and new.frames) or _RELAY.search(new.frames[-1]):
+        return False
+    words = new.message.partition(" (at ")[0].partition(": ")[2][:60]
+    return bool(words) and words in old.message and _RELAY.search(old.frames[-1]) is not None
 
 
 def best_in_chain(chain: Traceback, new: Diagnosis, finding: Finding, rules: Rules) -> Diagnosis:
@@ -225,9 +237,8 @@ def _unclassified(
         message = _excerpt(finding, None)
     elif chain is None or _has_client_frames(finding):
         rest = "" if chain else quoting.by_source(finding.text[finding.start :], ())
-        message = _joined(
-            finding.own or finding.raised, rest if finding.form == "exception" else ""
-        )
+        has_message = finding.form == "exception" or finding.raised == "terminate"
+        message = _joined(finding.own or finding.raised, rest if has_message else "")
     else:
         rest = quoting.by_source(finding.text[finding.start :], chain.source)
         message = _joined(finding.own or finding.raised, rest)

@@ -45,7 +45,8 @@ def filled(
         name = placeholder[1]
         if found is not None and name in found.re.groupindex:
             return redact_failure(group(name))[:100] if found[name] else GAP
-        if name == _BY_FRAMES and chain is not None:
+        # The frames of a handled exception are often those of a clean-up.
+        if name == _BY_FRAMES and chain is not None and not chain.has("handled"):
             shown = [part.hint for part in rules.parts if part.id in chain.parts]
             return filled(" ".join(shown[:_MAX_PARTS]), None, group, rules)
         return rules.remedies[name]

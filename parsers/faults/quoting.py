@@ -48,6 +48,11 @@ _TEMPLATE = regex(
     r"|mat1 and mat2 shapes cannot be multiplied \(\d+x\d+ and \d+x\d+\)"
     r"|index -?\d+ is out of bounds for (?:dimension|axis) \d+ with size \d+"
     r"|could not broadcast input array from shape \([\d, ]{1,40}\) into shape \([\d, ]{1,40}\)"
+    r"|(?:max|min)\(\) (?:arg is an empty sequence|iterable argument is empty)"
+    r"|expected str, bytes or os\.PathLike object, not \w{1,40}"
+    r"|only integer tensors of a single element can be converted to an index"
+    # The C++ library names the method that threw.
+    r"|(?:vector|basic_string|map|unordered_map|_Map_base)::(?:_M_[a-z_]{1,30}|_S_[a-z_]{1,30}|at|substr|reserve)\b"
     r"|Trying to create tensor with negative dimension -\d+"
     r"|Sizes of tensors must match except in dimension \d+"
     r"|view size is not compatible with input tensor's size and stride"

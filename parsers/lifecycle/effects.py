@@ -56,7 +56,9 @@ def effect_of(
     if chain is not None and chain.has("client") and not is_offline:
         return None
     if chain is not None and chain.has("handled") and not (is_uncaught or in_request):
-        return None
+        # Catching the exception does not bring a lost device back.
+        is_lost = verdict.severity == "fatal" and verdict.diagnosis.kind == "cuda"
+        return "inferred" if is_lost and state.phase != "stopping" else None
     if finding.form == "abort":
         return "certain"
     if verdict.severity == "fatal":

@@ -99,6 +99,13 @@ def test_a_lost_device_fails_a_server_that_lives_on():
     assert (status["phase"], status["failure"]["kind"]) == ("failed", "cuda")
 
 
+def test_a_lost_device_is_a_failure_even_if_its_exception_is_caught():
+    error = traceback("RuntimeError: CUDA error: unspecified launch failure", "/env/app/a.py run")
+    lines = [*serving("vllm"), "Task exception was never retrieved", *error]
+    assert status_of(lines)["failure"]["kind"] == "cuda"
+    assert status_of([*lines, SUCCESS])["phase"] == "ready"
+
+
 def test_the_rules_for_ggml_apply_to_an_unknown_program_once_it_shows_that_it_uses_ggml():
     crash = ["loader: unknown model architecture: 'heron'", "Aborted (core dumped)"]
     assert status_of(crash)["failure"]["rule"] == "ending.aborted"
@@ -110,6 +117,14 @@ def test_an_excerpt_that_ends_in_a_failed_step_is_a_failure_until_a_request_succ
     lines = traceback("KeyError: 3", "/env/vllm/engine/llm_engine.py step")[1:]
     assert (status_of(lines)["backend"], status_of(lines)["phase"]) == ("vllm", "failed")
     assert status_of([*lines, SUCCESS])["phase"] == "ready"
+
+
+def test_a_worker_s_own_traceback_beats_its_error_raised_again():
+    error = "IndexError: list index out of range"
+    core = traceback(error, *LOOP, "/env/vllm/executor.py collective_rpc")
+    worker = traceback(error, "/env/vllm/lora/layers.py apply")
+    lines = [*serving("vllm"), *core, *(f"(Worker_TP1 pid=9) {line}" for line in worker)]
+    assert "LoRA" in status_of(lines)["failure"]["hint"]
 
 
 def test_a_wait_for_the_workers_is_named_until_the_start_ends():
