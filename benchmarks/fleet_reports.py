@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import time
 
@@ -21,7 +22,8 @@ from agent.schema.status import Latencies, LiveStatus, Recent
 from benchmarks.programs import TOKENS
 from parsers.events import Described, EngineLimits, Event, Finished, Load, Ready, Stage, Starting
 
-INTERVAL = 5
+# The sidecars' default. A machine that cannot keep up with it needs a longer one.
+INTERVAL = int(os.environ.get("REPORT_INTERVAL", "5"))
 HEADERS = {"Authorization": f"Bearer {TOKENS['ENGINEWATCH_TOKEN']}"}
 _CONNECTIONS = 200
 _FIRST_TIME = time.time() - 3600
@@ -100,7 +102,7 @@ class Senders:
         self.rounds = 0
         self._url = f"{url}/api/v1/reports"
         self._workers = workers
-        whole = sample_report()
+        whole = msgspec.structs.replace(sample_report(), interval=INTERVAL)
         runs = checksum_of(whole.status.calibration and whole.status.calibration.runs)
         receipt = Receipt(1, stored_runs={whole.worker: runs} if abridges else None)
         abridger = Abridger()
@@ -135,7 +137,7 @@ class Senders:
         body = self._shortest
         if sequence == 0:
             body = self._whole
-        elif (sequence + worker) % _ROUNDS_PER_MINUTE in (0, 8):
+        elif (sequence + worker) % _ROUNDS_PER_MINUTE in (0, 40 // INTERVAL):
             # Histograms are due in each new minute, and again once they have grown by 1%.
             body = self._with_histograms
         made = _FIRST_TIME + INTERVAL * sequence + worker % 60

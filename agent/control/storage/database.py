@@ -121,7 +121,8 @@ def _sqlite(path: Path) -> Engine:
         for pragma in (
             "journal_mode = WAL",
             "wal_autocheckpoint = 8000",
-            "cache_size = -32000",
+            # In KiB, for each connection. Every commit empties the other connections' caches.
+            "cache_size = -8000",
             "temp_store = MEMORY",
         ):
             connection.execute(f"PRAGMA {pragma}")

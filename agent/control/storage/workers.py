@@ -1,6 +1,7 @@
 """Reads the latest state of workers."""
 
 import heapq
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ _VIEW = select(
     *workers.c["id", "last_seen", "report_interval"], *epochs.c["digest", "token_revoked"]
 ).select_from(_CURRENT)
 _STOPPED = select(*workers.c["id", "last_seen"]).where(_IS_ACTIVE, workers.c.due.is_(None))
+_ROWS_AT_ONCE = 500
 _NAMES_PER_QUERY = 10_000
 _decode_digest = msgspec.json.Decoder(Digest).decode
 _decode_status = msgspec.json.Decoder(LiveStatus).decode
@@ -132,10 +134,12 @@ def _views(
     connection: Connection, now: float, condition: ColumnElement[bool], *, is_retired: bool
 ) -> dict[str, WorkerView]:
     outage, views = outages.latest(connection), {}
-    for name, last_seen, interval, stored, revoked in connection.execute(
-        _VIEW.where(condition)
-    ).all():
+    rows = connection.execute(_VIEW.where(condition)).partitions(_ROWS_AT_ONCE)
+    for name, last_seen, interval, stored, revoked in itertools.chain.from_iterable(rows):
         digest = _decode_digest(stored) if stored else _first_digest(connection, name, last_seen)
+        if digest.goodbye:
+            # No view of a gone worker shows these, and a survey holds thousands of such workers.
+            digest.recent, digest.calibrations = None, []
         views[name] = view_of(name, last_seen, interval, is_retired, digest, revoked, outage, now)
     return views
 
