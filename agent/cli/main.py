@@ -67,6 +67,7 @@ def variable_prefix(name: str) -> str | None:
 def load_command(name: str) -> Any:
     """Import a command, and return it as typer runs it."""
     function = _function_of(name)
+    options = options_of(name)
 
     def invoke(**given: object) -> None:
         parsing.call(_set_log_level, given)
@@ -76,7 +77,7 @@ def load_command(name: str) -> Any:
         parsing.as_parameter(option, callback=load_config, is_eager=True)
         if option is _CONFIG
         else parsing.as_parameter(option)
-        for option in options_of(name)
+        for option in options
     ]
     invoke.__dict__["__signature__"] = inspect.Signature(parameters)
     app = typer.Typer(add_completion=False)
@@ -86,14 +87,16 @@ def load_command(name: str) -> Any:
         help=f"{COMMANDS[name]}\n\n{inspect.getdoc(function)}",
         context_settings={"auto_envvar_prefix": variable_prefix(name)},
     )(invoke)
-    return typer.main.get_command(app)
+    command: Any = typer.main.get_command(app)
+    command.options = {option.name: option for option in options}
+    return command
 
 
 class _Program(TyperGroup):
     """Lists the commands by their summaries, and imports only the one that is named."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        return parsing.adjusted(super().get_params(ctx))
+        return parsing.adjusted(super().get_params(ctx), {})
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)

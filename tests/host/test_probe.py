@@ -100,7 +100,7 @@ def test_the_sidecar_probes_before_the_engine_and_never_loads_torch(programs, to
     sidecar = programs.sidecar("--probe-gpus", "--", "sleep", 100)
     status = sidecar.until(lambda status: status["host"])
     assert (status["gpu_probes"][0]["correct"], status["host"]["disk_free"] > 0) == (True, True)
-    loaded = [each.path for each in sidecar.child("sidecar_process").memory_maps()]
+    loaded = [each.path for each in sidecar.child("agent.sidecar.main").memory_maps()]
     assert (any("orjson" in path for path in loaded), any("torch" in path for path in loaded)) == (
         True,
         False,

@@ -45,8 +45,8 @@ def server(tmp_path):
 
 
 def finished_after(server, reports, now):
-    ingest.add(server, [ingest.Batch(reports)], now)
-    (worker,) = workers.whole(server, list(workers.fleet(server, now).values()))
+    ingest.add(server, [ingest.Batch(reports, reports[-1].time)], now)
+    (worker,) = workers.load_full(server, list(workers.fleet(server, now).values()))
     return worker.status.requests.finished
 
 

@@ -4,7 +4,8 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import typer
 from typer.core import TyperCommand
@@ -102,31 +103,38 @@ def as_parameter(declared: Declared, **more: Any) -> inspect.Parameter:
     return inspect.Parameter(declared.name, keyword, default=info, annotation=declared.kind)
 
 
-def adjusted(parameters: list[Any]) -> list[Any]:
+def adjusted(parameters: list[Any], options: Mapping[str, Declared]) -> list[Any]:
     for parameter in parameters:
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""  # typer would show <bool>, as if it took a value
-        parameter.process_value = functools.partial(_process_value, parameter)
+        declared = options.get(parameter.name)
+        parameter.process_value = functools.partial(_process_value, parameter, declared)
     return parameters
 
 
-def _process_value(parameter: Any, ctx: Any, value: Any) -> Any:
+def _process_value(parameter: Any, declared: Declared | None, ctx: Any, value: Any) -> Any:
     """Convert a value as typer does, but without typer where there is nothing to check.
 
     For its first conversion typer imports pydantic, which takes as long as 100,000 log lines.
     """
-    described = parameter.type_descriptor
-    is_default = value is parameter.default and not parameter.required
-    if is_default or value in (described.choices or ()):
+    if value is parameter.default and not parameter.required:
         return value
-    kind = get_args(described.annotation)[0] if described.is_list else described.annotation
-    is_plain = kind is str or (kind is Path and not described.parameter_info.readable)
     # A TOML file can hold a null character, which typer refuses in a path.
-    if value and is_plain and "\0" not in "".join(value):
-        return [kind(text) for text in value] if described.is_list else kind(value)
+    texts = value if isinstance(value, list | tuple) else [value]
+    if declared and value and all(isinstance(text, str) and "\0" not in text for text in texts):
+        is_optional = get_origin(declared.kind) in (Union, UnionType)
+        kind = get_args(declared.kind)[0] if is_optional else declared.kind
+        if kind is str or (get_origin(kind) is Literal and value in get_args(kind)):
+            return value
+        if kind is Path and not declared.option.readable:
+            return Path(value)
+        if kind in (list[str], list[Path]) and not declared.option.readable:
+            return [get_args(kind)[0](text) for text in texts]
     return type(parameter).process_value(parameter, ctx, value)
 
 
 class Command(TyperCommand):
+    options: Mapping[str, Declared] = {}
+
     def get_params(self, ctx: Any) -> list[Any]:
-        return adjusted(super().get_params(ctx))
+        return adjusted(super().get_params(ctx), self.options)
