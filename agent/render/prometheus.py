@@ -1,17 +1,10 @@
 """Metrics in Prometheus's format. What is unknown is left out."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from prometheus_client import core, generate_latest
-from prometheus_client.registry import Collector
-
 Source = TypeVar("Source")
-_KINDS: dict[str, Any] = {
-    "counter": core.CounterMetricFamily,
-    "gauge": core.GaugeMetricFamily,
-    "histogram": core.HistogramMetricFamily,
-}
 # The values of a metric's labels, and then its value, or a histogram's buckets and sum.
 Samples = Iterable[tuple[Any, ...]]
 
@@ -31,27 +24,28 @@ class Metric(NamedTuple, Generic[Source]):
         return "counter" if self.name.endswith("_total") else "gauge"
 
 
-class _Page(Collector):
-    def __init__(self, families: Iterator[core.Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterator[core.Metric]:
-        return self._families
-
-
 def page(metrics: Sequence[Metric[Source]], sources: Mapping[str | None, Source]) -> bytes:
     """Return the page. A source whose key is not None has that as its `worker` label."""
-    families = (_family(metric, sources) for metric in metrics)
-    return generate_latest(_Page(family for family in families if family.samples))
+    # Imported here, since the library adds to the start and the memory of a sidecar nobody scrapes.
+    from prometheus_client import core, generate_latest
+
+    kinds = {
+        "counter": core.CounterMetricFamily,
+        "gauge": core.GaugeMetricFamily,
+        "histogram": core.HistogramMetricFamily,
+    }
+    families = (_family(kinds[metric.kind], metric, sources) for metric in metrics)
+    filled = [family for family in families if family.samples]
+    return generate_latest(SimpleNamespace(collect=lambda: filled))
 
 
-def _family(metric: Metric[Source], sources: Mapping[str | None, Source]) -> core.Metric:
+def _family(kind: Any, metric: Metric[Source], sources: Mapping[str | None, Source]) -> Any:
     labels = (*metric.labels, "worker")
-    family = _KINDS[metric.kind](f"enginewatch_{metric.name}", metric.help, labels=labels)
+    family = kind(f"enginewatch_{metric.name}", metric.help, labels=labels)
     count = len(metric.labels)
     for worker, source in sources.items():
         for sample in metric.read(source):
             values = [str(value) for value in sample[:count]]
             if sample[count] is not None:
                 family.add_metric(values if worker is None else [*values, worker], *sample[count:])
-    return family  # type: ignore[no-any-return]
+    return family

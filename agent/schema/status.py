@@ -156,6 +156,8 @@ class LiveStatus(Status):
     # The worker's capacity for its present traffic.
     estimate: Estimate | None = None
     estimate_note: str | None = None  # Why there is no estimate.
+    # Without an estimate, the requests per second that the capacity is known not to exceed.
+    estimate_bound: float | None = None
 
     @property
     def setup(self) -> EngineSetup:

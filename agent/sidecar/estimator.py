@@ -1,6 +1,6 @@
 """Keeps the estimate of the worker's capacity up to date."""
 
-from agent.analysis.capacity.estimate import estimate
+from agent.analysis.capacity.estimate import NoEstimate, estimate
 from agent.analysis.capacity.traffic import TrafficFit, slowdown
 from agent.analysis.traffic.interval import Interval
 from agent.reading.engine_state import EngineState
@@ -17,8 +17,7 @@ class Estimator:
         self._fit = fit
         self._slo = settings.limits
         self.estimate: Estimate | None = None
-        # Why there is none.
-        self.note: str | None = None
+        self.lack: NoEstimate | None = None
         self._inputs: object = None
         # The model from before any trouble, since the live one follows a slowdown.
         self._usual_model: PerformanceModel | None = None
@@ -39,9 +38,10 @@ class Estimator:
         result = (
             estimate(self._fit, calibration, state.run.capacity, recent, self._slo)
             if is_serving
-            else "The engine is not serving."
+            else NoEstimate("The engine is not serving.")
         )
-        self.estimate, self.note = (None, result) if isinstance(result, str) else (result, None)
+        self.estimate = result if isinstance(result, Estimate) else None
+        self.lack = result if isinstance(result, NoEstimate) else None
         if is_usual and is_serving:
             self._usual_model = self.estimate.model if self.estimate else None
 

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Protocol
 
-from prometheus_client import CONTENT_TYPE_LATEST
-
 from agent.net.addresses import is_loopback
 from agent.sidecar.metrics import Snapshot, exposition, exposition_of_all
 
@@ -75,6 +73,8 @@ class HttpServer(ThreadingHTTPServer):
                 body = b",".join(each.status for each in snapshots.values())
                 return 200, body if is_one else b'{"workers":[%s]}' % body, "application/json"
             case "metrics":
+                from prometheus_client import CONTENT_TYPE_LATEST
+
                 body = exposition(*snapshots.values()) if is_one else exposition_of_all(snapshots)
                 return 200, body, CONTENT_TYPE_LATEST
             case "healthz" | "readyz" if not is_alive:

@@ -239,7 +239,8 @@ class Observer:
             last_minute=traffic.last_minute,
             findings=self.findings,
             estimate=estimator.estimate,
-            estimate_note=estimator.note,
+            estimate_note=estimator.lack.why if estimator.lack else None,
+            estimate_bound=estimator.lack.upper_bound if estimator.lack else None,
             fails_most_requests=traffic.fails_most_requests,
         )
 

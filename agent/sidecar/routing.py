@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent.schema.hardware import own_gpus
+from agent.schema.hardware import has_unusable_gpu
 from agent.schema.health import HealthState
 from agent.schema.report import Command
 from agent.schema.status import LiveStatus
@@ -32,7 +32,7 @@ class RoutingWatch:
             self._last_share = min(1.0, share)
         # A server that is gone cannot take back a weight of 0.
         is_refused = share == 0 and has_server
-        has_lost_gpu = any(g.lost or g.needs_reset or g.needs_reboot for g in own_gpus(status.gpus))
+        has_lost_gpu = has_unusable_gpu(status.gpus)
         state = status.health.state
         # Not knowing is no reason to take an engine out of service.
         is_up = (is_ready or state in (HealthState.UNKNOWN, HealthState.BLIND)) and not has_lost_gpu

@@ -181,8 +181,7 @@ def test_a_model_s_figures_follow_from_each_other_when_lengths_differ(store):
 def test_an_upper_bound_can_show_a_shortage_but_never_that_there_are_enough(
     store, arrivals, needed
 ):
-    note = "A single such request comes so close to --slo-ttft. It is at most 0.91 requests/s."
-    store.add(START, status=replace(serving(recent=traffic(arrivals)), estimate_note=note))
+    store.add(START, status=replace(serving(recent=traffic(arrivals)), estimate_bound=0.91))
     model = store.model(START)
     assert model.capacity_is_upper_bound
     assert model.workers_needed == needed
@@ -193,8 +192,8 @@ def test_the_server_reads_the_upper_bound_in_the_sidecar_s_own_words():
     model = PerformanceModel(costs=Costs(step=0.01, prefill_token=1e-3), slots=4)
     inputs = (TrafficFit(), Calibration(performance=model), EngineLimits(), traffic(1))
     results = (estimate(*inputs, Slo(ttft=limit / 100)) for limit in range(20, 60))
-    note = next(each for each in results if isinstance(each, str) and "comes so close" in each)
-    assert estimate_of(LiveStatus(estimate_note=note), None).is_upper_bound
+    bound = next(filter(None, (getattr(result, "upper_bound", None) for result in results)))
+    assert estimate_of(LiveStatus(estimate_bound=bound), None).is_upper_bound
 
 
 class Worker:

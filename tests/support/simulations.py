@@ -5,7 +5,7 @@ import contextlib
 import random
 import time
 
-from agent.analysis.capacity.estimate import estimate
+from agent.analysis.capacity.estimate import NoEstimate, estimate
 from agent.analysis.capacity.traffic import TrafficFit
 from agent.analysis.traffic.interval import Interval, Mean, total
 from agent.analysis.traffic.recent import summarise
@@ -114,7 +114,8 @@ class Clients:
             profile.kv_tokens, profile.context_tokens, profile.batch_tokens, slots
         )
         recent = summarise(total(self.intervals[-24:])) if self.intervals else None
-        return estimate(self.fit, calibration, capacity, recent, Slo(*slo))
+        found = estimate(self.fit, calibration, capacity, recent, Slo(*slo))
+        return found.why if isinstance(found, NoEstimate) else found
 
     def _gap(self, rate):
         return 1 / rate if self._is_paced else self._rng.expovariate(rate)

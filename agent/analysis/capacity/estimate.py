@@ -1,5 +1,7 @@
 """A worker's capacity for its present traffic, from its calibration, its traffic or both."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from agent.analysis.capacity.prediction import predict
@@ -22,40 +24,52 @@ _SAMPLES_TO_AGREE = 24
 _MAX_RANGE_AT_A_LIMIT = 8
 
 
+class NoEstimate(NamedTuple):
+    why: str
+    # The capacity is known to be at most so many requests per second.
+    upper_bound: float | None = None
+
+
 def estimate(
     traffic: TrafficFit,
     calibration: Calibration | None,
     capacity: EngineLimits,
     recent: Recent | None,
     slo: Slo,
-) -> Estimate | str:
-    """The estimate, or a sentence that says why there is none."""
+) -> Estimate | NoEstimate:
     calibrated = calibration.performance if calibration and not calibration.stale else None
     model, basis = _best_model(traffic, calibrated, capacity)
     if model is None:
         if recent and recent.finished and not _mix_of(recent):
-            return "The engine's log and metrics do not give the lengths of its requests."
+            return NoEstimate(
+                "The engine's log and metrics do not give the lengths of its requests."
+            )
         if recent and recent.finished and not recent.latency.e2e:
-            return "The engine's log and metrics do not give the durations of its requests."
-        return "The engine has no calibration, and has not yet served enough requests."
+            return NoEstimate(
+                "The engine's log and metrics do not give the durations of its requests."
+            )
+        return NoEstimate("The engine has no calibration, and has not yet served enough requests.")
     mix = _present_mix(traffic, calibration, recent)
     if mix is None:
-        return "The engine's log and metrics do not give the lengths of its requests."
+        return NoEstimate("The engine's log and metrics do not give the lengths of its requests.")
     if (found := predict(model, mix, slo)) is None:
-        return "The engine's timings do not fit the performance model."
+        return NoEstimate("The engine's timings do not fit the performance model.")
     if not found.is_reliable:
         why = "The load has varied too little"
         if basis == "calibration":
             why = "The calibration was too short"
         bound = f" It is at least {number(found.low)} requests/s." if found.low else ""
-        return f"{why} to estimate the capacity for this traffic.{bound}"
+        return NoEstimate(f"{why} to estimate the capacity for this traffic.{bound}")
     if not found.requests_per_second:
-        return f"Even a single such request is expected to miss --slo-{found.limited_by}."
+        return NoEstimate(
+            f"Even a single such request is expected to miss --slo-{found.limited_by}."
+        )
     if found.limited_by in Slo._fields and found.high > _MAX_RANGE_AT_A_LIMIT * found.low:
-        return (
+        why = (
             f"A single such request comes so close to --slo-{found.limited_by} that the capacity "
             f"within that limit cannot be estimated. It is at most {number(found.high)} requests/s."
         )
+        return NoEstimate(why, upper_bound=found.high)
     arrivals = recent.arrivals_per_second if recent else None
     return Estimate(
         requests_per_second=found.requests_per_second,

@@ -1,7 +1,5 @@
 """A worker's capacity and arrivals, from whichever evidence its status has."""
 
-import re
-
 from msgspec.structs import replace
 
 from agent.control.fleet.bounds import bounded, short
@@ -11,19 +9,16 @@ from agent.schema.capacity import Estimate, Mix
 from agent.schema.status import LiveStatus, Recent
 
 _LEAST_RATE = 1e-9
-# A sidecar gives an upper bound only in its note: "... It is at most 0.91 requests/s."
-_UPPER_BOUND = re.compile(r"It is at most ([0-9][0-9,]{0,15}(?:\.[0-9]{1,15})?) requests/s")
 
 
 def estimate_of(
     status: LiveStatus, calibration: CalibrationSummary | None
 ) -> EstimateSummary | None:
-    """Return the sidecar's estimate, or else what its note or its calibration shows."""
+    """Return the sidecar's estimate, or else what its upper bound or its calibration shows."""
     if status.estimate and (own := _summary(status.estimate)):
         return own
-    if bound := _UPPER_BOUND.search(status.estimate_note or ""):
-        rate = bounded(float(bound[1].replace(",", "")))
-        return EstimateSummary(rate=rate, is_upper_bound=True) if rate else None
+    if bound := bounded(status.estimate_bound):
+        return EstimateSummary(rate=bound, is_upper_bound=True)
     if not (calibration and calibration.is_full_capacity and status.calibration):
         return None
     found = _from_calibration(calibration, status.calibration.workload, status.recent or Recent(0))
