@@ -12,8 +12,11 @@ from agent.loadtest.calibrate.run import calibrate
 
 
 def _write(progress: Progress) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(progress) + b"\n")
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(msgspec.json.encode(progress) + b"\n")
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # the sidecar has died, and the other thread has yet to notice
+        os._exit(1)
 
 
 def _die_with_parent() -> None:
