@@ -16,7 +16,7 @@ compile: $(VENV)/.installed-$(EXTRAS)
 	@$(BIN)/python -m compileall -q agent parsers benchmarks
 
 test: compile
-	$(BIN)/python -m pytest -n 3 -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 3 -m 'not slow and not accuracy' $(ARGS)
 
 # Long runs, most of them beside real engines and servers.
 test-slow: compile
@@ -40,7 +40,9 @@ lock:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate \
 		--custom-compile-command 'make lock' -o constraints.txt $(ARGS)
 
+# Without ARGS, it begins with the long simulations that check the accuracy of findings and capacity.
 bench: compile
+	$(if $(ARGS),,$(BIN)/python -m pytest -n 2 -m accuracy)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/.installed

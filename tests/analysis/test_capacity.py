@@ -15,7 +15,7 @@ from tests.loadtest.virtual import VirtualEngine
 from tests.support.roofline import RooflineScheduler
 from tests.support.simulations import WORKLOADS, random_profile, saturated_rate, served_at
 
-SLOW = pytest.mark.slow
+ACCURACY = pytest.mark.accuracy
 MODEL = PerformanceModel(
     costs=Costs(step=0.01, prefill_token=1e-4, sequence=1e-4), slots=10, kv_tokens=20_000
 )
@@ -58,7 +58,7 @@ def test_impossible_figures_give_no_prediction(changes):
 
 
 @pytest.mark.parametrize(
-    "seed", [3, *(pytest.param(seed, marks=SLOW) for seed in (0, 1, 2, 4, 5, 6, 7, 8, 9))]
+    "seed", [3, *(pytest.param(seed, marks=ACCURACY) for seed in (0, 1, 2, 4, 5, 6, 7, 8, 9))]
 )
 def test_one_calibration_predicts_workloads_that_it_did_not_send(seed):
     profile = random_profile(seed)
@@ -75,7 +75,9 @@ def test_the_roofline_engine_s_extra_sequences_are_free():
     assert together == pytest.approx(SMALL.slots * alone, rel=0.02)
 
 
-@pytest.mark.parametrize("slots", [16, pytest.param(64, marks=SLOW), pytest.param(256, marks=SLOW)])
+@pytest.mark.parametrize(
+    "slots", [16, pytest.param(64, marks=ACCURACY), pytest.param(256, marks=ACCURACY)]
+)
 def test_a_calibration_predicts_an_engine_whose_costs_have_another_shape(slots):
     profile = SMALL._replace(slots=slots, cache_limit=200_000)
     model = VirtualEngine(profile, RooflineScheduler).calibrate().performance
@@ -123,8 +125,8 @@ def share_missed(requests, slo):
 LIMITS = [
     pytest.param((2500, 90), Slo(ttft=0.8), id="first token of long prompts"),
     pytest.param((1000, 60), Slo(tpot=0.03), id="time per token"),
-    pytest.param((200, 100), Slo(ttft=0.3), id="first token of short prompts", marks=SLOW),
-    pytest.param((500, 60), Slo(e2e=1.8), id="end to end", marks=SLOW),
+    pytest.param((200, 100), Slo(ttft=0.3), id="first token of short prompts", marks=ACCURACY),
+    pytest.param((500, 60), Slo(e2e=1.8), id="end to end", marks=ACCURACY),
 ]
 
 
@@ -138,7 +140,7 @@ def test_the_predicted_load_keeps_its_limit_without_much_to_spare(lengths, slo):
     assert share_missed(above_it, slo) > 0.05
 
 
-@SLOW
+@ACCURACY
 @pytest.mark.parametrize(
     ("lengths", "slo"),
     [

@@ -29,7 +29,7 @@ def serving(profile=ENGINE, lengths=LENGTHS, loads=LOADS, seconds=120, **options
 
 @pytest.mark.parametrize("has_first_tokens", [True, False])
 @pytest.mark.parametrize(
-    "seed", [3, *(pytest.param(each, marks=pytest.mark.slow) for each in (0, 4, 6, 7))]
+    "seed", [3, *(pytest.param(each, marks=pytest.mark.accuracy) for each in (0, 4, 6, 7))]
 )
 def test_two_minutes_of_traffic_give_the_capacity(seed, has_first_tokens):
     profile = random_profile(seed)

@@ -28,7 +28,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("windows", [2, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("windows", [2, pytest.param(8, marks=pytest.mark.accuracy)])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_gives_its_finding_while_it_lasts_and_no_wrong_one(change, windows):
     changed, right, also_true = CHANGES[change]
@@ -143,7 +143,7 @@ def test_a_new_check_needs_only_its_row(monkeypatch):
     assert worker.sidecar.findings["hot_gpu"].hint == "Cool it."
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("rate", [0, 0.05, 1.5])
 def test_a_day_of_steady_traffic_raises_nothing(rate):

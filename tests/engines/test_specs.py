@@ -170,6 +170,7 @@ def test_a_sidecar_imports_only_the_engine_that_is_named_or_saved(programs, serv
     assert engines_imported_by(programs.sidecar(*options, env=verbose)) == {"tgi"}
 
 
+@pytest.mark.slow
 def test_a_sidecar_imports_only_the_engine_that_its_command_starts(programs, tmp_path):
     (tmp_path / "lines").write_text("".join(f"{line}\n" for line in serving("vllm")))
     program = tmp_path / "vllm"

@@ -20,6 +20,7 @@ def telling_lines(backend):
     return logs[0][:3], list(shapes.values())[:: len(shapes) // OPENINGS_PER_BACKEND + 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ENGINES)
 def test_a_line_that_goes_on_and_on(backend):
     head, lines = telling_lines(backend)

@@ -174,6 +174,7 @@ def mangled_lines(draw):
     return draw(st.sampled_from([line, line[:cut], line[:cut] + noise + line[cut:]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ENGINES)
 @settings(max_examples=150)
 @given(st.lists(mangled_lines(), max_size=40))
@@ -185,6 +186,7 @@ def test_mangled_lines_leave_a_state_that_can_be_stored(backend, lines):
     assert state.lines.read == len(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ENGINES)
 def test_a_parser_never_raises_but_to_say_that_a_record_is_broken(backend):
     chance, candidate = random.Random(0), Candidate(backend, Rulebook())
