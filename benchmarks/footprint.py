@@ -97,6 +97,13 @@ class _IdleVllm(BaseHTTPRequestHandler):
         pass
 
 
+class _Engine(ThreadingHTTPServer):
+    request_queue_size = _CONNECTIONS
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Ignore the clients that leave at the end of a measurement."""
+
+
 def _idle(*options: object) -> str:
     with _worker(*options) as worker:
         _IdleVllm.worker = worker
@@ -175,8 +182,7 @@ def _time_to_stop() -> str:
 
 def measure(folder: Path) -> Iterator[tuple[str, str]]:
     yield "idle, logs only", _idle()
-    ThreadingHTTPServer.request_queue_size = _CONNECTIONS
-    with ThreadingHTTPServer(("127.0.0.1", 0), _IdleVllm) as engine:
+    with _Engine(("127.0.0.1", 0), _IdleVllm) as engine:
         threading.Thread(target=engine.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{engine.server_port}"
         yield "idle, with probes and scrapes (simulated engine)", _idle("--engine-url", url)
