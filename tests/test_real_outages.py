@@ -11,7 +11,7 @@ import requests
 
 from benchmarks.clients import ask
 from benchmarks.random_model import write_random_model
-from tests.support.programs import http, outside_program
+from tests.support.programs import http, outside_program, wait_for
 from tests.support.watching import Watched, body, both_kinds
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,10 @@ def test_a_frozen_engine_with_clients_is_stalled_until_it_is_thawed(programs, ti
 
     frozen.send_signal(signal.SIGCONT)
     server.sidecar.until(lambda status: status["health"]["state"] in ("ok", "degraded"))
-    server.agrees_with(outcomes)
+    # The engine now logs the abandoned requests, some as both cancelled and finished. No line
+    # names its connection, so one or two may be left over as successes.
+    wait_for(lambda: server.counts(server.sidecar.status()).get("finished", 0) <= 2)
+    assert server.counts(server.sidecar.status())["abandoned"] == 12
 
 
 @pytest.mark.parametrize("start", [llama_server, ollama])

@@ -166,7 +166,9 @@ class ClientWatch:
         waiting = self._connections.tracker.waiting
         successes = self._state.clients_outcomes.successes
         gained, self._successes = max(0, successes - self._successes), successes
-        self._unseen_successes = 0 if news.arrivals or waiting else self._unseen_successes + gained
+        # A thawed engine serves the requests of clients that have long since left.
+        is_explained = news.arrivals or waiting or news.dropped or books.departures.is_waiting
+        self._unseen_successes = 0 if is_explained else self._unseen_successes + gained
         # Where the log has only access lines, a success that stays one is the sign of progress.
         sure = successes - sum(now - each.arrived < _HEADER_LAG for each in waiting)
         has_served = sure > self._most_successes and not books.departures.is_waiting
