@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from agent.analysis.hangs.processes import Located
+from agent.analysis.health.stall import DISK_HINT, resume_hint
 from agent.render.units import listed
 from agent.schema.hang import Activity
 
@@ -14,7 +15,6 @@ _DOING: dict[Activity, str] = {
     "working": "computing",
     "asleep": "blocked",
 }
-_DISK_HINT = "Check the engine's disks and network mounts, and look for GPU errors in dmesg."
 _SLOW_HINT = "The engine is slow, but it is working. Wait, or raise the sidecar's --stuck-after."
 _UNKNOWN_HINT = (
     "No rule knows this place. Restart the engine, and if it hangs here again, report the output "
@@ -67,13 +67,11 @@ def hint_for(group: Group, has_suspects: bool, is_working: bool) -> tuple[str | 
     first = group[0]
     rule = first.place.rule
     if first.activity == "stopped":
-        resume = f"kill -CONT {' '.join(str(process.observed.pid) for process in group)}"
-        why = "A signal or a debugger has stopped the engine."
-        return "stopped", f"{why} Resume it with '{resume}', or restart it."
+        return "stopped", resume_hint(process.observed.pid for process in group)
     if rule and is_working:
         return rule.id, f"{_SLOW_HINT} {rule.working_hint}"
     if first.activity == "disk_wait" and not (rule and rule.role == "job"):
-        return "disk", _DISK_HINT
+        return "disk", DISK_HINT
     # A rule's hint for a wait is about ranks that cannot be seen here.
     if rule and rule.hint and not (rule.role == "peer" and has_suspects):
         return rule.id, rule.hint

@@ -1,6 +1,7 @@
 """Decides whether an engine is stalled: clients wait, and nothing moves."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from agent.render.units import duration, plural
@@ -13,6 +14,7 @@ _LEAST_WATCH = 10.0
 # An engine that uses this many cores is computing, or spinning.
 _BUSY_CORES = 0.1
 _LONGEST_SILENT_WORK = 900.0
+DISK_HINT = "Check the engine's disks and network mounts, and look for GPU errors in dmesg."
 
 
 class Clients(NamedTuple):
@@ -175,10 +177,11 @@ def describe_processes(process: ProcessTree | None) -> str | None:
 
 def hint_for(process: ProcessTree | None) -> str | None:
     if process and process.stopped:
-        return (
-            "A signal or a debugger has stopped the engine. Resume it with "
-            f"'kill -CONT {' '.join(map(str, process.stopped))}', or restart it."
-        )
-    if process and process.in_disk_wait:
-        return "Check the engine's disks and network mounts, and look for GPU errors in dmesg."
-    return None
+        return resume_hint(process.stopped)
+    return DISK_HINT if process and process.in_disk_wait else None
+
+
+def resume_hint(pids: Iterable[int]) -> str:
+    command = f"kill -CONT {' '.join(map(str, pids))}"
+    why = "A signal or a debugger has stopped the engine."
+    return f"{why} Resume it with '{command}', or restart it."
