@@ -61,8 +61,8 @@ def test_a_frozen_engine_with_clients_is_stalled_until_it_is_thawed(programs, ti
 
     frozen.send_signal(signal.SIGCONT)
     server.sidecar.until(lambda status: status["health"]["state"] in ("ok", "degraded"))
-    # The engine now logs the abandoned requests, some as both cancelled and finished. No line
-    # names its connection, so one or two may be left over as successes.
+    # The engine now serves the abandoned requests. One has been seen to count as a success too,
+    # which is a fault of the sidecar whose cause is not known.
     wait_for(lambda: server.counts(server.sidecar.status()).get("finished", 0) <= 2)
     assert server.counts(server.sidecar.status())["abandoned"] == 12
 
