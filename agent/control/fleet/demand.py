@@ -38,6 +38,8 @@ class DemandPoint(msgspec.Struct, kw_only=True):
     worker_capacity: float | None = None
     # The number of workers that serve. While figures are held, it is the earlier number.
     serving: int = 0
+    # The number that served at the end of the minute, whether or not figures are held.
+    serving_now: int | None = None
     # Since when the model has had fewer workers than it needs and than it had.
     depleted_since: float | None = None
     # Evidence is missing, so the figures are no lower than the last known ones.
@@ -111,6 +113,7 @@ class DemandSeries:
             requests_per_second=rate,
             worker_capacity=capacity,
             serving=seen.serving,
+            serving_now=seen.serving,
         )
         needed_before = workers_needed(_ratio(rate_before, capacity)) or math.inf
         if seen.serving < min(serving_before, needed_before):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from agent.control.fleet.troubles import Trouble, name_in
-from agent.control.fleet.views import Subject, WorkerView
+from agent.control.fleet.views import Subject, WorkerView, natural_key
 from agent.schema.health import urgency
 
 _MAX_NAMES = 8
@@ -89,7 +89,9 @@ def by_cause(cases: Iterable[Case]) -> list[Group]:
 
 
 def most_urgent(cases: Iterable[Case]) -> Case:
-    return min(cases, key=lambda case: (urgency(case.trouble.state), case.subject.worker))
+    return min(
+        cases, key=lambda case: (urgency(case.trouble.state), natural_key(case.subject.worker))
+    )
 
 
 def _group(cases: Sequence[Case]) -> Group:
@@ -97,7 +99,9 @@ def _group(cases: Sequence[Case]) -> Group:
     by_worker: dict[str, list[Case]] = defaultdict(list)
     for case in cases:
         by_worker[case.subject.worker].append(case)
-    members = [_member(name, own) for name, own in sorted(by_worker.items()) if name]
+    members = [
+        _member(name, by_worker[name]) for name in sorted(by_worker, key=natural_key) if name
+    ]
     name = (worst.kind or name_in(worst.id) or worst.state).replace("_", " ")
     summary = f"{subject.worker or subject.model}: {name}"
     if len(members) > 1:

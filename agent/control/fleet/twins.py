@@ -67,6 +67,7 @@ def _compare_calibrations(results: list[tuple[WorkerView, CalibrationSummary]]) 
         standing = worker.standing = PeerComparison(twins=len(family) - 1)
         if len(family) >= _MIN_TWINS:
             standing.share_of_twins = round(calibration.rate / median, 4)
+            standing.median = median
         if past := _past(worker, calibration):
             past_median, past_spread = _median_and_spread([each.rate for each in past])
             standing.share_of_past = round(calibration.rate / past_median, 4)
@@ -95,14 +96,16 @@ def _compare_models(estimates: list[tuple[WorkerView, EstimateSummary]]) -> None
     median, spread = _median_and_spread([each.rate for each in family])
     usual = None
     for worker, rate, high in family:
-        earlier, share = worker.standing or PeerComparison(), round(rate / median, 4)
+        earlier = worker.standing = worker.standing or PeerComparison(twins=len(family) - 1)
+        earlier.traffic_rate = rate
+        share = round(rate / median, 4)
         if earlier.slow or not (worker.estimate and _is_live(worker.estimate)):
             continue
         is_slow = high < median and 1 - share > max(_MIN_LIVE_SHORTFALL, _SPREADS * spread)
         if not is_slow and earlier.share_of_twins is not None:
             continue  # the calibration's figure is the more exact one
         standing = worker.standing = replace(
-            earlier, twins=len(family) - 1, share_of_twins=share, basis="traffic"
+            earlier, twins=len(family) - 1, share_of_twins=share, median=median, basis="traffic"
         )
         if is_slow:
             usual = usual or PeerBaseline.of([each.worker for each in family])

@@ -44,6 +44,10 @@ class PeerComparison(msgspec.Struct, kw_only=True):
     share_of_past: float | None = None
     # What `share_of_twins` compares.
     basis: Literal["calibration", "traffic"] = "calibration"
+    # The median that it was divided by: in the calibration's unit, or else in requests per second.
+    median: float | None = None
+    # Its capacity in requests per second for its twins' usual requests, whatever `basis` is.
+    traffic_rate: float | None = None
     slow: bool = False
     # The rest is set only for a slow worker. `reason` is None if no cause is known.
     reason: str | None = None

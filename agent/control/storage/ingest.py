@@ -178,8 +178,8 @@ class _Intake:
         epoch = self._known[report.worker].epochs[_epoch_of(report)]
         if is_paused or epoch.retired is not None:
             yield Command("pause_calibration", report.worker)
-        if epoch.recalibrate not in (None, report.status.last_request):
-            yield Command("recalibrate", report.worker, epoch.recalibrate)
+        if epoch.recalibrate and epoch.recalibrate != report.status.last_request:
+            yield Command(commands.kind_of(epoch.recalibrate), report.worker, epoch.recalibrate)
 
     def stored_runs(self, report: Report) -> int | None:
         digest = self._known[report.worker].epochs[_epoch_of(report)].digest

@@ -18,6 +18,11 @@ _USE_PRECISION = 60
 class WantedToken(msgspec.Struct):
     worker: WorkerId
 
+    def __post_init__(self) -> None:
+        # A browser would take it for a step in the path of the worker's page.
+        if not self.worker.strip("."):
+            raise ValueError("`worker` must have more than dots")
+
 
 class WorkerToken(msgspec.Struct):
     id: str

@@ -14,7 +14,7 @@ from agent.control.fleet.twins import compare
 from agent.control.fleet.views import WorkerView, view_of
 from agent.control.fleet.workers import Recalibration, Worker
 from agent.control.ingest.digesting import digest_of
-from agent.control.storage import outages
+from agent.control.storage import commands, outages
 from agent.control.storage.schema import curves, epochs, histograms, workers
 from agent.schema.calibration import Run
 from agent.schema.health import HealthState
@@ -157,7 +157,8 @@ def _worker(worker: WorkerView, row: Any) -> Worker:
         status.calibration.runs = msgspec.json.decode(row.runs, type=list[Run])
     if worker.has_stopped_reporting:
         status.health = worker.health
-    is_pending = row.recalibrate not in (None, status.last_request)
+    is_undelivered = row.recalibrate not in (None, status.last_request)
+    is_pending = is_undelivered and commands.kind_of(row.recalibrate) == "recalibrate"
     asked = row.recalibrate_time
     return Worker(
         id=worker.id,
