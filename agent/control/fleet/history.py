@@ -22,6 +22,8 @@ EventKind = Literal[
     "calibration",
     "incident",
     "silent",
+    "retired",
+    "restored",
 ]
 
 
@@ -72,3 +74,5 @@ class Event(msgspec.Struct):
     cause: str | None = None
     # Where the engine's processes were, if it was stuck or stalled.
     hang: Hang | None = None
+    # When the findings began, for the event of their end.
+    since: float | None = None
