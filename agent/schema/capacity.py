@@ -10,6 +10,8 @@ import msgspec
 
 # vLLM's and llama.cpp's default, for an engine that does not state its own.
 _USUAL_BATCH_TOKENS = 2048
+# A KV cache that is so full on average begins to overflow at times.
+_NEARLY_FULL = 0.8
 # What each cost is multiplied by in one measured or predicted time, in the order of `Costs`.
 Terms = Sequence[float]
 # What keeps an engine from taking more, or what ended a calibration's search.
@@ -48,7 +50,7 @@ class Slo(NamedTuple):
 
 
 class Costs(msgspec.Struct, frozen=True):
-    """In seconds. The first two are shared by a batch, and the rest add up over its requests."""
+    """In seconds. The first two and the last are shared by a batch, and the rest add up."""
 
     # What a request spends outside the engine's steps, in the network and the tokenizer.
     delay: float = 0.0
@@ -60,6 +62,9 @@ class Costs(msgspec.Struct, frozen=True):
     # For each decoding sequence in a step, and for each token in that sequence's KV cache.
     sequence: float = 0.0
     cached_token: float = 0.0
+    # For each step, times the square root of its batch. A mixture of experts reads more of its
+    # weights for a larger batch, but ever fewer for each further sequence.
+    experts: float = 0.0
 
 
 class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -81,8 +86,11 @@ class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
     def deviation(self, terms: Terms) -> float:
         return math.hypot(*(dot(row, terms) for row in self.uncertainty))
 
+    def terms(self, mix: Mix, batch: float) -> Terms:
+        return service_terms(mix, batch, self.batch_tokens, self.kv_tokens)
+
     def service_time(self, mix: Mix, batch: float) -> float:
-        return self.seconds(service_terms(mix, batch, self.batch_tokens))
+        return self.seconds(self.terms(mix, batch))
 
 
 class Estimate(msgspec.Struct, kw_only=True):
@@ -111,18 +119,36 @@ def added(*parts: Terms) -> Terms:
 
 
 def overhead_terms(steps: float, delay: float = 1.0) -> Terms:
-    return (delay, steps, 0, 0, 0, 0, 0)
+    return (delay, steps, 0, 0, 0, 0, 0, 0)
 
 
 def prefill_terms(mix: Mix, requests: float = 1.0) -> Terms:
     """The work of computing so many prompts."""
     new = requests * _new_tokens(mix)
-    return (0, 0, requests, new, new * (mix.input_tokens + mix.cached_tokens) / 2, 0, 0)
+    return (0, 0, requests, new, new * (mix.input_tokens + mix.cached_tokens) / 2, 0, 0, 0)
 
 
-def decode_terms(mix: Mix, tokens: float) -> Terms:
-    """The work of generating so many tokens, at the mean context of a reply."""
-    return (0, 0, 0, 0, 0, tokens, tokens * (mix.input_tokens + mix.output_tokens / 2))
+def decode_terms(mix: Mix, steps: float, batch: float = 1.0) -> Terms:
+    """The work of so many steps for a batch of replies, at the mean context of a reply."""
+    tokens = steps * batch
+    own = (0, 0, 0, 0, 0, tokens, tokens * held_tokens(mix), 0)
+    return added(own, expert_terms(steps, batch))
+
+
+def expert_terms(steps: float, batch: float) -> Terms:
+    """What so many steps cost beyond a single sequence's experts."""
+    return (0, 0, 0, 0, 0, 0, 0, steps * (math.sqrt(max(1.0, batch)) - 1))
+
+
+def held_tokens(mix: Mix) -> float:
+    """What a running request holds in the KV cache, on average."""
+    return mix.input_tokens + mix.output_tokens / 2
+
+
+def fitting_requests(mix: Mix, kv_tokens: int | None) -> float:
+    """How many requests run together in a full KV cache."""
+    # On average, half a request's worth of the cache is too little to admit another.
+    return kv_tokens / held_tokens(mix) - 0.5 if kv_tokens else math.inf
 
 
 def prefill_steps(mix: Mix, batch_tokens: int | None, requests: float = 1.0) -> float:
@@ -137,14 +163,25 @@ def decode_steps(mix: Mix) -> float:
 
 # The control server asks thousands of twins' models about the same requests.
 @functools.lru_cache(maxsize=64)
-def service_terms(mix: Mix, batch: float, batch_tokens: int | None) -> Terms:
+def service_terms(mix: Mix, batch: float, batch_tokens: int | None, kv_tokens: int | None) -> Terms:
     """A request's time in a batch: its own steps, and one request's work for each member."""
     own_steps = max(1.0, prefill_steps(mix, batch_tokens)) + decode_steps(mix)
+    prompts = batch * (1 + _recomputed_share(mix, batch, kv_tokens))
     return added(
-        overhead_terms(max(own_steps, prefill_steps(mix, batch_tokens, batch))),
-        prefill_terms(mix, batch),
-        decode_terms(mix, batch * decode_steps(mix)),
+        overhead_terms(max(own_steps, prefill_steps(mix, batch_tokens, prompts))),
+        prefill_terms(mix, prompts),
+        decode_terms(mix, decode_steps(mix), batch),
     )
+
+
+def _recomputed_share(mix: Mix, batch: float, kv_tokens: int | None) -> float:
+    """The prompts that are computed again after a preemption, for each request.
+
+    In a full cache, each new token takes the place of one that must be computed again.
+    """
+    fullness = (batch - 1) / max(1.0, fitting_requests(mix, kv_tokens) - 1)
+    pressure = min(1.0, max(0.0, (fullness - _NEARLY_FULL) / (1 - _NEARLY_FULL)))
+    return pressure * min(1.0, mix.output_tokens / mix.input_tokens)
 
 
 def _new_tokens(mix: Mix) -> float:

@@ -8,7 +8,7 @@ from scipy.optimize import nnls
 from agent.analysis.capacity.regression import Measurement, fit
 
 # Seconds for each unit of a term. They span orders of magnitude, as an engine's costs do.
-COSTS = np.array([5e-3, 1e-2, 1e-3, 6e-5, 3e-9, 1.5e-4, 6e-8])
+COSTS = np.array([5e-3, 1e-2, 1e-3, 6e-5, 3e-9, 1.5e-4, 6e-8, 1e-3])
 # With so many measurements, the fit's prior beliefs have next to no weight.
 MEASUREMENTS = 300
 
@@ -34,6 +34,6 @@ def test_the_fit_agrees_with_scipy(seed, negative_costs):
 
 
 def test_no_cost_comes_out_negative():
-    falling = [Measurement((0, 1, 0, 0, 0, n, 0), 1 - n / 100, 0.01) for n in range(1, 20)]
+    falling = [Measurement((0, 1, 0, 0, 0, n, 0, 0), 1 - n / 100, 0.01) for n in range(1, 20)]
     costs, _ = fit(falling)
     assert (costs.sequence, costs.step) == (0, pytest.approx(0.9, abs=0.01))

@@ -1,12 +1,12 @@
 """The load that a model sustains for a mix of lengths, with a range."""
 
-import bisect
-import itertools
 import math
 from typing import NamedTuple
 
 import msgspec
 
+from agent.analysis.capacity.queueing import Case, Queue
+from agent.analysis.capacity.spread import Spread
 from agent.schema.capacity import (
     LimitedBy,
     Mix,
@@ -14,14 +14,15 @@ from agent.schema.capacity import (
     Slo,
     decode_steps,
     decode_terms,
-    prefill_steps,
+    fitting_requests,
+    held_tokens,
     prefill_terms,
-    service_terms,
 )
 
-# For an engine whose slots are unknown: vLLM's default, and how far to trust what was not seen.
-_USUAL_SLOTS = 256
+# For an engine whose slots are unknown: how far to trust what was not seen, and vLLM's default
+# on the largest GPUs.
 _BEYOND_SEEN = 4
+_MOST_DEFAULT_SLOTS = 1024
 _MAX_BATCH = 4096
 # A range whose ends are further apart than this factor gives only a bound.
 _MAX_RANGE = 4.0
@@ -29,13 +30,8 @@ _MAX_RANGE = 4.0
 _STEP_SHARE = 0.3
 # The queueing formulas add this relative error.
 _QUEUEING_ERROR = 0.15
-# Requests of similar lengths wait less than those of exponential lengths.
-_WAIT_FACTOR = 0.75
-# The share of requests that the formulas let miss a limit. They understate the tail, so this is
-# less than the 5% that a p95 allows: at 0.05, up to 12% of a simulated engine's requests missed.
-_TAIL = 0.015
 _NO_LIMITS = Slo()
-_LIMIT_NAMES: tuple[LimitedBy, ...] = ("ttft", "tpot", "e2e")
+_EQUAL_LENGTHS = Spread()
 
 
 class Prediction(NamedTuple):
@@ -49,27 +45,51 @@ class Prediction(NamedTuple):
     is_reliable: bool
 
 
-def predict(model: PerformanceModel, mix: Mix, slo: Slo = _NO_LIMITS) -> Prediction | None:
+class LatencyPrediction(NamedTuple):
+    """The 95th percentiles, in seconds."""
+
+    p95: Slo
+    low: Slo
+    # None if a worker at the slow end of the range would be overloaded.
+    high: Slo | None
+
+
+def predict(
+    model: PerformanceModel,
+    mix: Mix,
+    slo: Slo = _NO_LIMITS,
+    *,
+    concurrency: int | None = None,
+    spread: Spread = _EQUAL_LENGTHS,
+) -> Prediction | None:
     """None if the figures make no sense, which a model from a report or a file may not."""
     if not _is_sane(model, mix):
         return None
-    least, batch, most = (batch_limit(model, mix, slots) for slots in _slots(model))
-    # Each case is a batch limit, and a factor on every time.
-    cases = (
-        (batch, 1.0),
-        (least, 1 + _relative_error(model, mix, least)),
-        (most, math.exp(-min(5.0, _relative_error(model, mix, most)))),
-    )
-    rate, low, high = (size / (factor * model.service_time(mix, size)) for size, factor in cases)
-    is_reliable, limited_by = high <= _MAX_RANGE * low, _bottleneck(model, mix, batch)
+    cases = _cases(model, mix, concurrency, spread)
+    rate, low, high = (case.saturated_rate() for case in cases)
+    is_reliable, limited_by = high <= _MAX_RANGE * low, _bottleneck(cases[0])
     if any(slo):
-        (rate, missed), (low, _), (high, _) = (
-            _Queue(model, mix, *case).highest_rate(slo) for case in cases
-        )
+        (rate, missed), (low, _), (high, _) = (Queue(case).highest_rate(slo) for case in cases)
         low, high = low / (1 + _QUEUEING_ERROR), high * (1 + 2 * _QUEUEING_ERROR)
         limited_by = missed or limited_by
     rate, low, high = (float(f"{each:.4g}") for each in (rate, min(low, rate), max(high, rate)))
     return Prediction(rate, low, high, limited_by, is_reliable)
+
+
+def latency_at(
+    model: PerformanceModel,
+    mix: Mix,
+    rate: float,
+    *,
+    concurrency: int | None = None,
+    spread: Spread = _EQUAL_LENGTHS,
+) -> LatencyPrediction | None:
+    """One worker's latencies at so many requests per second. None if that overloads it."""
+    if not _is_sane(model, mix):
+        return None
+    cases = _cases(model, mix, concurrency, spread)
+    likely, slow, fast = (Queue(case).p95(rate) for case in cases)
+    return likely and LatencyPrediction(likely, fast or likely, slow)
 
 
 def saturated_rate(model: PerformanceModel, mix: Mix) -> float | None:
@@ -81,18 +101,37 @@ def saturated_rate(model: PerformanceModel, mix: Mix) -> float | None:
 
 
 def batch_limit(model: PerformanceModel, mix: Mix, slots: float) -> float:
-    held = mix.input_tokens + mix.output_tokens / 2
-    # On average, half a request's worth of the cache is too little to admit another.
-    fitting = model.kv_tokens / held - 0.5 if model.kv_tokens else math.inf
-    return max(1.0, min(slots, fitting, _MAX_BATCH))
+    return max(1.0, min(slots, fitting_requests(mix, model.kv_tokens), _MAX_BATCH))
 
 
-def _slots(model: PerformanceModel) -> tuple[int, int, int]:
+def _cases(
+    model: PerformanceModel, mix: Mix, concurrency: int | None, spread: Spread
+) -> tuple[Case, Case, Case]:
+    """The likely case, and the slow and the fast end of the range."""
+    if model.kv_tokens and spread != _EQUAL_LENGTHS:
+        usable = model.kv_tokens * held_tokens(mix) / spread.held_tokens(mix)
+        model = msgspec.structs.replace(model, kv_tokens=math.ceil(usable))
+    slow, likely, fast = (
+        Case(model, mix, spread, batch_limit(model, mix, slots))
+        for slots in _slots(model, concurrency)
+    )
+    return (
+        likely,
+        slow._replace(factor=1 + _relative_error(slow)),
+        fast._replace(factor=math.exp(-min(5.0, _relative_error(fast)))),
+    )
+
+
+def _slots(model: PerformanceModel, concurrency: int | None = None) -> tuple[int, int, int]:
     """The least, the likely and the greatest number."""
     if model.slots:
-        return model.slots, model.slots, model.slots
+        slots = min(model.slots, concurrency or model.slots)
+        return slots, slots, slots
     seen = max(1, model.largest_batch)
-    return seen, max(seen, min(_BEYOND_SEEN * seen, _USUAL_SLOTS)), max(seen, _USUAL_SLOTS)
+    if concurrency:
+        return min(seen, concurrency), concurrency, concurrency
+    most = max(seen, _MOST_DEFAULT_SLOTS)
+    return seen, min(_BEYOND_SEEN * seen, most), most
 
 
 def _is_sane(model: PerformanceModel, mix: Mix) -> bool:
@@ -108,80 +147,16 @@ def _is_sane(model: PerformanceModel, mix: Mix) -> bool:
     )
 
 
-def _relative_error(model: PerformanceModel, mix: Mix, batch: float) -> float:
-    terms = service_terms(mix, batch, model.batch_tokens)
+def _relative_error(case: Case) -> float:
+    model, terms = case.model, case.terms(case.batch)
     return math.hypot(2 * model.deviation(terms) / model.seconds(terms), model.model_error)
 
 
-def _bottleneck(model: PerformanceModel, mix: Mix, batch: float) -> LimitedBy:
+def _bottleneck(case: Case) -> LimitedBy:
+    model, mix, _, batch, _ = case
     prefill = model.seconds(prefill_terms(mix, batch))
-    decode = model.seconds(decode_terms(mix, batch * decode_steps(mix)))
+    decode = model.seconds(decode_terms(mix, decode_steps(mix), batch))
     if prefill + decode < (1 - _STEP_SHARE) * model.service_time(mix, batch):
         is_cache = batch_limit(model, mix, math.inf) <= batch
         return "kv_tokens" if is_cache else "engine_concurrency"
     return "prefill" if prefill > decode else "decode"
-
-
-class _Queue:
-    """A birth-death queue: requests arrive at random, and end faster the more of them run."""
-
-    def __init__(self, model: PerformanceModel, mix: Mix, batch: float, factor: float) -> None:
-        self._mix = mix
-        self._slots = round(batch)
-        sizes = range(1, self._slots + 1)
-        self._times = [factor * model.service_time(mix, size) for size in sizes]
-        self._saturation = batch / (factor * model.service_time(mix, batch))
-        self._prefill = factor * model.seconds(prefill_terms(mix))
-        self._token = factor * model.seconds(decode_terms(mix, 1))
-        self._step = factor * model.costs.step
-        self._delay = factor * model.costs.delay
-        self._prefill_steps = prefill_steps(mix, model.batch_tokens)
-
-    def highest_rate(self, slo: Slo) -> tuple[float, LimitedBy | None]:
-        """The highest rate within the limits, and the limit that more would miss."""
-        low, high, missed = 0.0, self._saturation, None
-        for _ in range(12):
-            rate = (low + high) / 2
-            if (p95 := self.p95(rate)) is None:
-                high = rate
-            elif over := [
-                name
-                for name, value, limit in zip(_LIMIT_NAMES, p95, slo, strict=True)
-                if value and limit and value > limit
-            ]:
-                high, missed = rate, over[0]
-            else:
-                low = rate
-        return low, missed
-
-    def p95(self, rate: float) -> Slo | None:
-        if rate >= self._saturation:
-            return None
-        others = self._others_p95(rate)
-        batch = min(others + 1, self._slots)
-        for_a_slot = _WAIT_FACTOR * (others + 1 - batch) / self._saturation
-        step = self._step + self._token * (batch - 1)
-        # Prompts are computed in turn, which is a queue with fixed service times.
-        turn = self._prefill + self._prefill_steps * step
-        busy = min(0.99, rate * turn) if self._slots > 1 else 0.0
-        for_a_turn = turn * math.log(max(1.0, busy / _TAIL)) / (2 * (1 - busy))
-        own = self._delay + self._prefill + max(1.0, self._prefill_steps) * step
-        # Its first token comes at the end of a step, which the next prompt may share.
-        sharing = busy * self._prefill / max(1.0, self._prefill_steps)
-        waited = math.hypot(for_a_slot, for_a_turn + sharing) + (step if batch > 1 else 0.0)
-        decoding = max(0.0, self._times[batch - 1] - own)
-        tokens = decode_steps(self._mix)
-        e2e = for_a_slot + own + decoding
-        return Slo(waited + own, decoding / tokens if tokens >= 1 else None, max(e2e, waited + own))
-
-    def _others_p95(self, rate: float) -> int:
-        """How many requests an arrival finds, running or waiting."""
-        ratios = (max(rate, 1e-12) * time / size for size, time in enumerate(self._times, 1))
-        logs = list(itertools.accumulate(map(math.log, ratios), initial=0.0))
-        top, load = max(logs), rate / self._saturation
-        below = list(itertools.accumulate(math.exp(each - top) for each in logs[:-1]))
-        full = math.exp(logs[-1] - top) / (1 - load)
-        total = below[-1] + full
-        if full <= _TAIL * total:
-            return bisect.bisect_left(below, (1 - _TAIL) * total)
-        return self._slots + int(math.log(_TAIL * total / full) / math.log(load))

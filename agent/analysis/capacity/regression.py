@@ -61,7 +61,9 @@ def belief_about(name: str, deviation: float) -> Measurement:
 
 def belief_in(model: PerformanceModel) -> list[Measurement]:
     """What an earlier fit knows, in a form that `fit` can take."""
-    costs, rows = msgspec.structs.astuple(model.costs), model.uncertainty
+    costs = msgspec.structs.astuple(model.costs)
+    # A model that an earlier release stored has fewer costs.
+    rows = [[*row, *[0.0] * (len(costs) - len(row))] for row in model.uncertainty]
     covariance = [[sum(row[i] * row[j] for row in rows) for j in _COSTS] for i in _COSTS]
     for i in _COSTS:
         covariance[i][i] = 1.001 * covariance[i][i] + (model.model_error * costs[i]) ** 2 + 1e-30

@@ -21,7 +21,6 @@ from agent.schema.capacity import (
     overhead_terms,
     prefill_steps,
     prefill_terms,
-    service_terms,
 )
 
 MIN_SAMPLES = 3
@@ -134,7 +133,7 @@ def slowdown(model: PerformanceModel, traffic: Interval) -> float | None:
     batch = _batch(requests * service / traffic.seconds, mix, model)
     if traffic.busy.sum:  # requests that come in bursts meet more others than the mean shows
         batch = max(batch, traffic.running.sum / traffic.busy.sum)
-    terms = service_terms(mix, batch, model.batch_tokens)
+    terms = model.terms(mix, batch)
     expected = model.seconds(terms)
     return service / expected if 2 * model.deviation(terms) < (_CHANGED - 1) * expected else None
 
@@ -165,7 +164,7 @@ def _batch(others: float, mix: Mix, limits: PerformanceModel) -> float:
 
 def _terms(sample: Sample, limits: PerformanceModel) -> Terms:
     batch = _batch(sample.others, sample.mix, limits)
-    return service_terms(sample.mix, batch, limits.batch_tokens)
+    return limits.terms(sample.mix, batch)
 
 
 def _measurements(similar: list[Sample], limits: PerformanceModel) -> list[Measurement]:
@@ -204,7 +203,7 @@ def _prefill_measurement(similar: list[Sample], limits: PerformanceModel) -> lis
         steps = max(1.0, prefill_steps(each.mix, limits.batch_tokens) + 0.5)
         # It shares some of its steps with prompts that arrived at about the same time.
         prompts = 1 + 0.5 * each.others * (each.prefill or 0) / each.service
-        decoding = decode_terms(each.mix, steps * each.others)
+        decoding = decode_terms(each.mix, steps, each.others)
         parts.append(added(overhead_terms(steps), prefill_terms(each.mix, prompts), decoding))
     prefill = statistics.fmean(each.prefill or 0 for each in timed)
     step = statistics.fmean(each.service / each.mix.output_tokens for each in timed)

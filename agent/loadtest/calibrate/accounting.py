@@ -1,6 +1,7 @@
 """What the engine did during one phase of load, as far as the times of its chunks show."""
 
 import bisect
+import collections
 import itertools
 import math
 import statistics
@@ -14,6 +15,7 @@ from agent.schema.capacity import (
     added,
     decode_steps,
     decode_terms,
+    expert_terms,
     overhead_terms,
     prefill_steps,
     prefill_terms,
@@ -36,21 +38,24 @@ def account_for(replies: Sequence[Reply], batch_tokens: int | None) -> Account |
         return None
     firsts = sorted(reply.outputs[0] for reply in streams)
     lasts = sorted(reply.outputs[-1] for reply in streams)
-    steps, batches = 0.0, []
+    # The number of steps that had each size of batch.
+    steps: dict[int, float] = collections.defaultdict(float)
+    batches = []
     for reply in streams:
         tokens_per_gap = decode_steps(_mix_of([reply])) / (len(reply.outputs) - 1)
         for before, after in itertools.pairwise(reply.outputs):
             middle = (before + after) / 2
             batch = max(1, bisect.bisect(firsts, middle) - bisect.bisect_left(lasts, middle))
             # One step gives a token to every request that is decoding.
-            steps += tokens_per_gap / batch
+            steps[batch] += tokens_per_gap / batch
             batches.append(batch)
     # While nothing decodes, the engine computes a prompt in steps that no chunk shows.
     pauses = 1 + sum(first > last for first, last in zip(firsts[1:], lasts, strict=False))
-    steps += pauses * max(1.0, prefill_steps(_mix_of(replies), batch_tokens))
+    unseen_steps = pauses * max(1.0, prefill_steps(_mix_of(replies), batch_tokens))
     mixes = [_mix_of([reply]) for reply in replies]
     terms = added(
-        overhead_terms(steps, delay=pauses),
+        overhead_terms(sum(steps.values()) + unseen_steps, delay=pauses),
+        *(expert_terms(count, batch) for batch, count in steps.items()),
         *map(prefill_terms, mixes),
         *(decode_terms(mix, decode_steps(mix)) for mix in mixes),
     )
@@ -73,7 +78,7 @@ def full_step(burst: Sequence[Reply]) -> Account | None:
         return None
     # A chunk may hold several tokens.
     tokens = (len(times) - 1) * (last.output_tokens or 1) / len(last.outputs)
-    terms = added(overhead_terms(1, delay=0), decode_terms(_mix_of(batch), len(batch)))
+    terms = added(overhead_terms(1, delay=0), decode_terms(_mix_of(batch), 1, len(batch)))
     return Account(terms, (times[-1] - times[0]) / tokens, len(batch))
 
 

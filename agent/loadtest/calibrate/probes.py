@@ -168,7 +168,7 @@ class Probes:
         terms = added(
             overhead_terms(steps, delay=waves),
             prefill_terms(mix, burst.requests),
-            decode_terms(mix, burst.requests * burst.output_tokens),
+            decode_terms(mix, waves * burst.output_tokens, burst.requests / waves),
         )
         return 1.05 * model.seconds(terms) + model.deviation(terms)
 

@@ -31,6 +31,10 @@ _IN_USE = (
     "The engine is not calibrated, because it may be serving clients. "
     "With --calibrate idle it is calibrated when it is idle."
 )
+_ASKED_WHILE_IN_USE = (
+    "The recalibration waits for the engine's next start, because the engine may be serving "
+    "clients. With --calibrate idle it runs when the engine is idle."
+)
 # Between levels, longer than between two reads of the log: none of ours is open at one of them.
 _PAUSE = 0.35
 # vLLM logs its throughput over the last 10 s.
@@ -141,11 +145,15 @@ class Calibrator:
         self._knows_commands = commands is not None
         self._is_paused = any(command.kind == "pause_calibration" for command in commands or ())
         for command in commands or ():
-            if command.kind == "recalibrate" and command.id != self._attempts.last_request:
+            is_new = command.id != self._attempts.last_request
+            if command.kind == "recalibrate" and is_new:
                 self._attempts.last_request = command.id
                 self._attempts.is_asked = True
                 self._attempts.gave_up = None
                 self._not_before = 0.0
+            elif command.kind == "cancel_recalibration" and is_new:
+                self._attempts.last_request = command.id
+                self._attempts.is_asked = False
 
     def _watch_engine(self, now: float) -> None:
         state = self._state
@@ -188,7 +196,8 @@ class Calibrator:
             # An engine that has been offered as ready stays so.
             self._attempt_holds_readiness = at_startup and self._offered_start != self._state.starts
             return _RUNNING
-        return self._attempts.gave_up or (_AWAITS_IDLE if self._when == "idle" else _IN_USE)
+        in_use = _ASKED_WHILE_IN_USE if self._attempts.is_asked else _IN_USE
+        return self._attempts.gave_up or (_AWAITS_IDLE if self._when == "idle" else in_use)
 
     def _show_result(self, plan: Plan, gpus: list[Gpu]) -> str:
         """Look up the result for the engine as it runs now, and return its fingerprint."""

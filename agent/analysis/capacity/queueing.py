@@ -1,0 +1,151 @@
+"""The latencies of requests that arrive at some rate, and the highest rate within limits."""
+
+import bisect
+import itertools
+import math
+from typing import NamedTuple
+
+from agent.analysis.capacity.spread import Spread
+from agent.schema.capacity import (
+    LimitedBy,
+    Mix,
+    PerformanceModel,
+    Slo,
+    Terms,
+    added,
+    decode_steps,
+    decode_terms,
+    held_tokens,
+    prefill_steps,
+    prefill_terms,
+)
+
+# Requests of similar lengths wait less than those of exponential lengths.
+_WAIT_FACTOR = 0.75
+# The share of requests that the formulas let miss a limit. They understate the tail, so this is
+# less than the 5% that a p95 allows: at 0.05, up to 12% of a simulated engine's requests missed.
+_TAIL = 0.015
+_LIMIT_NAMES: tuple[LimitedBy, ...] = ("ttft", "tpot", "e2e")
+_BISECTIONS = 12
+_EQUAL_LENGTHS = Spread()
+
+
+class Case(NamedTuple):
+    """An engine that runs at most `batch` requests, and takes `factor` times the model's times."""
+
+    model: PerformanceModel
+    mix: Mix
+    spread: Spread
+    batch: float
+    factor: float = 1.0
+
+    def terms(self, batch: float) -> Terms:
+        terms = self.model.terms(self.mix, batch)
+        if self.spread == _EQUAL_LENGTHS:
+            return terms
+        return added(terms, _spread_terms(self.mix, self.spread, batch))
+
+    def service_time(self, batch: float) -> float:
+        return self.factor * self.model.seconds(self.terms(batch))
+
+    def saturated_rate(self) -> float:
+        return self.batch / self.service_time(self.batch)
+
+
+def _spread_terms(mix: Mix, spread: Spread, batch: float) -> Terms:
+    """The work that unequal lengths add, since some costs grow with the square of a length."""
+    _, _, _, _, attention, *_ = prefill_terms(mix, batch)
+    cached = batch * decode_steps(mix) * (spread.held_tokens(mix) - held_tokens(mix))
+    return (0, 0, 0, 0, attention * spread.input**2, 0, cached, 0)
+
+
+class Queue:
+    """A birth-death queue: requests arrive at random, and end faster the more of them run."""
+
+    def __init__(self, case: Case) -> None:
+        model, mix, spread, batch, factor = self._case = case
+        self._slots = round(batch)
+        self._times = [case.service_time(size) for size in range(1, self._slots + 1)]
+        self._saturation = case.saturated_rate()
+        self._long = spread.long_request(mix)
+        self._prefill = factor * model.seconds(prefill_terms(mix))
+        self._long_prefill = factor * model.seconds(prefill_terms(self._long))
+        self._prefill_steps = prefill_steps(mix, model.batch_tokens)
+        self._long_prefill_steps = prefill_steps(self._long, model.batch_tokens)
+        self._delay = factor * model.costs.delay
+        # Long requests keep the others waiting, by the square of their part of the work.
+        prefill_share = min(1.0, self._prefill * self._saturation)
+        work = math.hypot(prefill_share * spread.input, (1 - prefill_share) * spread.output)
+        self._wait_factor = max(_WAIT_FACTOR, (1 + work**2) / 2)
+
+    def highest_rate(self, slo: Slo) -> tuple[float, LimitedBy | None]:
+        """The highest rate within the limits, and the limit that more would miss."""
+        low, high, missed = 0.0, self._saturation, None
+        for _ in range(_BISECTIONS):
+            rate = (low + high) / 2
+            if (p95 := self.p95(rate)) is None:
+                high = rate
+            elif over := [
+                name
+                for name, value, limit in zip(_LIMIT_NAMES, p95, slo, strict=True)
+                if value and limit and value > limit
+            ]:
+                high, missed = rate, over[0]
+            else:
+                low = rate
+        return low, missed
+
+    def p95(self, rate: float) -> Slo | None:
+        """None if the queue would never drain."""
+        if rate >= self._saturation:
+            return None
+        others = self._others_p95(rate)
+        batch = min(others + 1, self._slots)
+        for_a_slot = self._wait_factor * (others + 1 - batch) / self._saturation
+        step = self._step_time(batch - 1)
+        waited = math.hypot(for_a_slot, self._wait_for_prompts(rate, step))
+        waited += step if batch > 1 else 0.0
+        own = self._delay + self._prefill + max(1.0, self._prefill_steps) * step
+        long_own = self._delay + self._long_prefill + max(1.0, self._long_prefill_steps) * step
+        # A request seldom has both a long wait and a long prompt.
+        ttft = own + math.hypot(waited, long_own - own) if long_own > own else long_own + waited
+        tokens = decode_steps(self._case.mix)
+        if tokens < 1:
+            return Slo(ttft, None, ttft)
+        tpot = max(0.0, self._times[batch - 1] - own) / tokens
+        e2e = for_a_slot + max(own, long_own) + tpot * decode_steps(self._long)
+        return Slo(ttft, tpot, max(e2e, ttft))
+
+    def _step_time(self, decoding: int) -> float:
+        model, mix, _, _, factor = self._case
+        return factor * (model.costs.step + model.seconds(decode_terms(mix, 1, decoding)))
+
+    def _wait_for_prompts(self, rate: float, step: float) -> float:
+        """Prompts are computed in turn, which is a queue of its own."""
+        if self._slots == 1:
+            return 0.0
+        spread = self._case.spread
+        turn = self._prefill + self._prefill_steps * step
+        busy = min(0.99, rate * turn)
+        variation = spread.burstiness + spread.input**2
+        for_a_turn = variation * turn * math.log(max(1.0, busy / _TAIL)) / (2 * (1 - busy))
+        # Its first token comes at the end of a step, which the next prompt may share.
+        sharing = busy * self._prefill / max(1.0, self._prefill_steps)
+        return max(for_a_turn, (spread.burstiness - 1) * turn) + sharing
+
+    def _others_p95(self, rate: float) -> int:
+        """How many requests an arrival finds, running or waiting."""
+        # Bursts multiply the variance of that number, which a root of the probabilities does too.
+        burstiness = self._case.spread.burstiness
+        ratios = (max(rate, 1e-12) * time / size for size, time in enumerate(self._times, 1))
+        steps = (math.log(ratio) / burstiness for ratio in ratios)
+        logs = list(itertools.accumulate(steps, initial=0.0))
+        top, load = max(logs), (max(rate, 1e-12) / self._saturation) ** (1 / burstiness)
+        below = list(itertools.accumulate(math.exp(each - top) for each in logs[:-1]))
+        full = math.exp(logs[-1] - top) / max(1e-12, 1 - load)
+        total = below[-1] + full
+        if full <= _TAIL * total:
+            others = bisect.bisect_left(below, (1 - _TAIL) * total)
+        else:
+            others = self._slots + int(math.log(_TAIL * total / full) / min(-1e-12, math.log(load)))
+        return max(others, round(burstiness) - 1)
