@@ -7,6 +7,7 @@ import msgspec
 
 from parsers.formats.errors import BrokenRecordError
 from parsers.formats.journal_entry import read_entry
+from parsers.formats.journal_fields import FieldReader, OtherFormatError, reader_for
 from parsers.formats.json_text import JsonReader
 from parsers.patterns import regex
 
@@ -20,6 +21,9 @@ _RECORD_OPENINGS = (
     '{"request": {"request_',
     '{"request_parameters":',
 )
+
+# A line that begins in none of these ways is no JSON record, and no entry of the journal.
+_UNUSUAL_OPENINGS = ("{", "\ufeff", "\x1e{", 'data: {"', "__CURSOR=", '\t"')
 
 _ANSI = regex(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _PREFIXES = (
@@ -76,16 +80,29 @@ class Envelopes:
     def __init__(self) -> None:
         self._pieces: dict[str, list[str]] = {}
         self._lengths: dict[str, int] = {}
+        self._fields: FieldReader | None = None
 
     @property
     def mid_line(self) -> bool:
         return bool(self._pieces)
 
     def unwrap(self, line: str) -> str | None:
-        """The engine's own line, or None while more pieces of it are due.
+        """The engine's own line. None while more pieces of it are due, or for a line without one.
 
         A journal entry can hold several lines.
         """
+        if self._fields is not None:
+            return self._unwrap_field(line, self._fields)
+        if line.startswith(_UNUSUAL_OPENINGS) or line.endswith("]"):
+            return self._unwrap_unusual(line)
+        return self._unwrap_text(line)
+
+    def _unwrap_text(self, line: str) -> str | None:
+        if line[10:11] == "T" and (cri := _CRI.match(line)):
+            return self._join(cri[1] == "stderr", line[cri.end() :], last=cri[2] == "F")
+        return _plain(line)
+
+    def _unwrap_unusual(self, line: str) -> str | None:
         if line.startswith('{"'):
             return line if line.startswith("timestamp", 2) else self._unwrap_json(line)
         if line.startswith('{ "'):  # as older journalctl writes
@@ -94,9 +111,18 @@ class Envelopes:
             raise BrokenRecordError("a record follows a fragment")
         if line.startswith("\ufeff"):
             return self.unwrap(line.lstrip("\ufeff"))
-        if line[10:11] == "T" and (cri := _CRI.match(line)):
-            return self._join(cri[1] == "stderr", line[cri.end() :], last=cri[2] == "F")
-        return _plain(line)
+        if line.startswith(("\x1e{", "data: {")) and '"__CURSOR"' in line:  # json-seq and json-sse
+            return self._unwrap_json(line[line.index("{") :])
+        self._fields = reader_for(line)
+        return self._unwrap_field(line, self._fields) if self._fields else self._unwrap_text(line)
+
+    def _unwrap_field(self, line: str, fields: FieldReader) -> str | None:
+        try:
+            piece = fields.read(line)
+        except OtherFormatError:
+            self._fields = None
+            return self.unwrap(line)
+        return None if piece is None else self._join(False, piece.text, last=not piece.is_partial)
 
     def _unwrap_json(self, line: str) -> str | None:
         if line.startswith(_DOCKER_OPENINGS):
