@@ -15,17 +15,16 @@ from msgspec.structs import replace
 
 from parsers import events
 from parsers.events import DEVICE_KINDS, Certainty, Diagnosis, ErrorKind, Event
-from parsers.faults.crashes import MAX_FRAMES, Finding, Traceback
-from parsers.faults.diagnosis import Situation, Verdict, advise, best_in_chain, diagnose, outranks
-from parsers.lifecycle import effects
+from parsers.faults.crashes import Finding, Traceback
+from parsers.faults.diagnosis import Situation, Verdict, advise, best_in_chain, diagnose
+from parsers.lifecycle import advice, effects, recording
 from parsers.lifecycle.effects import Level, situation_of
-from parsers.lifecycle.state import AdviceScope, Effect, Fault, Phase, State
+from parsers.lifecycle.state import Effect, Fault, Phase, State
 from parsers.lifecycle.writers import Writers
 from parsers.rules import Rules
 
 # A cause is named early in its line. This bounds the work on a huge one.
 _MAX_TEXT = 2000
-_MAX_ADVICE = 32
 _PHASE_SHOWN: dict[Phase, Literal["unknown", "loading", "ready"]] = {
     "unknown": "unknown",
     "loading": "loading",
@@ -132,10 +131,8 @@ class Lifecycle:
             state.reloading, state.retrying = True, state.retrying or self.failed
             self.emit(events.Reloading(time))
         state.phase, state.fault, state.suspect = "loading", None, None
-        kept = {rule: each for rule, each in state.advice.items() if each[1] != "load"}
-        if kept != state.advice:
-            state.advice = kept
-            self._emit_advice()
+        if advice.forget_last_load(state):
+            self.emit(advice.advised(state))
         state.stage = "weights"
         self.emit(events.Stage("weights", time))
 
@@ -200,7 +197,7 @@ class Lifecycle:
         """The server repeats a failed load by itself, so that fault has cost no request."""
         if (fault := self.state.fault) is not None:
             fault.effect, fault.final = "request", True
-            self._emit_fault(fault, time, new=False)
+            self.emit(recording.error_of(fault, time, new=False))
         self.ready(time, implied=True)
 
     def resume(self) -> None:
@@ -243,7 +240,7 @@ class Lifecycle:
             state.fault.unlogged = is_first and not logged
         if self.failed and state.fault:
             state.fault.effect, state.fault.final = "certain", True
-            self._emit_fault(state.fault, None, new=False)
+            self.emit(recording.error_of(state.fault, None, new=False))
         self.stop()
         # A parent outlives all of its engine's starts, but a probe sees only the latest one.
         if logged:
@@ -289,27 +286,16 @@ class Lifecycle:
         self._record(diagnosis, "request", None, time)
 
     def advise(self, rule: str, text: str) -> None:
-        state, text = self.state, self.worded(text)
-        earlier = state.advice.get(rule)
-        # The numbers in a warning about requests change with each one.
-        is_settled = earlier is not None and (
-            not earlier[0] or bool(text and state.phase == "serving")
-        )
-        if is_settled or len(state.advice) >= _MAX_ADVICE:
-            return
-        is_between = state.phase in ("unknown", "stopping") or self.failed
-        scope: AdviceScope = "load" if state.reloading else "next start" if is_between else "start"
-        state.advice[rule] = (text, scope)
-        if text != (earlier[0] if earlier else ""):
-            self._emit_advice()
+        if advice.keep(self.state, rule, self.worded(text)):
+            self.emit(advice.advised(self.state))
 
     def read_settings(self, settings: Mapping[str, object]) -> None:
         """Shows the advice rules each allow-listed flag or figure, as "setting name=value"."""
         situation = situation_of(self.state, self.line)._replace(quotable=True)
         for name, value in settings.items():
             self.state.settings[name] = str(value)
-            for rule, advice in advise(f"setting {name}={value}", situation, self.rules):
-                self.advise(rule, advice)
+            for rule, words in advise(f"setting {name}={value}", situation, self.rules):
+                self.advise(rule, words)
 
     def read(
         self,
@@ -333,13 +319,14 @@ class Lifecycle:
             return bool(text.strip())
         assert finding is not None
         if finding.form == "frame":
-            self._add_frame(finding.text)
+            if error := recording.add_frame(state, finding.text):
+                self.emit(error)
             return True
         chain = finding.traceback
         situation = situation_of(state, self.line, chain, process=process)
         if finding.form == "line" and chain is None:
-            for rule, advice in advise(text, situation, self.rules):
-                self.advise(rule, advice)
+            for rule, words in advise(text, situation, self.rules):
+                self.advise(rule, words)
         if level == "INFO" and not self.rules.user.faults:
             return False
         verdict = diagnose(finding, situation, self.rules)
@@ -401,57 +388,12 @@ class Lifecycle:
     def _record(
         self, diagnosis: Diagnosis, effect: Effect, chain: Traceback | None, time: float | None
     ) -> None:
-        state = self.state
         diagnosis = replace(diagnosis, hint=self.worded(diagnosis.hint, chain))
-        new = Fault(diagnosis, effect, state.lines, chain.number if chain else None)
-        new.is_own = chain is not None and chain.has("own")
-        new.is_uncaught = chain is None or chain.has("main", "child")
-        if effect == "suspect" and not self.failed:
-            self._suspect(new)
-            return
-        fault = state.fault
-        if fault is not None and fault.effect == "request" and effect != "request":
-            is_other = fault.final and diagnosis.certainty == Certainty.CAUSE
-            is_other = is_other and diagnosis.kind != fault.diagnosis.kind
-            fault = fault if fault.is_recent(state.lines) and not is_other else None
-        before = fault and (fault.diagnosis, fault.effect, len(fault.evidence))
-        fault = state.fault = fault or self._opened(new)
-        fault.merge(new, self.rules)
-        if chain is not None and chain.has("main") and chain.has("own"):
-            fault.last_chain = chain.number
-        if before != (fault.diagnosis, fault.effect, len(fault.evidence)):
-            self._emit_fault(fault, time, new=before is None)
-
-    def _suspect(self, new: Fault) -> None:
-        old = self.state.recent_suspect
-        # Of errors that may have been survived, the one nearest to the death is the likeliest.
-        is_newer = old is not None and old.diagnosis.certainty <= Certainty.CLUE and new.chain
-        if old is None or is_newer or outranks(new.diagnosis, old.diagnosis, self.rules):
-            self.state.suspect = new
-
-    def _opened(self, new: Fault) -> Fault:
-        suspect, self.state.suspect = self.state.recent_suspect, None
-        if suspect is None or suspect.diagnosis.certainty < Certainty.CLUE:
-            return replace(new, evidence=[])
-        return replace(suspect, effect=new.effect, evidence=[suspect.diagnosis.message])
-
-    def _add_frame(self, frame: str) -> None:
-        fault = self.state.fault
-        if fault and fault.chain is None and len(fault.diagnosis.frames) < MAX_FRAMES:
-            fault.diagnosis = replace(fault.diagnosis, frames=(frame, *fault.diagnosis.frames))
-            self._emit_fault(fault, None, new=False)
+        if error := recording.record(self.state, diagnosis, effect, chain, self.rules, time):
+            self.emit(error)
 
     def _withdraw(self) -> None:
         state, fault = self.state, self.state.fault
         if fault is not None and fault.effect == "inferred":
             state.fault = None
             self.emit(events.Withdrawn(_PHASE_SHOWN[state.phase]))
-
-    def _emit_fault(self, fault: Fault, time: float | None, *, new: bool) -> None:
-        evidence = (*fault.evidence, *(f"at {frame}" for frame in fault.diagnosis.frames))
-        fatal = fault.effect != "request"
-        self.emit(events.Error(fault.diagnosis, fatal, time, new, fault.final, evidence))
-
-    def _emit_advice(self) -> None:
-        texts = dict.fromkeys(text for text, _ in self.state.advice.values() if text)
-        self.emit(events.Advised(list(texts)))

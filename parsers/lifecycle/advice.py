@@ -1,0 +1,38 @@
+"""The advice that a start has collected, and how long each piece holds."""
+
+from parsers.events import Advised
+from parsers.lifecycle.state import AdviceScope, State
+
+_MAX_ADVICE = 32
+
+
+def keep(state: State, rule: str, text: str) -> bool:
+    """Keep a rule's advice, which is empty if it is cancelled. Return whether that is news."""
+    earlier = state.advice.get(rule)
+    # The numbers in a warning about requests change with each one.
+    is_settled = earlier is not None and (not earlier[0] or bool(text and state.phase == "serving"))
+    if is_settled or len(state.advice) >= _MAX_ADVICE:
+        return False
+    state.advice[rule] = (text, _scope(state))
+    return text != (earlier[0] if earlier else "")
+
+
+def _scope(state: State) -> AdviceScope:
+    if state.reloading:
+        return "load"
+    is_between_starts = state.phase in ("unknown", "stopping") or state.failed
+    return "next start" if is_between_starts else "start"
+
+
+def forget_last_load(state: State) -> bool:
+    """Drop the advice about the model that was loaded before. Return whether there was any."""
+    kept = {rule: each for rule, each in state.advice.items() if each[1] != "load"}
+    has_changed = kept != state.advice
+    state.advice = kept
+    return has_changed
+
+
+def advised(state: State) -> Advised:
+    """Return the event that lists all present advice."""
+    texts = dict.fromkeys(text for text, _ in state.advice.values() if text)
+    return Advised(list(texts))

@@ -1,0 +1,76 @@
+"""Joins the findings of all processes into one fault, which has the best cause among them."""
+
+from msgspec.structs import replace
+
+from parsers.events import Certainty, Diagnosis, Error
+from parsers.faults.crashes import MAX_FRAMES, Traceback
+from parsers.faults.diagnosis import outranks
+from parsers.lifecycle.state import Effect, Fault, State
+from parsers.rules import Rules
+
+
+def record(
+    state: State,
+    diagnosis: Diagnosis,
+    effect: Effect,
+    chain: Traceback | None,
+    rules: Rules,
+    time: float | None,
+) -> Error | None:
+    """Take in a finding. Return the event for the fault, if it is new or has changed."""
+    new = Fault(diagnosis, effect, state.lines, chain.number if chain else None)
+    new.is_own = chain is not None and chain.has("own")
+    new.is_uncaught = chain is None or chain.has("main", "child")
+    if effect == "suspect" and not state.failed:
+        _suspect(state, new, rules)
+        return None
+    fault = _continued(state, new)
+    before = fault and (fault.diagnosis, fault.effect, len(fault.evidence))
+    fault = state.fault = fault or _opened(state, new)
+    fault.merge(new, rules)
+    if chain is not None and chain.has("main") and chain.has("own"):
+        fault.last_chain = chain.number
+    if before == (fault.diagnosis, fault.effect, len(fault.evidence)):
+        return None
+    return error_of(fault, time, new=before is None)
+
+
+def _suspect(state: State, new: Fault, rules: Rules) -> None:
+    old = state.recent_suspect
+    # Of errors that may have been survived, the one nearest to the death is the likeliest.
+    is_newer = old is not None and old.diagnosis.certainty <= Certainty.CLUE and new.chain
+    if old is None or is_newer or outranks(new.diagnosis, old.diagnosis, rules):
+        state.suspect = new
+
+
+def _continued(state: State, new: Fault) -> Fault | None:
+    """Return the open fault, unless it is a failed request that has no bearing on this one."""
+    fault = state.fault
+    if fault is None or fault.effect != "request" or new.effect == "request":
+        return fault
+    has_own_cause = fault.final and new.diagnosis.certainty == Certainty.CAUSE
+    is_other = has_own_cause and new.diagnosis.kind != fault.diagnosis.kind
+    return fault if fault.is_recent(state.lines) and not is_other else None
+
+
+def _opened(state: State, new: Fault) -> Fault:
+    suspect = state.recent_suspect
+    state.suspect = None
+    if suspect is None or suspect.diagnosis.certainty < Certainty.CLUE:
+        return replace(new, evidence=[])
+    return replace(suspect, effect=new.effect, evidence=[suspect.diagnosis.message])
+
+
+def add_frame(state: State, frame: str) -> Error | None:
+    """Take in a frame of the stack dump that follows an abort."""
+    fault = state.fault
+    if fault is None or fault.chain is not None or len(fault.diagnosis.frames) >= MAX_FRAMES:
+        return None
+    fault.diagnosis = replace(fault.diagnosis, frames=(frame, *fault.diagnosis.frames))
+    return error_of(fault, None, new=False)
+
+
+def error_of(fault: Fault, time: float | None, *, new: bool) -> Error:
+    evidence = (*fault.evidence, *(f"at {frame}" for frame in fault.diagnosis.frames))
+    fatal = fault.effect != "request"
+    return Error(fault.diagnosis, fatal, time, new, fault.final, evidence)
