@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import pty
+import re
 import subprocess
 
 import pytest
@@ -183,3 +184,16 @@ def test_the_report_never_overwrites_a_log(programs, tmp_path):
     append(tmp_path / "a.log", tgi_start())
     done = programs.run("inspect", tmp_path / "a.log", "--html", tmp_path / "a.log")
     assert (done.returncode, (tmp_path / "a.log").read_text()[0]) == (2, "{")
+
+
+def test_the_report_of_a_hung_start_names_its_log_and_its_date_and_denies_no_fault(
+    programs, tmp_path
+):
+    log = tmp_path / "engine.log"
+    append(log, golden_lines("vllm/bi100-hang-init-device"))
+    programs.run("inspect", log, "--html", tmp_path / "report.html")
+    report = (tmp_path / "report.html").read_text()
+    assert "waiting on rank 2" in report
+    assert "no fault" not in report
+    assert "The log, engine.log, has" in report
+    assert re.search(r"Written by .* at \d{4}-\d\d-\d\d", report)

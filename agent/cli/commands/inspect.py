@@ -78,7 +78,7 @@ def inspect(
             f"one of {engines}, name it with --backend."
         )
     if html:
-        inspection_view.write_report(inspection, html)
+        inspection_view.write_report(inspection, _titled([path.name for path in paths]), html)
 
 
 def _titled(names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """The result of `inspect`, in the terminal and as a one-file report."""
 
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +14,7 @@ from agent.cli.views.terminal import console
 from agent.engines.catalog import ENGINES
 from agent.errors import CommandError
 from agent.reading.incidents import Excerpt, Inspection
+from agent.render.units import timestamp
 from agent.schema.problems import Fault, Incident
 from parsers.redact import printable
 
@@ -58,7 +60,8 @@ def print_excerpts(excerpts: Iterable[Excerpt], *, stderr: bool) -> None:
             terminal.print(Text.assemble(margin, printable(line)), soft_wrap=True)
 
 
-def write_report(inspection: Inspection, path: Path) -> None:
+def write_report(inspection: Inspection, source: str, path: Path) -> None:
+    """`source` names the log's files, without their folders."""
     from agent.render.pages import render  # Jinja is slow to import
 
     page = render(
@@ -69,6 +72,8 @@ def write_report(inspection: Inspection, path: Path) -> None:
         load=asdict(inspection.load),
         lines={name: count for name, count in asdict(inspection.lines).items() if count},
         place=_place,
+        source=printable(source),
+        written=timestamp(time.time()),
         version=__version__,
     )
     try:
