@@ -3,9 +3,11 @@
 import pytest
 
 from agent.analysis.hangs.explain import explain_hang
+from agent.analysis.hangs.health import health_with
 from agent.analysis.hangs.places import place_of, rules
 from agent.analysis.hangs.processes import Look, Observed
 from agent.schema.hang import Frame
+from agent.schema.health import Health, HealthState
 
 SAMPLES = {rule.id: rule.sample for rule in rules()}
 BARRIER = ("torch/distributed/distributed_c10d.py:barrier",)
@@ -117,3 +119,28 @@ def test_an_engine_that_is_idle_or_serving_has_no_suspect():
     busy = explain(*(Observed(n, "python", looks[n:] + looks[:n], 1.0, rank=n) for n in range(3)))
     native = explain(process(1, name="llama-server", kernel_function="inet_csk_accept"))
     assert idle.suspects == busy.suspects == native.suspects == []
+
+
+def test_a_hint_for_an_unusual_place_names_the_line_to_read():
+    hang = explain(*ranks("collective", "collective", ("plugin/cache.py:fetch",), "collective"))
+    assert "Read line 412 of plugin/cache.py to see what fetch is waiting for." in hang.hint
+
+
+def test_a_rank_that_is_idle_while_the_others_wait_is_out_of_step():
+    hang = explain(*ranks("collective", "collective", "worker-idle", "collective"))
+    assert "out of step" in hang.hint
+
+
+@pytest.mark.parametrize(
+    ("cores", "stuck_for", "state", "words"),
+    [
+        (1.0, 300, "loading", "slow but working. Process 7 is compiling kernels"),
+        (1.0, 1200, "stuck", "slow but working. Process 7 is compiling kernels"),
+        (0.0, 300, "stuck", "no progress. Process 7 is blocked in a compiler"),
+    ],
+)
+def test_a_start_that_works_is_not_stuck_until_much_later(cores, stuck_for, state, words):
+    hang = explain(process(7, "compiler", cores=cores))
+    health = health_with(Health(HealthState.STUCK, "no progress"), hang, stuck_for, 300)
+    assert health.state == state
+    assert health.reason.startswith(words)

@@ -103,7 +103,7 @@ def _minority(processes: Group) -> Group:
 def _is_working(culprits: Group, processes: Group) -> bool:
     """Return whether their job makes progress, be it in a child such as a compiler."""
     rule = culprits[0].place.rule
-    if rule is None or rule.role != "job" or rule.id == "grammar":
+    if rule is None or rule.role != "job" or rule.never_ends:
         return False
     if culprits[0].activity in ("stopped", "disk_wait"):
         return False

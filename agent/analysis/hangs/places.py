@@ -23,6 +23,8 @@ class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
     named: str | None = None
     is_innermost: bool = False
     process: str | None = None
+    is_in_any_thread: bool = False
+    never_ends: bool = False
     doing: str
     blocked: str | None = None
     hint: str | None = None

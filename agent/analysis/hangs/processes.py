@@ -69,10 +69,7 @@ def _telling_thread(stacks: tuple[Stack, ...]) -> tuple[Place, Stack]:
     if main[0].rule and main[0].rule.role in ("lock", "peer"):
         return main
     for place, stack in others:
-        is_lock = place.rule is not None and place.rule.role == "lock"
-        # A compiler's pool keeps an idle thread for as long as the engine runs.
-        is_job = place.rule is not None and place.rule.id in ("download", "grammar", "weights")
-        if is_lock or is_job:
+        if place.rule and place.rule.is_in_any_thread:
             return place, stack
     return main
 

@@ -15,10 +15,16 @@ _DOING: dict[Activity, str] = {
     "working": "computing",
     "asleep": "blocked",
 }
-_SLOW_HINT = "The engine is slow, but it is working. Wait, or raise the sidecar's --stuck-after."
+_SLOW_HINT = "The engine is slow, but it is working, so wait."
+_OUT_OF_STEP_HINT = (
+    "The processes are out of step: the suspect has not begun the operation that the others are "
+    "in. Look in its part of the log for an error that made it skip a step, and check that all "
+    "ranks have the same settings. Then restart the engine."
+)
 _UNKNOWN_HINT = (
-    "No rule knows this place. Restart the engine, and if it hangs here again, report the output "
-    "of 'enginewatch stacks' to its authors."
+    "This is not a download, a compiler, a lock or another usual cause of a hang. Read line {line} "
+    "of {file} to see what {function} {question}. Save the output of 'enginewatch stacks' before "
+    "you restart the engine, and send it to the authors of that code if it hangs there again."
 )
 
 
@@ -75,9 +81,15 @@ def hint_for(group: Group, has_suspects: bool, is_working: bool) -> tuple[str | 
     # A rule's hint for a wait is about ranks that cannot be seen here.
     if rule and rule.hint and not (rule.role == "peer" and has_suspects):
         return rule.id, rule.hint
-    if not first.stack:
+    if rule and rule.role in ("peer", "idle") and has_suspects:
+        return None, _OUT_OF_STEP_HINT
+    frame = first.place.frame
+    if frame is None:
         return None, None
-    return None, _UNKNOWN_HINT
+    question = "is waiting for" if first.activity == "asleep" else "keeps computing"
+    return None, _UNKNOWN_HINT.format(
+        line=frame.line, file=frame.file, function=frame.function, question=question
+    )
 
 
 def _who(group: Group) -> str:
