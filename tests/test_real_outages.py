@@ -11,7 +11,7 @@ import requests
 
 from benchmarks.clients import ask
 from benchmarks.random_model import write_random_model
-from tests.support.programs import http, outside_program, wait_for
+from tests.support.programs import http, outside_program
 from tests.support.watching import Watched, body, both_kinds
 
 pytestmark = pytest.mark.slow
@@ -61,10 +61,7 @@ def test_a_frozen_engine_with_clients_is_stalled_until_it_is_thawed(programs, ti
 
     frozen.send_signal(signal.SIGCONT)
     server.sidecar.until(lambda status: status["health"]["state"] in ("ok", "degraded"))
-    # The engine now serves the abandoned requests. One has been seen to count as a success too,
-    # which is a fault of the sidecar whose cause is not known.
-    wait_for(lambda: server.counts(server.sidecar.status()).get("finished", 0) <= 2)
-    assert server.counts(server.sidecar.status())["abandoned"] == 12
+    server.agrees_with(outcomes)
 
 
 @pytest.mark.parametrize("start", [llama_server, ollama])

@@ -71,6 +71,8 @@ class Slots(msgspec.Struct, omit_defaults=True):
     timed_slot: int | None = None
     # Tasks already counted. "cancel task" follows errors too.
     counted: list[int] = []
+    # A cancellation takes effect between two steps, so its task may still run to the end.
+    cancelled: set[int] = set()
     # The inputs of one embedding request are tasks with consecutive ids.
     embedded: list[int] = []
     embeddings: Tally = msgspec.field(default_factory=Tally)
@@ -175,6 +177,8 @@ class Slots(msgspec.Struct, omit_defaults=True):
         if task.held_tokens is None or len(task.timings) < 3:
             return []
         timings, task.timings = task.timings, {}
+        if task.id in self.cancelled:
+            return []
         self.remember(task.id)
         prefill, evaluated = timings["prompt eval"]
         decode, generated = timings["eval"]
@@ -204,8 +208,11 @@ class Slots(msgspec.Struct, omit_defaults=True):
         return events if is_first else []
 
     def _cancelled(self, task_id: int) -> list[Event]:
+        if not self._rejected(task_id, "cancelled"):
+            return []
+        self.cancelled = self.cancelled.intersection(self.counted) | {task_id}
         never_ran = all(task.id != task_id for task in self.slots.values())
-        return [Rejected("cancelled", never_ran)] if self._rejected(task_id, "cancelled") else []
+        return [Rejected("cancelled", never_ran)]
 
     def _rejected(self, task_id: int, kind: ErrorKind) -> list[Event]:
         timed = any(task.id == task_id and task.timings for task in self.slots.values())

@@ -70,6 +70,21 @@ def test_another_s_success_stays_when_the_engine_never_answered():
     assert Books().after(3, Finished(e2e=1), news=left()) == {"abandoned": 1, "finished": 1}
 
 
+@pytest.mark.parametrize("is_line_first", [False, True])
+@pytest.mark.parametrize(("has_output", "finished"), [(False, 0), (True, 1)])
+def test_a_success_long_before_or_after_a_departure_stays_only_if_a_client_got_it(
+    is_line_first, has_output, finished
+):
+    books = Books()
+    steps = [
+        lambda: books.after(20, news=left(was_answered_late=True)),
+        lambda: books.after(20, Finished(e2e=1), news=News(has_output=has_output)),
+    ]
+    for step in reversed(steps) if is_line_first else steps:
+        outcomes = step()
+    assert (outcomes["abandoned"], outcomes.get("finished", 0)) == (1, finished)
+
+
 def test_the_200_of_an_abandoned_stream_is_taken_back():
     books = Books()
     books.after(60, Finished())

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.engines import serving
 from tests.support.logs import golden_lines, status_of
 
@@ -7,16 +9,25 @@ SERVING = [
 ]
 
 
+REQUEST = [
+    "slot launch_slot_: id  0 | task 5 | processing task",
+    "slot print_timing: id  0 | task 5 | ",
+    "prompt eval time =      10.00 ms /     2 tokens (    5.00 ms per token)",
+    "       eval time =      40.00 ms /     5 tokens (    8.00 ms per token)",
+    "      total time =      50.00 ms /     7 tokens",
+    "slot      release: id  0 | task 5 | stop processing: n_tokens = 104, truncated = 0",
+]
+
+
+@pytest.mark.parametrize("place", range(len(REQUEST) + 1))
+def test_a_task_that_is_cancelled_as_it_ends_is_counted_once(place):
+    cancel = "srv          stop: cancel task, id_task = 5"
+    requests = status_of([*SERVING, *REQUEST[:place], cancel, *REQUEST[place:]])["requests"]
+    assert requests["arrivals"] == 1
+
+
 def test_the_prompt_s_cached_tokens_count():
-    request = [
-        "slot launch_slot_: id  0 | task 5 | processing task",
-        "slot print_timing: id  0 | task 5 | ",
-        "prompt eval time =      10.00 ms /     2 tokens (    5.00 ms per token)",
-        "       eval time =      40.00 ms /     5 tokens (    8.00 ms per token)",
-        "      total time =      50.00 ms /     7 tokens",
-        "slot      release: id  0 | task 5 | stop processing: n_tokens = 104, truncated = 0",
-    ]
-    status = status_of(SERVING + request)
+    status = status_of(SERVING + REQUEST)
     assert (status["requests"]["prompt_tokens"], status["requests"]["output_tokens"]) == (100, 5)
     assert status["latency"]["tpot"]["sum"] == 0.01
 

@@ -26,13 +26,15 @@ http.headers["Connection"] = "close"
 
 def wait_for(condition, patience=PATIENCE, explain=lambda: ""):
     """The condition's first true value."""
-    deadline = time.monotonic() + patience
+    began = time.monotonic()
+    deadline = began + patience
     while True:
         with contextlib.suppress(requests.ConnectionError):
             if value := condition():
                 return value
         assert time.monotonic() < deadline, f"still false after {patience} s. {explain()}"
-        time.sleep(0.02)
+        # Asking often for long would take the CPU from the programs that are being waited for.
+        time.sleep(min(0.25, 0.02 + (time.monotonic() - began) / 10))
 
 
 def free_port():

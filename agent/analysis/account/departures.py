@@ -1,7 +1,8 @@
 """Counts the clients that left without a token, and takes back what the log says of them.
 
 An engine may log such a request as cancelled, as failed, as a success, or not at all. No line names
-the connection, so the two are matched by time.
+the connection, so the two are matched by time. A busy engine can take longer than that to get to the
+request, and its success is then known by the fact that no client got anything.
 """
 
 from collections import deque
@@ -16,6 +17,11 @@ from agent.reading.outcomes import ABANDONED, CANCELLED, EMBEDDED, FINISHED, INV
 # How far apart a request's line and the end of its connection may be seen.
 _LINE_BEFORE = 2.0
 _LINE_AFTER = 1.0
+_LINE_KEPT = 2 * (_LINE_BEFORE + _LINE_AFTER)
+# How far apart they may be when the line is a success that no client got.
+_FURTHEST = 60.0
+# A backlog of the log can show any number of successes at once.
+_MOST_UNRECEIVED = 1000
 # Cancelled before it ran. Such a line is an abandoned request's or a probe's.
 NEVER_RAN = "never_ran"
 # The likeliest first. The second list applies only if the engine tried to answer.
@@ -36,6 +42,10 @@ class Departures:
     def __init__(self, untimed: int) -> None:
         self._lines = deque[tuple[float, Outcomes]]()
         self._unmatched = deque[_Unmatched]()
+        # The times of departures without a line, and of successes that no client got.
+        self._without_line = deque[float]()
+        self._unreceived = deque[float]()
+        self._output_at = float("-inf")
         # Successes that are only a stream's 200, and have not been taken back.
         self._untimed = untimed
         self._logs_streams_at_start = untimed > 0
@@ -50,8 +60,6 @@ class Departures:
         self._logs_streams_at_start |= untimed > 0
         if any(logged.counts.values()):
             self._lines.append((now, logged))
-        while self._lines and self._lines[0][0] < now - 2 * (_LINE_BEFORE + _LINE_AFTER):
-            self._lines.popleft()
 
     def count_open_streams(self, waiting: list[Exchange]) -> int:
         return min(self._untimed, sum(each.reply_size > 0 for each in waiting))
@@ -70,7 +78,27 @@ class Departures:
                 may_be_any = not self._logs_streams_at_start
             self._unmatched.append(_Unmatched(now, _IF_ANSWERED if may_be_any else _IF_SILENT))
         self._unmatched += [_Unmatched(now, _IF_CUT_OFF, CANCELLED)] * news.cut_off
+        if news.has_output:
+            self._output_at = now
         yield from self._match(now)
+        self._forget_old_lines(now)
+        yield from self._take_back_unreceived(now)
+
+    def _forget_old_lines(self, now: float) -> None:
+        while self._lines and self._lines[0][0] < now - _LINE_KEPT:
+            seen, logged = self._lines.popleft()
+            if self._output_at < seen - _LINE_BEFORE and not self._logs_streams_at_start:
+                self._unreceived += [seen] * min(logged[FINISHED], _MOST_UNRECEIVED)
+
+    def _take_back_unreceived(self, now: float) -> Iterator[Recounted]:
+        for times in (self._without_line, self._unreceived):
+            while times and times[0] < now - _FURTHEST:
+                times.popleft()
+        while self._without_line and self._unreceived:
+            self._without_line.popleft()
+            self._unreceived.popleft()
+            self.successes_taken_back += 1
+            yield Recounted(FINISHED, None)
 
     def _match(self, now: float) -> Iterator[Recounted]:
         """A less likely line is taken only when there has been time for a likelier one."""
@@ -81,7 +109,10 @@ class Departures:
             outcome = self._take_line(wanted, request.time)
             if outcome is None and not is_due:
                 self._unmatched.append(request)
-            elif outcome not in (None, NEVER_RAN, request.true):
+            elif outcome is None:
+                if request.true is None:
+                    self._without_line.append(request.time)
+            elif outcome not in (NEVER_RAN, request.true):
                 self.successes_taken_back += outcome == FINISHED
                 yield Recounted(outcome, request.true)
 

@@ -44,6 +44,8 @@ class News:
     arrivals: int = 0
     # A stream got a token, or a client that had waited got its reply.
     has_moved: bool = False
+    # Some bytes of a reply have reached a client, or the sidecar's own request.
+    has_output: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -215,6 +217,7 @@ class ConnectionTracker:
         exchange.reply_size += gained
         exchange.reply_segments += segments
         exchange.last_output = sent
+        self._news.has_output |= exchange.has_body
         has_output = exchange.is_stream or (has_waited and not self._is_waiting(exchange))
         self._news.has_moved |= has_output and exchange.is_open
 
