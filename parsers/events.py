@@ -75,6 +75,10 @@ class Facts(msgspec.Struct, gc=False):
     model: str | None = None
     # The name that clients ask for.
     served_model: str | None = None
+    # The size of the model's weights on one rank.
+    weight_bytes: int | None = None
+    # True if the log shows that the model is a mixture of experts.
+    has_experts: bool | None = None
 
 
 class Described(Facts, omit_defaults=True, rename={"engine_version": "version"}):

@@ -8,6 +8,7 @@ import msgspec
 from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.common.slots import Slots
+from parsers.common.weights import read_weights
 from parsers.engines.llamacpp.json_log import JSON_OPENING, plain_lines
 from parsers.engines.llamacpp.routine import skim_slots
 from parsers.events import Certainty, Described, Embedded, EngineLimits, Finished, Rejected, Stage
@@ -290,6 +291,8 @@ class LlamaCppParser(Parser):
             lifecycle.fail(words, None, own=words, certainty=Certainty.DEATH)
 
     def _loading(self, text: str, time: float | None, lifecycle: Lifecycle) -> None:
+        if not self.loading_draft:
+            lifecycle.events += read_weights(text)
         if (fact := _FACTS.match(text)) and fact["slots"]:
             self.flags.update({"slots": int(fact["slots"])})
             if fact["each_context"]:

@@ -6,6 +6,7 @@ import msgspec
 
 from parsers.common.flags import Flags
 from parsers.common.parallel import Ranks
+from parsers.common.weights import read_weights
 from parsers.engines.sglang.records import Record
 from parsers.events import Described, EngineLimits, Event, Stage
 from parsers.formats.debug_text import read_fields
@@ -40,6 +41,15 @@ _ALLOWED = _SETTINGS | {
     "disable_custom_all_reduce",
     "disable_radix_cache",
     "trust_remote_code",
+    "enable_two_batch_overlap",
+    "enable_torch_compile",
+    "enable_mixed_chunk",
+    "enable_hierarchical_cache",
+    "enable_eplb",
+    "moe_a2a_backend",
+    "enable_lora",
+    "enable_deterministic_inference",
+    "enable_symm_mem",
     "disaggregation_mode",
     "log_level_http",
     "port",
@@ -93,6 +103,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
 
     def read(self, record: Record) -> Iterator[Event]:
         message = record.message
+        yield from read_weights(message)
         if message.startswith(SUMMARY):
             limits = self.limits_by_replica[record.tag("DP")] = Flags()
             limits.update(read_fields(message, 0, _LIMITS))

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from parsers.common.flags import Flags
+from parsers.common.weights import read_weights
 from parsers.engines.vllm.records import Record
 from parsers.events import Described, EngineLimits, Event, Stage
 from parsers.formats.debug_text import find_fields, read_fields, read_scalar
@@ -46,6 +47,24 @@ _ALLOWED = _SETTINGS | {
     "disable_custom_all_reduce",
     "trust_remote_code",
 }
+# A hint may suggest doing without these. Their values can hold anything, so none is kept.
+_FEATURES = frozenset(
+    {
+        "speculative_config",
+        "kv_transfer_config",
+        "kv_offloading_size",
+        "enable_dbo",
+        "enable_eplb",
+        "decode_context_parallel_size",
+        "enable_lora",
+        "attention_backend",
+        "moe_backend",
+        "hf_overrides",
+        "enable_expert_parallel",
+        "async_scheduling",
+    }
+)
+_OFF = ("None", "False", "1", "{}", "'auto'", "auto")
 # In order. Ranks print out of step, so the stage only moves forward.
 _STAGE_LINES = {
     # world_size=2 rank=1 local_rank=1 distributed_init_method=tcp://127.0.0.1:40111 backend=nccl
@@ -143,6 +162,8 @@ class Startup(msgspec.Struct, omit_defaults=True):
 
     def read_config(self, text: str, start: int) -> Iterator[Event]:
         self.flags.update(read_fields(text, start, _ALLOWED))
+        features = find_fields(text, start, _FEATURES).items()
+        self.flags.update({name: True for name, at in features if text[at].strip() not in _OFF})
         if where := find_fields(text, start, {"served_model_name"}).get("served_model_name"):
             # The arguments have a list, whose first name is the one in replies.
             first = text[where].strip("[] ").partition(",")[0]
@@ -173,6 +194,7 @@ class Startup(msgspec.Struct, omit_defaults=True):
 
     def read(self, record: Record, now: float | None) -> Iterator[Event]:
         message = record.message
+        yield from read_weights(message)
         if self._read_capacity(record):
             yield from self._facts()
         patched = _BI100.match(message)
