@@ -19,7 +19,11 @@ _MAX_MEAN_LENGTH = 4096
 _MAX_SHAPES = 2000
 _MAX_SHAPE_LENGTH = 500
 # A stack dump of any length can follow these, and an engine's parent writes the first.
-_ALWAYS_READ = regex(rf"\n(?:{MARK}|panic: |fatal error: |SIG[A-Z]+: |Fatal Python|terminate call)")
+_ALWAYS_READ = regex(
+    rf"\n(?:{MARK}|panic: |fatal error: |SIG[A-Z]+: |Fatal Python|terminate call"
+    # In these formats of journalctl, a line cannot be read without those before it.
+    r'|__CURSOR=|    MESSAGE=|\t"MESSAGE")'
+)
 _FRAME = regex(r'File "([^"\n]*)"')
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import asdict, replace
 
 from agent import __version__
 from agent.analysis.checks.registry import FINDING_IDS
+from agent.analysis.hangs.health import health_with
 from agent.analysis.health.stall import describe_processes, hint_for
 from agent.analysis.health.timers import HealthTimers
 from agent.analysis.health.verdict import HealthInputs, evaluate, of_this_start
@@ -168,14 +169,15 @@ class Observer:
     @property
     def health(self) -> Health:
         verdict = self._verdict
-        if hang := self.hang:
-            return Health(verdict.state, f"{str(verdict.reason).rstrip('.')}. {hang.summary}")
+        hang = self.collectors.hang
+        if hang and verdict.state in _HUNG:
+            return health_with(verdict, hang, self._timers.stuck_for, self._settings.stuck_after)
         return verdict
 
     @property
     def hang(self) -> Hang | None:
         hang = self.collectors.hang
-        return hang if hang and self._verdict.state in _HUNG else None
+        return hang if hang and self.health.state in _HUNG else None
 
     @property
     def _verdict(self) -> Health:
