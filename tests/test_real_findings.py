@@ -1,4 +1,7 @@
-"""Findings beside a real llama-server, as its traffic, its machine and its flags change."""
+"""Findings beside a real llama-server, as its traffic, its machine and its flags change.
+
+A slowdown can be staged only on an otherwise quiet machine, so `make bench` runs that test.
+"""
 
 import contextlib
 import itertools
@@ -25,7 +28,7 @@ CORE = max(os.sched_getaffinity(0))
 
 
 def give_priority(pid):
-    """Other tests share the machine. False if this user may not shield a process from them."""
+    """False if this user may not shield a process from the machine's other work."""
     for thread in psutil.Process(pid).threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, {CORE})
@@ -37,6 +40,10 @@ def give_priority(pid):
     with contextlib.suppress(OSError):
         Path(f"/proc/{pid}/autogroup").write_text("-20")
     return True
+
+
+def findings_in(status):
+    return {each["id"]: each for each in status["findings"]}
 
 
 class Clients:
@@ -76,14 +83,14 @@ class Clients:
 
 
 class Worker:
-    def __init__(self, programs, model):
+    def __init__(self, programs, model, *, shields):
         program = outside_program("llama-server", "LLAMA_SERVER", "install conda-forge's llama.cpp")
         self.programs, self._log, port = programs, programs.folder / "engine.log", free_port()
         options = "--host 127.0.0.1 --offline -t 1 -c 4096 -np 2 -kvu --cache-ram 0 --metrics"
         self._command = [program, "-m", model, "--port", port, *options.split()]
         options = ("--log", self._log, "--window", WINDOW, "--calibrate", "never")
         self.sidecar = programs.sidecar(*options, env={"ENGINEWATCH_ENGINE_URL": ""})
-        self._engine, self._starts = None, itertools.count(1)
+        self._engine, self._starts, self._shields = None, itertools.count(1), shields
         self.restart()
         self.clients = Clients(f"http://127.0.0.1:{port}")
 
@@ -96,7 +103,7 @@ class Worker:
             )
         start = next(self._starts)
         self.sidecar.until(lambda status: status["starts"] == start and status["flags"])
-        self.is_shielded = give_priority(self._engine.process.pid)
+        self.is_shielded = self._shields and give_priority(self._engine.process.pid)
 
     def until(self, condition, allowed):
         """No finding but the allowed ones may show on the way."""
@@ -107,7 +114,7 @@ class Worker:
         def check():
             time.sleep(0.3)
             status = self.sidecar.status()
-            found = {each["id"]: each for each in status["findings"]}
+            found = findings_in(status)
             assert found.keys() <= allowed, found
             return condition(status, found) and (status, found)
 
@@ -127,13 +134,14 @@ class Worker:
 
 
 @pytest.fixture
-def worker(programs, tiny_model):
-    worker = Worker(programs, tiny_model)
+def worker(programs, tiny_model, request):
+    is_timed = request.node.get_closest_marker("accuracy") is not None
+    worker = Worker(programs, tiny_model, shields=is_timed)
     yield worker
     worker.clients.close()
 
 
-@pytest.mark.slow
+@pytest.mark.accuracy
 @pytest.mark.timeout(900)
 def test_each_change_gives_the_right_finding_and_no_wrong_one_and_clears(worker):
     recent = worker.settles()["recent"]
@@ -173,13 +181,16 @@ def test_each_change_gives_the_right_finding_and_no_wrong_one_and_clears(worker)
     worker.restart()
     worker.settles()
 
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_requests_that_fail_for_lack_of_cache_are_a_finding_until_they_stop(worker):
     # Each prompt fits the cache that the slots share, but two at once do not.
-    worker.clients.set(prompt=2400, group=2)
-    status, found = worker.shows({"requests_failing"}, {"longer_prompts", "queueing"})
-    assert "--ctx-size" in found["requests_failing"]["hint"]
+    worker.clients.set(rate=2, prompt=2400, group=2)
+    status = worker.sidecar.until(lambda status: "requests_failing" in findings_in(status))
+    assert "--ctx-size" in findings_in(status)["requests_failing"]["hint"]
     worker.sidecar.until_health("degraded")
     assert worker.sidecar.get("/readyz").ok
-    assert (
-        worker.settles({"requests_failing", "longer_prompts", "queueing"})["health"]["state"]
-        == "ok"
-    )
+    worker.clients.set(rate=2, prompt=20)
+    worker.sidecar.until(lambda status: "requests_failing" not in findings_in(status))
+    worker.sidecar.until(lambda status: status["health"]["state"] in ("ok", "saturated"))

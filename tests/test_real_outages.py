@@ -1,9 +1,11 @@
 """Hangs and overload of a real llama-server and a real Ollama, against their clients' own count."""
 
 import hashlib
+import secrets
 import signal
 import statistics
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,17 +86,24 @@ def test_overload_with_timeouts_is_degraded_and_counted(programs, slow_model, st
     assert status["recent"]["error_ratio"] == pytest.approx(failed, abs=0.1)
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("start", [llama_server, ollama])
 def test_a_long_prompt_and_a_long_reply_that_is_not_streamed_are_no_stall(
     programs, slow_model, start
 ):
     server = start(programs, slow_model).watch("--stall-after", 2)
-    long_request = server.clients([body(300, prompt="word " * 550)], rate=1, patience=120, most=1)
-    assert server.states_until(lambda: long_request.outcomes) <= {"ok", "saturated"}, (
-        server.sidecar.stderr
-    )
-    assert time.monotonic() - long_request.began > 3, "the request was too short to tell"
-    server.agrees_with(long_request.outcomes)
+    outcomes = Counter()
+    # The request grows until it is long enough on this machine, under its present load.
+    for size in (1, 2, 4, 6):
+        long_request = body(100 * size, prompt=secrets.token_hex(240 * size))
+        client = server.clients([long_request], rate=1, patience=240, most=1)
+        states = server.states_until(lambda client=client: client.outcomes, patience=240)
+        assert states <= {"ok", "saturated"}, server.sidecar.stderr
+        outcomes += client.outcomes
+        if time.monotonic() - client.began > 4:
+            break
+    assert time.monotonic() - client.began > 3, "the request was too short to tell"
+    server.agrees_with(outcomes)
 
 
 def test_the_wait_for_a_slot_is_timed_on_kept_connections_without_metrics(programs, slow_model):

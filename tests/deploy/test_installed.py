@@ -41,17 +41,17 @@ def git_url(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_inspect_run_bench_and_the_dashboard(programs, servers, tmp_path, source):
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    run(tmp_path / "env/bin/pip", "install", source(tmp_path))
+def test_inspect_run_bench_and_the_dashboard(programs, servers, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    pip = (sys.executable, "-m", "pip", "--python", tmp_path / "env")
     program, log = tmp_path / "env/bin/enginewatch", tmp_path / "engine.log"
     append(log, [*tgi_start(), tgi_success()])
-    assert (
-        json.loads(run(program, "inspect", log, "--json", cwd=tmp_path))["requests"]["finished"]
-        == 1
-    )
-    assert "torch" not in run(tmp_path / "env/bin/pip", "freeze")
+    for source in (git_url, wheel):
+        run(*pip, "uninstall", "--yes", "enginewatch")
+        run(*pip, "install", "--no-compile", source(tmp_path))
+        inspected = json.loads(run(program, "inspect", log, "--json", cwd=tmp_path))
+        assert inspected["requests"]["finished"] == 1
+    assert "torch" not in run(*pip, "freeze")
     url = servers.simulated("vllm").url
     run(
         program,

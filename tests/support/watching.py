@@ -1,7 +1,7 @@
 """A sidecar beside an engine that is a program of its own, and clients that keep their own count."""
 
 from benchmarks.clients import Clients
-from tests.support.programs import free_port, http, wait_for
+from tests.support.programs import PATIENCE, free_port, http, wait_for
 
 OUTCOMES = ("finished", "failed", "abandoned", "cancelled", "invalid")
 
@@ -56,8 +56,8 @@ class Watched:
             explain=lambda: f"{self.counts(self.sidecar.status())} is not {theirs}",
         )
 
-    def states_until(self, condition):
+    def states_until(self, condition, patience=PATIENCE):
         """The states that the sidecar shows until the condition holds."""
         seen = set()
-        wait_for(lambda: seen.add(self.sidecar.status()["health"]["state"]) or condition())
+        wait_for(lambda: seen.add(self.sidecar.status()["health"]["state"]) or condition(), patience)
         return seen

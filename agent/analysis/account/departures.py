@@ -1,8 +1,8 @@
 """Counts the clients that left without a token, and takes back what the log says of them.
 
 An engine may log such a request as cancelled, as failed, as a success, or not at all. No line names
-the connection, so the two are matched by time. A busy engine can take longer than that to get to the
-request, and its success is then known by the fact that no client got anything.
+the connection, so the two are matched by time. A busy engine can take longer than that to get to
+the request, and its success is then known by the fact that no client got anything.
 """
 
 from collections import deque
