@@ -92,6 +92,7 @@ def test_a_long_prompt_and_a_long_reply_that_is_not_streamed_are_no_stall(
     programs, slow_model, start
 ):
     server = start(programs, slow_model).watch("--stall-after", 2)
+    server.sidecar.until_health("ok")
     outcomes = Counter()
     # The request grows until it is long enough on this machine, under its present load.
     for size in (1, 2, 4, 6):
