@@ -79,6 +79,12 @@ class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
     batch_tokens: int | None = None
     # While `slots` is unknown, it is at least this.
     largest_batch: int = 1
+    # The engine's default for its version and its GPU, which stands in for unknown `slots`.
+    default_slots: int | None = None
+    # True if the model is known to be a mixture of experts.
+    has_experts: bool = False
+    # Other programs slowed the measurements, so the engine may be this many times as fast.
+    contention: float = 1.0
 
     def seconds(self, terms: Terms) -> float:
         return dot(msgspec.structs.astuple(self.costs), terms)

@@ -118,31 +118,39 @@ def _cases(
     return (
         likely,
         slow._replace(factor=1 + _relative_error(slow)),
-        fast._replace(factor=math.exp(-min(5.0, _relative_error(fast)))),
+        fast._replace(factor=math.exp(-min(5.0, _relative_error(fast))) / model.contention),
     )
 
 
 def _slots(model: PerformanceModel, concurrency: int | None = None) -> tuple[int, int, int]:
     """The least, the likely and the greatest number."""
-    if model.slots:
-        slots = min(model.slots, concurrency or model.slots)
-        return slots, slots, slots
     seen = max(1, model.largest_batch)
+    default = model.default_slots if (model.default_slots or 0) >= seen else None
+    if slots := model.slots or default:
+        slots = min(slots, concurrency or slots)
+        return slots, slots, slots
     if concurrency:
         return min(seen, concurrency), concurrency, concurrency
-    most = max(seen, _MOST_DEFAULT_SLOTS)
-    return seen, min(_BEYOND_SEEN * seen, most), most
+    most = max(2 * seen, _MOST_DEFAULT_SLOTS)
+    return seen, max(seen, min(_BEYOND_SEEN * seen, _MOST_DEFAULT_SLOTS)), most
 
 
 def _is_sane(model: PerformanceModel, mix: Mix) -> bool:
     costs = msgspec.structs.astuple(model.costs)
-    sizes = (model.slots, model.kv_tokens, model.batch_tokens, model.largest_batch)
+    sizes = (
+        model.slots,
+        model.kv_tokens,
+        model.default_slots,
+        model.batch_tokens,
+        model.largest_batch,
+    )
     figures = (*costs, *msgspec.structs.astuple(mix), model.model_error, *filter(None, sizes))
     return (
         all(0 <= each < 1e12 for each in figures)
         and len(model.uncertainty) <= len(costs)
         and all(abs(each) < 1e12 for row in model.uncertainty for each in row)
         and mix.input_tokens >= 1
+        and 1 <= model.contention < 1e12
         and model.service_time(mix, 1) > 1e-9
     )
 

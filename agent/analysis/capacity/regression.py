@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import astuple
 
 from agent.schema.capacity import Costs, PerformanceModel, Terms, dot
 
@@ -13,7 +13,10 @@ _COSTS = range(len(Costs.__struct_fields__))
 _FIRST_WORK = Costs.__struct_fields__.index("request")
 _LEAST_SCALE = 0.25
 _ENOUGH_FOR_NOISE = 10
-_Matrix = list[list[float]]
+# In chi-squared, which is three standard deviations.
+_CLEAR_GAIN = 9.0
+_NEGLIGIBLE = 1e-9
+Matrix = list[list[float]]
 
 
 class Measurement(NamedTuple):
@@ -23,9 +26,7 @@ class Measurement(NamedTuple):
     error: float
 
 
-def fit(
-    measured: Sequence[Measurement], known: Sequence[Measurement] = ()
-) -> tuple[Costs, _Matrix]:
+def fit(measured: Sequence[Measurement], known: Sequence[Measurement] = ()) -> tuple[Costs, Matrix]:
     """The costs and their uncertainty. `known` are beliefs about the costs, not measured times.
 
     Measurements often cannot tell two costs apart. Each cost is therefore also believed to lie
@@ -34,9 +35,7 @@ def fit(
     loose = _bounds(measured, [each.seconds for each in measured])
     costs, _ = _solve([*measured, *map(_somewhere_below, _COSTS, loose)])
     # The residuals say how noisy the measurements really are.
-    scale = max(
-        _LEAST_SCALE if len(measured) >= _ENOUGH_FOR_NOISE else 1.0, misfit(costs, measured)
-    )
+    scale = max(_least_scale(measured), misfit(costs, measured))
     measured = [each._replace(error=scale * each.error) for each in measured]
     costs, rows = _solve([*measured, *known, *map(_somewhere_below, _COSTS, loose)])
     # The fit bounds the requests' own work more tightly than their whole time does.
@@ -45,7 +44,26 @@ def fit(
     tight = _bounds(measured, most)
     bounds = [*loose[:_FIRST_WORK], *map(min, loose[_FIRST_WORK:], tight[_FIRST_WORK:])]
     costs, rows = _solve([*measured, *known, *map(_somewhere_below, _COSTS, bounds)])
-    return Costs(*map(_rounded, costs)), [list(map(_rounded, row)) for row in rows]
+    return Costs(*map(rounded, costs)), [list(map(rounded, row)) for row in rows]
+
+
+def fit_best_shape(
+    measured: Sequence[Measurement], known: Sequence[Measurement] = ()
+) -> tuple[Costs, Matrix]:
+    """Like `fit`, but with a cost of experts only if the measurements clearly call for one.
+
+    Over a few loads a curve fits nearly as well as a line, and promises far more beyond them.
+    """
+    straight = fit(measured, [*known, no_experts()])
+    curved = fit(measured, known)
+    before, after = (misfit(astuple(costs), measured) for costs, _ in (straight, curved))
+    noise = max(_least_scale(measured), after)
+    gain = (before**2 - after**2) * (len(measured) - 2) / noise**2
+    return curved if gain > _CLEAR_GAIN else straight
+
+
+def _least_scale(measured: Sequence[Measurement]) -> float:
+    return _LEAST_SCALE if len(measured) >= _ENOUGH_FOR_NOISE else 1.0
 
 
 def misfit(costs: Sequence[float], measured: Sequence[Measurement]) -> float:
@@ -59,15 +77,20 @@ def belief_about(name: str, deviation: float) -> Measurement:
     return Measurement([float(each == name) for each in Costs.__struct_fields__], 0.0, deviation)
 
 
+def no_experts() -> Measurement:
+    """That a step's cost rises in a straight line with its batch."""
+    return belief_about("experts", _NEGLIGIBLE)
+
+
 def belief_in(model: PerformanceModel) -> list[Measurement]:
     """What an earlier fit knows, in a form that `fit` can take."""
-    costs = msgspec.structs.astuple(model.costs)
+    costs = astuple(model.costs)
     # A model that an earlier release stored has fewer costs.
     rows = [[*row, *[0.0] * (len(costs) - len(row))] for row in model.uncertainty]
     covariance = [[sum(row[i] * row[j] for row in rows) for j in _COSTS] for i in _COSTS]
     for i in _COSTS:
         covariance[i][i] = 1.001 * covariance[i][i] + (model.model_error * costs[i]) ** 2 + 1e-30
-    return [Measurement(row, dot(row, costs), 1.0) for row in _inverse_root(covariance)]
+    return [Measurement(row, dot(row, costs), 1.0) for row in inverse_root(covariance)]
 
 
 def _bounds(measured: Sequence[Measurement], totals: Sequence[float]) -> list[float]:
@@ -83,24 +106,24 @@ def _somewhere_below(cost: int, bound: float) -> Measurement:
     return Measurement([float(i == cost) for i in _COSTS], 0.25 * bound, 0.6 * bound + 1e-15)
 
 
-def _solve(measured: Sequence[Measurement]) -> tuple[list[float], _Matrix]:
+def _solve(measured: Sequence[Measurement]) -> tuple[list[float], Matrix]:
     columns = [[each.terms[i] / each.error for each in measured] for i in _COSTS]
     targets = [each.seconds / each.error for each in measured]
     normal = [[dot(one, other) for other in columns] for one in columns]
     right = [dot(column, targets) for column in columns]
     free = list(_COSTS)
     while True:
-        root = _inverse_root([[normal[i][j] for j in free] for i in free])
+        root = inverse_root([[normal[i][j] for j in free] for i in free])
         half = [dot(row, [right[i] for i in free]) for row in root]
         by_cost = dict(zip(free, zip(*root, strict=True), strict=True))
         solved = {i: dot(column, half) for i, column in by_cost.items()}
         if all(value >= 0 for value in solved.values()):
             # The uncertainty covers every cost, since one that is held at 0 may not be 0.
-            return [solved.get(i, 0.0) for i in _COSTS], _inverse_root(normal)
+            return [solved.get(i, 0.0) for i in _COSTS], inverse_root(normal)
         free.remove(min(free, key=lambda i: solved[i] / math.hypot(*by_cost[i])))
 
 
-def _inverse_root(matrix: _Matrix) -> _Matrix:
+def inverse_root(matrix: Matrix) -> Matrix:
     """The inverse of the Cholesky factor: rows whose outer products add up to the inverse."""
     size = len(matrix)
     lower = [[0.0] * size for _ in matrix]
@@ -116,5 +139,5 @@ def _inverse_root(matrix: _Matrix) -> _Matrix:
     return inverse
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.5g}")

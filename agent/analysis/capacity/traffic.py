@@ -9,7 +9,13 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.analysis.capacity.prediction import batch_limit
-from agent.analysis.capacity.regression import Measurement, belief_about, belief_in, fit
+from agent.analysis.capacity.regression import (
+    Measurement,
+    belief_about,
+    belief_in,
+    fit,
+    fit_best_shape,
+)
 from agent.analysis.capacity.samples import Sample, Sampler, service_time
 from agent.analysis.traffic.interval import Interval
 from agent.schema.capacity import (
@@ -17,7 +23,9 @@ from agent.schema.capacity import (
     PerformanceModel,
     Terms,
     added,
+    decode_steps,
     decode_terms,
+    expert_terms,
     overhead_terms,
     prefill_steps,
     prefill_terms,
@@ -40,6 +48,10 @@ _PREFILL_ERROR = 0.15
 # The standard deviation of the time that a request spends outside the engine's steps.
 _USUAL_DELAY = 0.02
 _MODEL_ERROR = 0.2
+_EXPERTS_MODEL_ERROR = 0.3
+# In a mixture of experts, their share of what a further sequence adds to a step, and its error.
+_EXPERT_SHARE = 0.6
+_EXPERT_SHARE_ERROR = 0.06
 _MIN_SATURATED_SAMPLES = 3
 _MIN_REQUESTS_TO_COMPARE = 5
 
@@ -83,23 +95,40 @@ def fit_traffic(
     samples: Sequence[Sample], limits: PerformanceModel, calibrated: PerformanceModel | None = None
 ) -> PerformanceModel:
     """`limits` has the engine's slots and cache, and `calibrated` what is known of its costs."""
-    measured, known = (
-        [],
-        belief_in(calibrated) if calibrated else [belief_about("delay", _USUAL_DELAY)],
-    )
-    for similar in _by_cell(samples, by_load=False):
-        measured += _measurements(similar, limits)
-        if not calibrated:
-            known += _prefill_measurement(similar, limits)
-    costs, uncertainty = fit(measured, known)
+    cells = _by_cell(samples, by_load=False)
+    measured = [each for similar in cells for each in _measurements(similar, limits)]
+    if calibrated:
+        costs, uncertainty = fit(measured, belief_in(calibrated))
+    else:
+        prefills = [each for similar in cells for each in _prefill_measurement(similar, limits)]
+        known = [belief_about("delay", _USUAL_DELAY), *prefills]
+        if limits.has_experts:
+            first = replace(limits, costs=fit(measured, known)[0])
+            known.append(_belief_in_experts(samples, first, knows_prefill=bool(prefills)))
+        costs, uncertainty = (fit if limits.has_experts else fit_best_shape)(measured, known)
     largest = max(limits.largest_batch, round(max(each.others for each in samples)))
     return replace(
         limits,
         costs=costs,
         uncertainty=uncertainty,
-        model_error=_MODEL_ERROR,
+        model_error=_EXPERTS_MODEL_ERROR if limits.has_experts else _MODEL_ERROR,
         largest_batch=largest,
     )
+
+
+def _belief_in_experts(
+    samples: Sequence[Sample], model: PerformanceModel, *, knows_prefill: bool
+) -> Measurement:
+    """That experts explain most of the rise in a request's time with the load."""
+    mix = samples[-1].mix
+    batch = statistics.fmean(_batch(each.others, each.mix, model) for each in samples)
+    steps = decode_steps(mix)
+    slope = added(decode_terms(mix, steps, batch + 1), decode_terms(mix, -steps, batch))
+    if not knows_prefill:
+        slope = added(slope, prefill_terms(mix))
+    experts = added(expert_terms(steps, batch + 1), expert_terms(-steps, batch))
+    excess = [part - _EXPERT_SHARE * whole for part, whole in zip(experts, slope, strict=True)]
+    return Measurement(excess, 0.0, _EXPERT_SHARE_ERROR * model.seconds(slope) + 1e-9)
 
 
 def saturated_batch(samples: Sequence[Sample]) -> int | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent.analysis.capacity.prediction import saturated_rate
-from agent.analysis.capacity.regression import Measurement, fit
+from agent.analysis.capacity.regression import Measurement, fit_best_shape
 from agent.engines.dialect import Description
 from agent.loadtest.calibrate.accounting import (
     Account,
@@ -139,7 +139,7 @@ class Probes:
         for terms, seconds, batch in self._accounts:
             error = _ERROR if 4 * batch > self._limits.largest_batch else _ERROR_AT_LOW_LOAD
             measured.append(Measurement(terms, seconds, error * seconds + _TIMER_ERROR))
-        costs, uncertainty = fit(measured)
+        costs, uncertainty = fit_best_shape(measured)
         model = replace(self._limits, costs=costs, uncertainty=uncertainty)
         # A noisy host, or an engine that is unlike the model, shows in the residuals.
         residuals = [model.seconds(each.terms) / each.seconds - 1 for each in measured]

@@ -1,0 +1,195 @@
+"""How well the performance model predicts measurements that others published on real GPUs.
+
+Every third deployment is held out. No constant of the model was chosen by looking at those.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.analysis.capacity.points import Point, fit_points
+from agent.analysis.capacity.prediction import Prediction, predict
+from agent.analysis.capacity.samples import Sample
+from agent.analysis.capacity.traffic import fit_traffic
+from agent.schema.capacity import Mix, PerformanceModel, fitting_requests
+
+RESULTS = Path(__file__).with_name("gpu_results") / "deployments.jsonl"
+# A calibration sends about so many long prompts at once.
+_LONG_PROMPTS = 32
+_SAMPLES_AT_EACH_LOAD = 4
+_REQUESTS_IN_A_SAMPLE = 50
+
+
+class _Run(msgspec.Struct):
+    input_tokens: float
+    output_tokens: float
+    concurrency: int
+    output_tokens_per_s: float
+    requests: int | None = None
+    ttft_ms_mean: float | None = None
+    tpot_ms_mean: float | None = None
+    itl_ms_p50: float | None = None
+
+    def as_point(self) -> Point:
+        milliseconds = (self.ttft_ms_mean, self.tpot_ms_mean, self.itl_ms_p50)
+        ttft, tpot, itl = (each and each / 1000 for each in milliseconds)
+        mix = Mix(self.input_tokens, self.output_tokens)
+        rate = self.output_tokens_per_s / self.output_tokens
+        return Point(mix, self.concurrency, rate, ttft, tpot, itl, self.requests)
+
+
+class Deployment(msgspec.Struct):
+    name: str
+    moe: bool
+    points: list[_Run]
+    kv_cache_tokens: int | None = None
+    kv_cache_tokens_estimated: int | None = None
+    batch_tokens: int | None = None
+
+    @property
+    def limits(self) -> PerformanceModel:
+        return PerformanceModel(kv_tokens=self.kv_cache_tokens or self.kv_cache_tokens_estimated)
+
+    @property
+    def sweeps(self) -> list[list[Point]]:
+        """The points of each workload by their load, with the shortest workload first."""
+        by_lengths = defaultdict(list)
+        for run in sorted(self.points, key=lambda run: run.concurrency):
+            by_lengths[run.input_tokens, run.output_tokens].append(run.as_point())
+        return [points for _, points in sorted(by_lengths.items())]
+
+
+class Outcome(NamedTuple):
+    error: float
+    is_in_range: bool
+    # The upper end of the range, divided by the lower.
+    width: float
+    is_kv_bound: bool
+
+
+def read_deployments(path: Path = RESULTS) -> list[Deployment]:
+    return msgspec.json.Decoder(Deployment).decode_lines(path.read_bytes())
+
+
+def held_out(deployments: Sequence[Deployment]) -> list[Deployment]:
+    return list(deployments[2::3])
+
+
+def _given_points(deployment: Deployment, *, has_long_batch: bool) -> list[Point]:
+    """What a calibration measures: the shortest workload at each load, and some longer prompts."""
+    shortest, *others = deployment.sweeps
+    by_prompt = {sweep[0].mix.input_tokens: sweep for sweep in reversed(others)}
+    by_prompt.pop(shortest[0].mix.input_tokens, None)
+    given = [*shortest, *(sweep[0] for sweep in by_prompt.values())]
+    if has_long_batch and by_prompt:
+        longest = by_prompt[max(by_prompt)]
+        given.append(min(longest, key=lambda point: abs(point.concurrency - _LONG_PROMPTS)))
+    return list(dict.fromkeys(given))
+
+
+def from_few_points(deployment: Deployment, *, has_long_batch: bool = True) -> Iterator[Outcome]:
+    given = _given_points(deployment, has_long_batch=has_long_batch)
+    model = fit_points(given, deployment.limits)
+    for sweep in deployment.sweeps:
+        for point in sweep:
+            if point not in given:
+                found = predict(model, point.mix, concurrency=round(point.concurrency))
+                yield _outcome(found, point, model)
+
+
+def from_light_traffic(deployment: Deployment, *, is_kind_known: bool = True) -> Iterator[Outcome]:
+    """Each workload's highest load, from traffic of up to a quarter of that concurrency."""
+    for sweep in deployment.sweeps:
+        top = sweep[-1]
+        light = [point for point in sweep if 4 * point.concurrency <= top.concurrency]
+        if len(light) >= 2:
+            limits = replace(deployment.limits, has_experts=deployment.moe and is_kind_known)
+            model = fit_traffic(list(map(_sample, light)) * _SAMPLES_AT_EACH_LOAD, limits)
+            model = replace(model, slots=round(top.concurrency))
+            yield _outcome(predict(model, top.mix), top, model)
+
+
+def _sample(point: Point) -> Sample:
+    return Sample(
+        time=0,
+        requests=_REQUESTS_IN_A_SAMPLE,
+        mix=point.mix,
+        others=point.concurrency - 1,
+        service=point.concurrency / point.requests_per_second,
+        prefill=None,
+        overlap=1,
+        is_saturated=False,
+    )
+
+
+def _outcome(found: Prediction | None, truth: Point, model: PerformanceModel) -> Outcome:
+    assert found is not None
+    return Outcome(
+        error=found.requests_per_second / truth.requests_per_second - 1,
+        is_in_range=found.low <= truth.requests_per_second <= found.high,
+        width=found.high / found.low,
+        is_kv_bound=fitting_requests(truth.mix, model.kv_tokens) < truth.concurrency,
+    )
+
+
+def outcomes_of(
+    method: Callable[..., Iterator[Outcome]], deployments: Sequence[Deployment], **options: bool
+) -> list[Outcome]:
+    return [outcome for deployment in deployments for outcome in method(deployment, **options)]
+
+
+class Accuracy(NamedTuple):
+    points: int
+    median: float
+    p90: float
+    bias: float
+    in_range: float
+    width: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.points} points; median error {self.median:.1%}, p90 {self.p90:.1%}, "
+            f"bias {self.bias:+.1%}; {self.in_range:.0%} in a range of {self.width:.2f} times"
+        )
+
+
+def accuracy_of(outcomes: Sequence[Outcome]) -> Accuracy:
+    errors = sorted(abs(outcome.error) for outcome in outcomes)
+    return Accuracy(
+        points=len(errors),
+        median=statistics.median(errors),
+        p90=errors[int(0.9 * len(errors))],
+        bias=statistics.median(outcome.error for outcome in outcomes),
+        in_range=statistics.fmean(outcome.is_in_range for outcome in outcomes),
+        width=statistics.median(outcome.width for outcome in outcomes),
+    )
+
+
+def _rows(deployments: list[Deployment]) -> Iterator[tuple[str, list[Outcome]]]:
+    dense = [deployment for deployment in deployments if not deployment.moe]
+    experts = [deployment for deployment in deployments if deployment.moe]
+    outcomes = outcomes_of(from_few_points, deployments)
+    yield "a few points", outcomes
+    yield "a few points, MoE", outcomes_of(from_few_points, experts)
+    yield "a few points, KV-bound", [outcome for outcome in outcomes if outcome.is_kv_bound]
+    yield (
+        "no batch of long prompts",
+        outcomes_of(from_few_points, deployments, has_long_batch=False),
+    )
+    yield "light traffic, dense", outcomes_of(from_light_traffic, dense)
+    yield "light traffic, MoE", outcomes_of(from_light_traffic, experts)
+    unrecognised = outcomes_of(from_light_traffic, experts, is_kind_known=False)
+    yield "light traffic, unrecognised MoE", unrecognised
+
+
+def measure(_: Path) -> Iterator[tuple[str, str]]:
+    deployments = read_deployments()
+    for name, chosen in (("all", deployments), ("held out", held_out(deployments))):
+        for title, outcomes in _rows(chosen):
+            if outcomes:
+                yield f"published, {name}, {title}", str(accuracy_of(outcomes))
