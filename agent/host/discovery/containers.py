@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from agent.host import outputs
+from agent.host.discovery import processes
+
 # /docker/ID   /system.slice/docker-ID.scope   /kubepods/pod1/cri-containerd-ID.scope
 # /system.slice/containerd.service/kubepods-pod1.slice:cri-containerd:ID
 _CONTAINER_ID = re.compile(r"(?<!conmon)[/:-]([0-9a-f]{64})(?:\.scope)?(?=/|$)")
@@ -27,6 +30,7 @@ class Container(NamedTuple):
     pattern: str | None = None
     # The value for --journal, if its output goes there.
     journal: str | None = None
+    is_in_kubernetes: bool = False
 
 
 class _DockerSettings(msgspec.Struct):
@@ -51,7 +55,8 @@ def describe_container(identifier: str, root: Path) -> Container:
             # /var/log/pods/NAMESPACE_POD_UID/CONTAINER/RESTARTS.log
             log = link.parent / link.readlink()
             name = f"{log.parent.parent.name.rpartition('_')[0]}_{log.parent.name}"
-            return Container(name, log, f"{glob.escape(str(log.parent))}/*.log")
+            pattern = f"{glob.escape(str(log.parent))}/*.log"
+            return Container(name, log, pattern, is_in_kubernetes=True)
     data_root = _docker_settings(root / "etc/docker/daemon.json").data_root
     docker = root / data_root.lstrip("/") / "containers" / identifier
     podman = root / "var/lib/containers/storage/overlay-containers" / identifier
@@ -62,15 +67,28 @@ def describe_container(identifier: str, root: Path) -> Container:
     return Container(name)
 
 
-def as_monitored(container: Container, command: Sequence[str]) -> Container:
-    """Adds what the command line of Podman's monitor, conmon, says of a container."""
-    options = dict(itertools.pairwise(command))
+def as_monitored(container: Container, monitor: int) -> Container:
+    """Add the name and the log that the command line of Podman's monitor, conmon, gives."""
+    options = dict(itertools.pairwise(processes.command_line(monitor)))
     name = options.get("-n") or options.get("--name") or ""
-    if "journald" not in (options.get("-l"), options.get("--log-path")) or not _NAME.fullmatch(
-        name
-    ):
+    # CRI-O uses conmon too, but only Kubernetes' own name and pattern outlast a restart.
+    if container.is_in_kubernetes or not _NAME.fullmatch(name):
         return container
-    return Container(name, journal=f"CONTAINER_NAME={name}")
+    # journald   or   k8s-file:/var/lib/containers/storage/overlay-containers/ID/userdata/ctr.log
+    driver, _, path = (options.get("-l") or options.get("--log-path") or "").partition(":")
+    if driver == "journald":
+        return Container(name, journal=f"CONTAINER_NAME={name}")
+    # Any process can call itself conmon, so it may name only a file that it writes.
+    if path.isprintable() and _writes(monitor, Path(path)):
+        return Container(name, Path(path), glob.escape(path))
+    return container._replace(name=name)
+
+
+def _writes(pid: int, path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        written = (file for file in outputs.written_files(pid) if file.is_regular)
+        return any(os.path.samestat(file.stat, path.stat()) for file in written)
+    return False
 
 
 def is_readable(path: Path) -> bool:

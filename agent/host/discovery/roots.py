@@ -10,17 +10,26 @@ from agent.host.discovery.processes import ProcessTable
 from agent.host.discovery.scan import Discovery, searched_pids
 
 
-def engine_roots(server: int | None, logs: Sequence[str], journal: str | None) -> list[int]:
-    """Return processes whose descendants make up the engine. `server` listens on its port."""
+def engine_roots(
+    server: int | None,
+    logs: Sequence[str],
+    journal: str | None,
+    named: tuple[int, float] | None = None,
+) -> list[int]:
+    """Return processes whose descendants make up the engine.
+
+    `server` listens on its port. `named` is the id and the start time of the process of `--pid`.
+    """
     table = ProcessTable()
     files = {_identity(path) for pattern in logs for path in glob.glob(pattern)} - {None}  # noqa: PTH207
     roots = [server] if server else []
-    for engine in Discovery().scan():
+    for engine in Discovery().scan(table):
+        is_named = (engine.pid, engine.started_at) == named
         # A launcher's workers may be the siblings of the process that listens.
         is_launcher = server in table.tree(engine.pid)
         has_log = engine.log is not None and _identity(engine.log) in files
         has_journal = journal is not None and engine.journal in (journal, f"{journal}.service")
-        if is_launcher or has_log or has_journal:
+        if is_named or is_launcher or has_log or has_journal:
             roots.append(engine.pid)
     relays = [pid for pid, process in table.processes.items() if process.name in outputs.RELAYS]
     for pid in searched_pids(table):

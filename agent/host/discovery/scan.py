@@ -59,17 +59,13 @@ class Discovery:
         self._addresses = AddressFinder()
         _root()  # a mistake in the variable is reported before any scan
 
-    def scan(self) -> list[Engine]:
-        """The oldest comes first."""
-        return self._scan(ProcessTable())
-
     def engine_of(self, pid: int) -> Engine:
         """The engine that this process is, is a worker of, or has started."""
         table = ProcessTable()
         if pid not in table.processes:
             raise UsageError(f"There is no process {pid}.")
         family = {*table.tree(pid), *table.ancestors(pid)}
-        found = [engine for engine in self._scan(table) if engine.pid in family]
+        found = [engine for engine in self.scan(table) if engine.pid in family]
         if not found:
             raise UsageError(
                 f"Process {pid} is not a known engine. Use --log or --engine-url to watch it."
@@ -79,7 +75,9 @@ class Discovery:
             raise UsageError(f"Process {pid} has started several engines. Choose one of {pids}.")
         return found[0]
 
-    def _scan(self, table: ProcessTable) -> list[Engine]:
+    def scan(self, table: ProcessTable | None = None) -> list[Engine]:
+        """Return the engines, oldest first. Without a table, it reads the processes itself."""
+        table = table or ProcessTable()
         self._addresses.begin_scan()
         recognised = {
             pid: command
@@ -108,7 +106,7 @@ class Discovery:
             )
             container = containers.describe_container(identifier, self._runtime_root)
             if monitor := next(monitors, None):
-                container = containers.as_monitored(container, processes.command_line(monitor))
+                container = containers.as_monitored(container, monitor)
         unit = None if container else containers.system_unit(groups)
         try:
             endpoint = self._addresses.find(table.tree(pid), binding)

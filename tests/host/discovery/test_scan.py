@@ -12,6 +12,7 @@ import pytest
 
 from agent.errors import UsageError
 from agent.host.discovery import processes
+from agent.host.discovery.roots import engine_roots
 from agent.host.discovery.scan import ROOT_VARIABLE, Discovery
 from tests.support.programs import ENGINEWATCH, free_port, lacking, outside_program, wait_for
 
@@ -257,9 +258,21 @@ def test_another_network_namespace(
     assert url or "another network namespace" in engine["url_problem"]
 
 
-def test_a_podman_container_s_log_is_in_the_journal(start, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("driver", "journal", "log"),
+    [
+        ("journald", "CONTAINER_NAME=chat", None),
+        ("k8s-file:$PWD/written.log", None, "written.log"),
+        ("k8s-file:$PWD/other.log", None, None),
+        ("none", None, None),
+    ],
+)
+def test_podman_s_monitor_names_the_container_and_a_log_that_it_writes(
+    start, monkeypatch, tmp_path, driver, journal, log
+):
     (conmon := tmp_path / "conmon").symlink_to(shutil.which("sh"))
-    shell = f'exec {conmon} -c "{{}}; :" -n chat -l journald'
+    (tmp_path / "other.log").touch()
+    shell = f'exec {conmon} -c "{{}}; :" -n chat -l {driver} 3> written.log'
     monitor = start(shell=shell, stdout=subprocess.PIPE, stderr=subprocess.PIPE).process.pid
 
     def groups(pid):
@@ -268,8 +281,16 @@ def test_a_podman_container_s_log_is_in_the_journal(start, monkeypatch, tmp_path
 
     monkeypatch.setattr(processes, "control_groups", groups)
     engine = only(Discovery(tmp_path))
-    assert engine.journal == "CONTAINER_NAME=chat"
+    assert engine.journal == journal
+    assert engine.log == (log and str(tmp_path / log))
     assert engine.id == "vllm-chat-8000"
+
+
+def test_the_process_of_pid_is_a_root_before_it_listens_and_a_later_one_with_its_id_is_not(start):
+    start()
+    engine = only()
+    assert engine_roots(None, [], None, (engine.pid, engine.started_at)) == [engine.pid]
+    assert engine_roots(None, [], None, (engine.pid, engine.started_at - 60)) == []
 
 
 @pytest.mark.parametrize("port", [8080, 9931])
