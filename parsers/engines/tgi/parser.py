@@ -5,18 +5,18 @@ from typing import ClassVar
 
 import msgspec
 
+from parsers.engines.tgi.routine import skim_successes
 from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.engines.tgi.batches import FailedBatches
 from parsers.engines.tgi.records import (
     Record,
     Span,
-    decode_success,
     read_record,
     seconds,
     split_rank,
 )
-from parsers.events import AlsoFailed, Described, EngineLimits, Finished, Rejected, Stage, Successes
+from parsers.events import AlsoFailed, Described, EngineLimits, Finished, Rejected, Stage
 from parsers.formats.blocks import Block
 from parsers.formats.debug_text import read_fields
 from parsers.formats.errors import BrokenRecordError
@@ -155,31 +155,9 @@ class TgiParser(Parser):
         return lifecycle.is_serving if self.batches.writers else lifecycle.is_untroubled
 
     def skim(self, block: Block, lifecycle: Lifecycle) -> None:
-        lines, tokens, has_failed_batch = block.lines, 0, bool(self.batches.writers)
-        totals, queues, per_tokens = [], [], []
-        for index in range(block.index, len(lines)):
-            line = lines[index]
-            try:
-                if not line.startswith('{"timestamp":'):
-                    break
-                # The micro sign makes a line slow to encode as UTF-8, and the unit may be "us" too.
-                record = decode_success(line.encode("latin-1", "replace").replace(b"\xb5", b"u"))
-                if has_failed_batch and self.batches.is_ended_by(record.timestamp):
-                    break
-                span = record.span
-                per_token = seconds(span.time_per_token)
-                total, queue = seconds(span.total_time), seconds(span.queue_time)
-                tokens += round(seconds(span.inference_time) / per_token)
-            except (ValueError, ArithmeticError, RecursionError):
-                break  # feed knows what to do with it
-            totals.append(total)
-            queues.append(queue)
-            per_tokens.append(per_token)
-        if totals:
-            block.index += len(totals)
+        if successes := skim_successes(block, self.batches):
             self.args_field, self.in_request_error, self.in_notice = None, False, False
-            latencies = {"e2e": totals, "queue": queues, "time_per_token": per_tokens}
-            lifecycle.emit(Successes(len(totals), latencies, output_tokens=tokens))
+            lifecycle.emit(successes)
 
     def _success(self, record: Record, lifecycle: Lifecycle) -> None:
         span = record.span or Span()

@@ -1,7 +1,7 @@
 """TGI's three writers (launcher, shard, router), in JSON and in text, as one kind of record."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -19,7 +19,8 @@ _TARGET = regex(r"(text_generation_\w++(?:::\w++)*+): (?:[\w./-]{1,200}\.rs:\d+:
 # Starting shard rank=0
 _RANK = regex(r" rank=(\d{1,5})$")
 # 353.901µs; Unicode normalisation turns Rust's micro sign into a Greek mu, and a long line has u.
-_SECONDS_PER = {"n": 1e-9, "\u00b5": 1e-6, "\u03bc": 1e-6, "u": 1e-6, "m": 1e-3}
+_EXPONENTS = {"n": "e-9", "\u00b5": "e-6", "\u03bc": "e-6", "u": "e-6", "m": "e-3"}
+_TOO_LONG = 1e9
 
 
 class Span(msgspec.Struct, gc=False):
@@ -71,7 +72,9 @@ class _Success(msgspec.Struct, gc=False):
     fields: None = None
 
 
+_Seconds = Annotated[float, msgspec.Meta(ge=0, lt=_TOO_LONG)]
 _decode = JsonReader(Record).read
+_decode_seconds = msgspec.json.Decoder(list[_Seconds]).decode
 decode_success = msgspec.json.Decoder(_Success).decode
 
 
@@ -116,10 +119,20 @@ def split_rank(text: str) -> tuple[str, int | None]:
 
 def seconds(duration: str) -> float:
     try:
-        unit = _SECONDS_PER.get(duration[-2])
-        value = float(duration[:-2]) * unit if unit else float(duration.removesuffix("s"))
-    except (ValueError, IndexError) as error:
+        exponent = _EXPONENTS.get(duration[-2:-1]) if duration.endswith("s") else None
+        value = float(duration[:-2] + exponent if exponent else duration.removesuffix("s"))
+    except ValueError as error:
         raise BrokenRecordError("a duration is not a number") from error
-    if not 0 <= value < 1e9:
+    if not 0 <= value < _TOO_LONG:
         raise BrokenRecordError("a duration is out of range")
     return value
+
+
+def all_seconds(durations: list[str]) -> list[float]:
+    """What `seconds` gives for each, but several times as fast. It may refuse an unusual one."""
+    text = ",".join(durations) + ","
+    text = text.replace("ms,", "e-3,").replace("us,", "e-6,").replace("ns,", "e-9,")
+    values = _decode_seconds(f"[{text.replace('s,', ',')[:-1]}]")
+    if len(values) != len(durations):
+        raise ValueError("a duration has a comma")
+    return values
