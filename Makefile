@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # torch is large, so its tests run only with EXTRAS=dev,gpu.
 EXTRAS ?= dev
 
-.PHONY: run compile test test-slow lint format docs lock bench chaos check-engines clean
+.PHONY: run compile test test-slow test-gpu gpu-wheels lint format docs lock bench chaos check-engines clean
 
 # The demo; with ARGS, a sidecar for a real engine, with a dashboard of its own.
 run: $(VENV)/.installed
@@ -21,6 +21,15 @@ test: compile
 # Long runs, most of them beside real engines and servers.
 test-slow: compile
 	$(BIN)/python -m pytest -n 3 --dist worksteal -m slow $(ARGS)
+
+# For a machine with an NVIDIA GPU, whose PYTHON has PyTorch. docs/guides/test-gpu.md explains it.
+test-gpu:
+	PYTHON='$(PYTHON)' tests/gpu/run $(ARGS)
+
+# With these, test-gpu needs no network.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet -c constraints.txt --dest .tools/wheels --only-binary :all: \
+		$(ARGS) . hatchling pip pytest pytest-timeout
 
 lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .

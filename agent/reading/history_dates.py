@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from parsers.formats.clock import seconds_of
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import FaultDated
 from parsers.events import Error, Event
@@ -46,6 +47,9 @@ class HistoryDates:
         if found is None:
             return None
         year, month, day, time, zone = found.groups()
+        if year and zone:  # it has only one reading, and a log may have many errors
+            date = seconds_of(f"{year}-{month}-{day}T{time}{zone}")
+            return date if date is not None and date <= self._written + _CLOCK_SLACK else None
         readings = self._readings(year, f"{month}-{day}T{time}{zone or ''}")
         date = max(
             (each for each in readings if each <= self._written + _CLOCK_SLACK), default=None

@@ -111,6 +111,13 @@ class Reader:
         return self.state.phase == "failed" and fault is not None and fault.unlogged
 
     @property
+    def may_have_crashed(self) -> bool:
+        """The log has an uncaught exception, and no sign yet that the engine outlived it."""
+        chosen = self._detector.chosen
+        suspect = chosen.lifecycle.state.recent_suspect if chosen else None
+        return suspect is not None and suspect.chain is not None and suspect.is_uncaught
+
+    @property
     def remedies(self) -> Mapping[str, str]:
         """What to try, in this engine's own flags."""
         lifecycle = self._detector.likeliest.lifecycle

@@ -94,7 +94,8 @@ class EngineWatch:
         backend = ENGINES.get(probe.target.backend or "")
         engine = probe.description
         # An engine that logs no stop may have been asked to, and a parent reports the exit itself.
-        can_tell = bool(backend and backend.logs_its_stop) and not self._settings.has_parent
+        was_not_asked = bool(backend and backend.logs_its_stop) or self._reader.may_have_crashed
+        can_tell = was_not_asked and not self._settings.has_parent
         has_log = self._settings.has_log
         attached = None
         if engine and not (has_log or probe.problem):

@@ -27,7 +27,7 @@ class HangCollector(Collector[Hang]):
             return read_hang(child.pid for child in psutil.Process(os.getppid()).children())
         is_running = focus.process is not None and focus.process.is_running()
         server = focus.process.pid if focus.process and is_running else None
-        return read_hang(engine_roots(server, settings.logs, settings.journal))
+        return read_hang(engine_roots(server, settings.logs, settings.journal, settings.process))
 
     def interval(self, focus: Focus) -> float:
         return _INTERVAL_WHILE_HUNG if focus.is_hung else _INTERVAL_WHILE_WELL
