@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from parsers.formats.clock import seconds_of
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import FaultDated
 from parsers.events import Error, Event
+from parsers.formats.clock import seconds_of
 from parsers.patterns import regex
 
 # 2026-03-04T10:00:00.100Z   or   2026/03/04 - 10:00:00   or, as vLLM prints it,   03-04 10:00:00

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import msgspec
 
-from parsers.engines.tgi.routine import skim_successes
 from parsers.base import Parser
 from parsers.common.flags import Flags
 from parsers.engines.tgi.batches import FailedBatches
@@ -16,6 +15,7 @@ from parsers.engines.tgi.records import (
     seconds,
     split_rank,
 )
+from parsers.engines.tgi.routine import skim_successes
 from parsers.events import AlsoFailed, Described, EngineLimits, Finished, Rejected, Stage
 from parsers.formats.blocks import Block
 from parsers.formats.debug_text import read_fields
