@@ -1,6 +1,7 @@
 """The API of an engine that has no code of its own: the OpenAI routes, and Prometheus metrics."""
 
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from agent.engines import openai_api
 from agent.engines.dialect import Description, Routes
@@ -18,6 +19,8 @@ class Watch(NamedTuple):
     has_log: bool = True
     # The connections show its queue.
     sees_queue: bool = False
+    # Where its metrics are, if they have a port of their own.
+    metrics_port: int | None = None
 
 
 class Dialect:
@@ -44,15 +47,21 @@ class Dialect:
     def recognises(self, engine: Routes, model: Json | None) -> bool:
         if self.spec.owners:
             return text_in(model, "owned_by") in self.spec.owners
-        return self.scrape(engine, Watch(has_log=False)) is not None
+        port = self.spec.usual_metrics_port(urlsplit(engine.url).port)
+        return self.scrape(engine, Watch(has_log=False, metrics_port=port)) is not None
 
     def scrape(self, engine: Routes, watch: Watch) -> Scrape | None:
         """Return its figures, or None if it publishes none."""
-        return self.read_metrics(engine, has_log=watch.has_log)
+        return self.read_metrics(engine, has_log=watch.has_log, port=watch.metrics_port)
 
-    def read_metrics(self, engine: Routes, query: str = "", *, has_log: bool) -> Scrape | None:
+    def read_metrics(
+        self, engine: Routes, query: str = "", *, has_log: bool, port: int | None = None
+    ) -> Scrape | None:
         metrics = self._metrics if has_log else self._all_metrics
-        return metrics.read(engine.text(metrics.path + query) or "") if metrics else None
+        if metrics is None:
+            return None
+        path = metrics.path + query
+        return metrics.read((engine.text_at(port, path) if port else engine.text(path)) or "")
 
     def plan_canary(self, engine: Routes, found: Description) -> tuple[list[Route], Json] | None:
         """Return the routes to try and further fields, or None if a request could load a model."""

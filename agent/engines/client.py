@@ -2,6 +2,7 @@
 
 import http.client
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 import orjson
@@ -13,11 +14,12 @@ from agent.engines.catalog import ENGINES, OPENAI
 from agent.engines.dialect import Description, tokens_in
 from agent.engines.fields import Json
 from agent.errors import CommandError
-from agent.net.addresses import explain
+from agent.net.addresses import Address, explain
 from agent.schema.scrape import Scrape
 from parsers.redact import redact
 
 TIMEOUT = 3.0
+_OTHER_PORT_TIMEOUT = 1.0
 
 
 class EngineError(CommandError):
@@ -71,10 +73,13 @@ class EngineClient:
                 return msgspec.structs.replace(
                     found, backend=backend or name, version=found.version and redact(found.version)
                 )
+        # The user's word is enough for an engine of their own, whose metrics may still be empty.
+        if backend and ENGINES[backend] in ENGINES.own() and self.check_health(backend):
+            return Description(backend=backend, model=model)
         # A server of which little is known need not list its models.
         if backend and model and not ENGINES[backend].has_own_parser:
             return Description(backend=backend, model=model)
-        expected = ENGINES[backend].title if backend in ENGINES else "any known engine"
+        expected = ENGINES[backend].title if backend else "any known engine"
         raise OtherServerError(f"{self.url} does not look like {expected}. Check --engine-url.")
 
     def scrape(
@@ -84,14 +89,25 @@ class EngineClient:
         *,
         has_log: bool = True,
         sees_queue: bool = False,
+        metrics_port: int | None = None,
     ) -> Scrape | None:
         """None if the engine publishes nothing."""
-        return ENGINES[backend].dialect.scrape(self, Watch(role, has_log, sees_queue))
+        spec = ENGINES[backend]
+        port = metrics_port or spec.usual_metrics_port(urlsplit(self.url).port)
+        return spec.dialect.scrape(self, Watch(role, has_log, sees_queue, port))
 
     def text(self, path: str) -> str | None:
         reply = self._request(path)
         self._require_key(reply)
         return reply.body.decode(errors="replace") if reply.status == 200 else None
+
+    def text_at(self, port: int, path: str) -> str | None:
+        """Return a page from another port of the engine's host, which never gets the key."""
+        url = f"http://{Address(str(urlsplit(self.url).hostname), port)}"
+        try:
+            return EngineClient(url, None, _OTHER_PORT_TIMEOUT).text(path)
+        except EngineError:  # a firewall may close it, which says nothing about the engine
+            return None
 
     def status_of(self, path: str) -> int:
         return self._request(path).status

@@ -1,4 +1,4 @@
-"""Reads the flags that change an engine's speed from its command line, by an allow-list."""
+"""Reads flags from an engine's command line. It can hold keys, so only known ones are taken."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,25 @@ def performance_flags(
         if word[:1] == "-" and (name := names.get(flag.replace("_", "-"), "")):
             found[name] = name in switches or _setting(value if has_value else following)
     return found
+
+
+def flag_value(arguments: Sequence[str], flags: Sequence[str]) -> str | None:
+    """Return the value of the last of these flags, as the engines do."""
+    found = None
+    for word, following in pairwise([*arguments, ""]):
+        flag, equals, value = word.partition("=")
+        if flag in flags:
+            found = value if equals else following
+    return found
+
+
+def metrics_port(backend: str, command: Sequence[str]) -> int | None:
+    """Return the port that a command gives to its metrics, if they have one of their own."""
+    metrics = ENGINES[backend].metrics
+    if metrics is None:
+        return None
+    given = flag_value(command, metrics.port_flags) or ""
+    return int(given) if re.fullmatch(r"[0-9]{1,5}", given) else metrics.port
 
 
 def _setting(value: str) -> Setting:

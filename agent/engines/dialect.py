@@ -10,9 +10,13 @@ from agent.engines.fields import list_in
 class Routes(Protocol):
     """An engine's GET routes. Each method gives None for a route that it does not have."""
 
+    url: str
+
     def json(self, path: str) -> Any: ...
 
     def text(self, path: str) -> str | None: ...
+
+    def text_at(self, port: int, path: str) -> str | None: ...
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):

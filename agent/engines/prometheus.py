@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 _Samples: TypeAlias = "list[Sample]"
 _Series = dict[str | Selector, _Samples]
-# Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
-_REPLICA_LABELS = ("engine", "dp_rank")
 # The ranks of one replica each count the same requests.
 _RANK_LABELS = frozenset(("tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "attn_tp_rank"))
 
@@ -80,7 +78,7 @@ class Metrics:
         scrape.cache_used = _total(_first(series, table.cache_used))
         if served := _first(series, table.served):
             scrape.served = _total(served)
-        if awake := _by_replica(_first(series, table.awake)):
+        if awake := self._by_replica(_first(series, table.awake)):
             scrape.is_asleep = not any(awake)
         parts = {labels: self._totals(series, part) for labels, part in _by_labels(series).items()}
         scrape.parts = {labels: part for labels, part in parts.items() if part != Scrape()}
@@ -88,16 +86,23 @@ class Metrics:
 
     def _load(self, series: _Series) -> Load:
         table = self._table
-        running = _by_replica(_first(series, table.running))
-        waiting = _by_replica(_first(series, table.waiting))
-        usage = _by_replica(_first(series, table.kv_usage))
-        more = sum(sum(_by_replica(series.get(name, []))) for name in table.other_queues)
-        fewer = sum(sum(_by_replica(series.get(name, []))) for name in table.not_queued)
+        running = self._by_replica(_first(series, table.running))
+        waiting = self._by_replica(_first(series, table.waiting))
+        usage = self._by_replica(_first(series, table.kv_usage))
+        more = sum(sum(self._by_replica(series.get(name, []))) for name in table.other_queues)
+        fewer = sum(sum(self._by_replica(series.get(name, []))) for name in table.not_queued)
         return Load(
             running=round(sum(running)) if running else None,
             waiting=max(0, round(sum(waiting) + more - fewer)) if waiting else None,
             kv_usage=round(sum(usage) / len(usage), 4) if usage else None,
         )
+
+    def _by_replica(self, samples: _Samples) -> list[float]:
+        values: dict[object, float] = {}
+        for sample in samples:
+            replica = tuple(sample.labels.get(label) for label in self._table.replica_labels)
+            values[replica] = max(values.get(replica, 0), sample.value)
+        return list(values.values())
 
     def _totals(self, page: _Series, part: _Series) -> Scrape:
         """Return a part's totals, under the names that the whole page uses for them."""
@@ -165,14 +170,6 @@ def _without_repeats(samples: _Samples) -> _Samples:
 
 def _total(samples: _Samples) -> float:
     return sum(sample.value for sample in samples)
-
-
-def _by_replica(samples: _Samples) -> list[float]:
-    values: dict[object, float] = {}
-    for sample in samples:
-        replica = tuple(sample.labels.get(label) for label in _REPLICA_LABELS)
-        values[replica] = max(values.get(replica, 0), sample.value)
-    return list(values.values())
 
 
 def _buckets(samples: _Samples, total: float) -> Buckets:

@@ -4,12 +4,9 @@ import functools
 import pkgutil
 import re
 import tomllib
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
-
-from agent.errors import UsageError
 
 if TYPE_CHECKING:
     from agent.engines.base import Dialect
@@ -33,9 +30,10 @@ Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 Word = Annotated[str, msgspec.Meta(pattern=r"^\S")]
 Words = Annotated[tuple[Word, ...], msgspec.Meta(min_length=1)]
 LatencyName = Literal["e2e", "queue", "ttft", "tpot", "time_per_token"]
+EngineName = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9][a-z0-9._-]{0,39}\Z")]
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
@@ -63,6 +61,11 @@ class MetricNames(Totals, frozen=True, kw_only=True):
 
     prefix: MetricName
     path: UrlPath = "/metrics"
+    # The default port of the metrics, if it is not that of the API, and the flags that change it.
+    port: Port | None = None
+    port_flags: tuple[str, ...] = ()
+    # Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
+    replica_labels: tuple[str, ...] = ("engine", "dp_rank")
     # Names that the engine publishes without its prefix.
     unprefixed: tuple[MetricName, ...] = ()
     running: Choices = ()
@@ -81,15 +84,20 @@ class MetricNames(Totals, frozen=True, kw_only=True):
     without_log: Totals = Totals()
 
 
-class Server(_Table, frozen=True):
+class Server(_Table, frozen=True, kw_only=True):
     """How the engine is started, and where it then listens."""
 
-    # Programs, scripts or Python modules, each with the subcommand that it needs, if any.
+    # Programs, scripts or Python modules, each with the subcommands that it needs, if any.
     commands: Words
+    # Subcommands with which they are something else, such as a router.
+    other_subcommands: tuple[str, ...] = ()
     port: Port
     port_flags: tuple[str, ...] = ("--port",)
     port_variable: str = ""
+    host_flags: tuple[str, ...] = ("--host",)
     host_variable: str = ""
+    # Flags that name a file in which the port may be set.
+    config_flags: tuple[str, ...] = ("--config",)
     # A variable with HOST:PORT or a URL, which stands in for the flags and variables above.
     address_variable: str = ""
     # For a script with a common name: a file that must be beside it.
@@ -140,9 +148,9 @@ class Docs(_Table, frozen=True):
 class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
     """All that shared code knows of an engine. Its code is imported when it is first used."""
 
-    # The value of --backend. It comes from the catalog.
-    name: str
-    title: str
+    # The value of --backend. By default it is the name of the file or of its folder.
+    name: EngineName
+    title: Annotated[str, msgspec.Meta(min_length=1, max_length=80)]
     docs: Docs = Docs()
     parser: ClassName = _ACCESS_LOG_PARSER
     api: ClassName = _DEFAULT_API
@@ -187,6 +195,8 @@ class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
     first_log_file: str = ""
     # A pattern for the files that look like its access log, but tell of requests as they arrive.
     arrivals_log_file: str = ""
+    # If not, its log never has a line for a request, and only its metrics count them.
+    has_access_log: bool = True
     # If not, a process that ends in silence may have been asked to.
     logs_its_stop: bool = True
     # If not, its last figure for running requests stays in the log when they have all ended.
@@ -223,6 +233,11 @@ class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
         """If not, its log shows only crashes and access lines, and nothing of a request at work."""
         return self.parser != _ACCESS_LOG_PARSER
 
+    def usual_metrics_port(self, api_port: int | None) -> int | None:
+        """Return the default port of its metrics, unless that may be another instance's."""
+        has_moved = self.server is not None and api_port != self.server.port
+        return self.metrics.port if self.metrics and not has_moved else None
+
     @functools.cached_property
     def parser_class(self) -> "type[Parser]":
         parser: type[Parser] = pkgutil.resolve_name(self.parser)
@@ -239,10 +254,6 @@ class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
         return self.dialect.routes
 
 
-def read_spec(name: str, path: Path) -> EngineSpec:
-    """Return the spec in a TOML file, or raise UsageError with what is wrong and where."""
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8"))
-        return msgspec.convert(document | {"name": name}, EngineSpec)
-    except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise UsageError(f"The engine file {path} cannot be used: {error}.") from error
+def parse_spec(text: str, name: str) -> EngineSpec:
+    """Return the spec in a TOML text, which may give another name. A ValueError names the key."""
+    return msgspec.convert({"name": name} | tomllib.loads(text), EngineSpec)

@@ -20,6 +20,7 @@ from agent.options import (
     seconds,
     url,
 )
+from agent.own_engines import OwnEngines
 from agent.rulebook import read_user_rules
 from agent.schema.capacity import Slo
 from agent.schema.hardware import Gpu, Probe
@@ -93,6 +94,8 @@ class Settings(msgspec.Struct, kw_only=True):
     watches_all: Annotated[
         bool, Option("Watch every engine on this host, each as its own worker.", name="all")
     ] = False
+    # These come first, since --backend may name one of them.
+    own_engines: OwnEngines = ()
     backend: Backend = None
     # The files' contents, as they were when they were checked.
     rules: Annotated[
@@ -183,7 +186,7 @@ class Settings(msgspec.Struct, kw_only=True):
             "When to load-test the engine: startup (only before its first request), idle (also "
             "after a minute without requests) or never.",
             "WHEN",
-            default="startup, but never for Ollama, the web UIs and --all",
+            default="startup, but never for some engines and with --all",
             any_case=True,
         ),
     ] = None
@@ -212,6 +215,10 @@ class Settings(msgspec.Struct, kw_only=True):
     # The demo's, in place of the machine's.
     simulated_gpus: list[Gpu] | None = None
 
+    def __post_init__(self) -> None:
+        # The sidecar's process decodes its settings, and has not read the user's files.
+        ENGINES.add_own(self.own_engines)
+
     @property
     def has_log(self) -> bool:
         return bool(self.logs or self.stream or self.journal)
@@ -232,7 +239,8 @@ class Settings(msgspec.Struct, kw_only=True):
         return Slo(self.calibration.slo_ttft, self.calibration.slo_tpot, self.slo_e2e)
 
     def when_to_calibrate(self, backend: str | None) -> CalibrateWhen:
-        by_default = backend not in ENGINES or ENGINES[backend].calibrates_by_default
+        spec = ENGINES.get(backend or "")
+        by_default = spec is None or spec.calibrates_by_default
         return self.calibrate or ("startup" if by_default else "never")
 
 

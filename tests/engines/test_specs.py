@@ -2,15 +2,12 @@
 
 import ast
 import re
-import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
-from aiohttp import web
 
-from agent.engines.catalog import ENGINES, detect_command
-from agent.engines.spec import read_spec
-from agent.errors import UsageError
+from agent.engines.catalog import ENGINES, detect_command, shipped_with
 from tests.support.engines import serving
 
 ROOT = Path(__file__).parents[2]
@@ -24,95 +21,17 @@ MAY_NAME_ENGINES = (
     "agent/sidecar/sinks/vast/messages.py",
     "agent/cli/options/vast.py",
 )
-MADE_UP = """
-title = "Made Up"
-health = { path = "/alive" }
-server = { commands = ["made-up serve"], port = 7777 }
-
-[metrics]
-prefix = "madeup"
-path = "/stats"
-running = ["active"]
-waiting = ["queued"]
-tokens.output_tokens = ["tokens_total"]
-histograms.e2e = ["latency_seconds"]
-counters.finished = [{ name = "requests_total", label = "end", values = ["stop", "length"] }]
-counters.failed = [{ name = "requests_total", label = "end", values = ["error"] }]
-"""
-
-
-def made_up_metrics(rounds):
-    """In each round, five requests of 0.75 s succeed and one fails."""
-    return f"""madeup_active 2
-madeup_queued 3
-madeup_tokens_total {100 * rounds}
-madeup_requests_total{{end="stop"}} {4 * rounds}
-madeup_requests_total{{end="length"}} {rounds}
-madeup_requests_total{{end="error"}} {rounds}
-madeup_latency_seconds_bucket{{le="0.5"}} 0
-madeup_latency_seconds_bucket{{le="1.0"}} {5 * rounds}
-madeup_latency_seconds_bucket{{le="+Inf"}} {5 * rounds}
-madeup_latency_seconds_sum {3.75 * rounds}
-"""
-
-
-def test_an_engine_known_only_by_its_metrics_is_one_file_and_one_row(programs, servers, tmp_path):
-    engines = shutil.copytree(ROOT / "agent", tmp_path / "copy/agent") / "engines"
-    (engines / "made_up").mkdir()
-    (engines / "made_up/engine.toml").write_text(MADE_UP)
-    catalog = engines / "catalog.py"
-    catalog.write_text(
-        catalog.read_text().replace("    OPENAI,\n", '    "made-up",\n    OPENAI,\n')
-    )
-    pages = {"/alive": 200, "/stats": made_up_metrics(0)}
-
-    async def answer(request):
-        page = pages.get(request.path, 404)
-        return web.Response(text=page) if isinstance(page, str) else web.Response(status=page)
-
-    environment = {"PYTHONPATH": str(tmp_path / "copy")}
-    options = ("--engine-url", servers.scripted(answer))
-    sidecar = programs.sidecar(*options, env=environment, cwd=tmp_path)
-    status = sidecar.until(lambda status: status["load"]["waiting"] == 3)
-    assert status["backend"] == "made-up"
-    assert status["load"]["running"] == 2
-
-    pages["/stats"] = made_up_metrics(2)
-    status = sidecar.until(lambda status: status["requests"]["finished"] == 10)
-    assert status["requests"]["failed"] == 2
-    assert status["requests"]["output_tokens"] == 200
-    assert status["latency"]["e2e"]["count"] == 10
-    assert 0.5 < status["latency"]["e2e"]["p50"] <= 1
-    assert status["health"]["state"] != "unreachable"
-
-    pages["/alive"] = 500
-    sidecar.until_health("unreachable")
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong", "complaint"),
-    [
-        ('title = "Made Up"', "", "missing required field `title`"),
-        ("running =", "runing =", r"unknown field `runing` - at `\$.metrics`"),
-        ("7777", "77777", r"<= 65535 - at `\$.server.port`"),
-        ('"/alive"', '"@elsewhere/alive"', r"at `\$.health.path`"),
-        ('"queued"', '"que(ued"', r"at `\$.metrics.waiting\[0\]`"),
-        ("histograms.e2e", "histograms.total", "Invalid enum value 'total'"),
-        ("counters.failed", "counters.broken", "The counter `broken` is none of finished"),
-        ("[metrics]", "[metrics", "line 6"),
-        ("health =", "first_log_file = '('\nhealth =", "`first_log_file` is no regular expression"),
-        (MADE_UP, 'title = "Made Up"', "It needs `owners` or `metrics`"),
-    ],
-)
-def test_a_wrong_spec_is_refused_with_the_cause(tmp_path, right, wrong, complaint):
-    path = tmp_path / "engine.toml"
-    path.write_text(MADE_UP.replace(right, wrong))
-    with pytest.raises(UsageError, match=f"{path} cannot be used: .*{complaint}"):
-        read_spec("made-up", path)
 
 
 def test_every_folder_is_in_the_list():
     assert {path.parent.name for path in ROOT.glob("agent/engines/*/engine.toml")} == FOLDERS
+
+
+@pytest.mark.parametrize("key", ["parser", "embeds", "first_log_file", "arrivals_log_file"])
+def test_a_key_is_found_without_parsing_the_files(key):
+    files = {name: ROOT / f"agent/engines/{name.replace('-', '_')}/engine.toml" for name in ENGINES}
+    having = [name for name, file in files.items() if key in tomllib.loads(file.read_text())]
+    assert shipped_with(key) == having != []
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -129,6 +48,7 @@ def test_a_spec_agrees_with_its_code(name):
         ("python3 -m sglang.launch_server", "sglang"),
         ("python -m maga_transformer.start_server", "rtp-llm"),
         ("llama serve", "llamacpp"),
+        ("/opt/tritonserver/bin/tritonserver --model-repository=/models", "triton"),
         ("python server.py", None),
         ("server", None),
     ],

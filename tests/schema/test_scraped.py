@@ -15,6 +15,8 @@ from tests.support.logs import CORPUS
 
 
 class Pages(dict):
+    url = "http://127.0.0.1:1"
+
     def text(self, path):
         return self.get(path)
 

@@ -7,6 +7,7 @@ import msgspec
 
 from agent.cli.options import vast
 from agent.cli.resources import SIDECAR_ADDRESS
+from agent.engines.catalog import detect_command
 from agent.errors import UsageError
 from agent.options import Argument, Group, Option, file
 from agent.sidecar.settings import Settings
@@ -64,6 +65,18 @@ def complete(setup: Setup) -> None:
     has_source = setup.command or settings.has_log or settings.engine_url not in (None, "none")
     if setup.pid or not has_source:
         _discover(setup)
+    elif settings.own_engines and settings.backend is None:
+        settings.backend = _own_backend(setup)
+
+
+def _own_backend(setup: Setup) -> str:
+    """Return the engine that is meant, since no line of a log can name one of the user's own."""
+    if setup.command and (started := detect_command(setup.command)):
+        return started
+    names = [spec.name for spec in setup.settings.own_engines]
+    if len(names) > 1:
+        raise UsageError(f"Choose one of the engines with --backend: {', '.join(names)}.")
+    return names[0]
 
 
 def _check(setup: Setup) -> None:

@@ -4,6 +4,7 @@ A command line can hold keys, so only a port number and an IP address are ever t
 """
 
 import contextlib
+import functools
 import hashlib
 import ipaddress
 import os
@@ -14,14 +15,9 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from agent.engines.catalog import ENGINES
+from agent.engines.command_line import flag_value
 from agent.engines.spec import Server
 
-_BY_COMMAND = {
-    command: (name, spec.server)
-    for name, spec in ENGINES.items()
-    if spec.server
-    for command in spec.server.commands
-}
 _PYTHON = re.compile(r"python[\d.]*t?")
 _PYTHON_FLAGS_WITH_VALUES = ("-W", "-X")
 _NOT_SERVING = frozenset(("-h", "--help", "--usage", "--version", "--list-devices"))
@@ -57,10 +53,12 @@ def recognise(pid: int, words: Sequence[str]) -> Command | None:
         return None
     program = words[0].rpartition("/")[2]
     arguments = words[1:]
-    known = _BY_COMMAND.get(program) or _BY_COMMAND.get(" ".join((program, *arguments[:1])))
+    known = _server_of(program, arguments)
     if known is None or _NOT_SERVING.intersection(arguments):
         return None
     backend, server = known
+    if arguments and arguments[0] in server.other_subcommands:
+        return None
     if server.landmark:
         base = "root" if words[0].startswith("/") else "cwd"
         folder = Path(f"/proc/{pid}/{base}/{words[0]}").parent
@@ -71,11 +69,11 @@ def recognise(pid: int, words: Sequence[str]) -> Command | None:
 
 def binding_of(pid: int, command: Command, environment: Mapping[str, str]) -> Binding:
     _, server, arguments = command
-    port = _value(arguments, server.port_flags) or environment.get(server.port_variable or "=")
-    host = _value(arguments, ("--host",)) or environment.get(server.host_variable or "=")
+    port = flag_value(arguments, server.port_flags) or environment.get(server.port_variable or "=")
+    host = flag_value(arguments, server.host_flags) or environment.get(server.host_variable or "=")
     if server.address_variable:
         host, port = _host_and_port(environment.get(server.address_variable, ""))
-    config = _value(arguments, ("--config",))
+    config = flag_value(arguments, server.config_flags)
     digest = None
     number: int | None = server.port
     if port and re.fullmatch(r"[0-9]{1,5}", port):
@@ -86,7 +84,7 @@ def binding_of(pid: int, command: Command, environment: Mapping[str, str]) -> Bi
             config = str(Path(f"/proc/{pid}/cwd").readlink() / config)
         digest = short_digest(config)
     may_differ = number is None or (server.picks_a_port and not port)
-    uses_tls = bool(_value(arguments, _TLS_FLAGS) or environment.get("LLAMA_ARG_SSL_CERT_FILE"))
+    uses_tls = bool(flag_value(arguments, _TLS_FLAGS) or environment.get("LLAMA_ARG_SSL_CERT_FILE"))
     return Binding(
         number, may_differ, _particular(host), uses_tls, digest, None if port else server.older_port
     )
@@ -94,6 +92,24 @@ def binding_of(pid: int, command: Command, environment: Mapping[str, str]) -> Bi
 
 def short_digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
+
+
+def _server_of(program: str, arguments: Sequence[str]) -> tuple[str, Server] | None:
+    for subcommands, backend, server in _by_program(tuple(ENGINES)).get(program, ()):
+        if list(arguments[: len(subcommands)]) == subcommands:
+            return backend, server
+    return None
+
+
+@functools.cache
+def _by_program(backends: tuple[str, ...]) -> dict[str, list[tuple[list[str], str, Server]]]:
+    """Return each program's subcommands and engines. A scan asks for every process."""
+    found: dict[str, list[tuple[list[str], str, Server]]] = {}
+    for backend in backends:
+        if server := ENGINES[backend].server:
+            for program, *subcommands in map(str.split, server.commands):
+                found.setdefault(Path(program).name, []).append((subcommands, backend, server))
+    return found
 
 
 def _after_interpreter(words: Sequence[str]) -> Sequence[str]:
@@ -106,16 +122,6 @@ def _after_interpreter(words: Sequence[str]) -> Sequence[str]:
             return ()
         index += 2 if word in _PYTHON_FLAGS_WITH_VALUES else 1
     return words[index:]
-
-
-def _value(arguments: Sequence[str], flags: Sequence[str]) -> str | None:
-    """The last one counts, as it does for the engines."""
-    found = None
-    for word, following in zip(arguments, (*arguments[1:], ""), strict=False):
-        flag, equals, value = word.partition("=")
-        if flag in flags:
-            found = value if equals else following
-    return found
 
 
 def _host_and_port(text: str) -> tuple[str | None, str | None]:

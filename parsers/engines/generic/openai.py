@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
+from parsers.common.web_server import COUNTS, count_request
 from parsers.engines.generic.parser import GenericParser
-from parsers.events import Described, Rejected
+from parsers.events import Described
 from parsers.formats.access import Access, read_any_access
 from parsers.lifecycle.machine import Lifecycle
 from parsers.patterns import regex
@@ -18,7 +19,6 @@ _LISTENING = regex(
 )
 # INFO:     Shutting down
 _STOPPING = regex(r"INFO: +Shutting down$")
-_COUNTS = ("finished", "embeddings")
 
 
 class OpenAiParser(GenericParser):
@@ -42,10 +42,10 @@ class OpenAiParser(GenericParser):
         elif started := _STARTED.match(line):
             self.has_workers |= started[1] == "parent"
             if not self.has_workers:
-                lifecycle.start(None)
+                self._start(lifecycle)
         elif listening := _LISTENING.match(line):
             if lifecycle.phase != "loading":
-                lifecycle.start(None)
+                self._start(lifecycle)
             lifecycle.emit(Described(port=int(listening[1])))
             lifecycle.ready(None)
         elif _STOPPING.match(line):
@@ -53,16 +53,12 @@ class OpenAiParser(GenericParser):
         else:
             super().feed(line, lifecycle)
 
+    def _start(self, lifecycle: Lifecycle) -> None:
+        self.has_access_lines = False
+        lifecycle.start(None)
+
     def _access(self, access: Access, lifecycle: Lifecycle) -> None:
         if not self.has_access_lines:
             self.has_access_lines = True
-            lifecycle.emit(Described(counts=_COUNTS))
-        lifecycle.answered()
-        outcome = access.outcome(serving=lifecycle.phase != "stopping")
-        if outcome is None:
-            return
-        if isinstance(outcome, Rejected):
-            lifecycle.survived()
-        else:
-            lifecycle.served()
-        lifecycle.emit(outcome)
+            lifecycle.emit(Described(counts=COUNTS))
+        count_request(access, lifecycle)

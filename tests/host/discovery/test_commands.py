@@ -29,6 +29,12 @@ ID = "0123456789abcdef" * 4
         ("text-generation-launcher -p 81", {}, "tgi", 81),
         ("python -m rtp_llm.start_server", {"START_PORT": "26000"}, "rtp-llm", 26000),
         ("python -m mlc_llm serve m", {}, "mlc-llm", 8000),
+        ("python3 /usr/bin/trtllm-serve m --config a.yaml", {}, "trtllm", 8000),
+        ("trtllm-serve serve m --port 81", {}, "trtllm", 81),
+        ("tritonserver --grpc-port=82 --http-port=81", {}, "triton", 81),
+        ("text-embeddings-router-80 --json-output", {"PORT": "80"}, "tei", 80),
+        ("python /env/bin/lmdeploy serve api_server m", {}, "lmdeploy", 23333),
+        ("python -m lmdeploy serve api_server m --server-port 81", {}, "lmdeploy", 81),
     ],
 )
 def test_servers_and_their_ports(line, environment, backend, port):
@@ -43,6 +49,7 @@ def test_servers_and_their_ports(line, environment, backend, port):
         *("", "python", "python -m", "ollama run m", "ollama runner --port 1", "vllm bench serve"),
         *("llama-server --version", "vim llama-server", "docker run vllm serve", "sh -c vllm"),
         *("python -c vllm serve", "python -m pip install vllm", "python server.py"),
+        *("lmdeploy serve proxy", "lmdeploy chat m", "trtllm-serve disaggregated -c a.yaml"),
         "enginewatch run -- llama-server",
     ],
 )
