@@ -1,6 +1,6 @@
 """What the sidecar needs from a GPU vendor's driver."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from agent.schema.hardware import Gpu
 
@@ -24,8 +24,8 @@ class GpuDriver:
         """Collect the driver's errors without waiting, and return True if one of them is new."""
         return False
 
-    def pids_on(self, gpu: Gpu) -> set[int]:
-        """Return the processes that run on a GPU, numbered as on the host."""
+    def pids_on(self, gpu: Gpu, among: Iterable[int] = ()) -> set[int]:
+        """Return those of some processes that run on a GPU."""
         return set()
 
     def visible_to(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from agent.reading.reader import Listener
 from agent.schema.report import Command
 from agent.schema.status import LiveStatus
+from agent.sidecar.metrics import Snapshot
 
 
 class Sink:
@@ -15,7 +16,12 @@ class Sink:
 
     @property
     def problems(self) -> list[str]:
+        """Why a receiver that may steer this worker is out of reach."""
         return []
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.problems
 
     @property
     def commands(self) -> Sequence[Command] | None:
@@ -36,5 +42,19 @@ class Sink:
     def committed(self) -> None:
         """What was prepared is stored, and may be sent."""
 
+    def shown(self, snapshot: Snapshot) -> None:
+        """These are the metrics from now on."""
+
     def flush(self, timeout: float) -> None:
         """The sidecar is stopping."""
+
+
+class UnusableSink(Sink):
+    """Stands for a sink whose settings are wrong, which must not stop the sidecar."""
+
+    def __init__(self, warning: str) -> None:
+        self._warning = warning
+
+    @property
+    def warnings(self) -> list[str]:
+        return [self._warning]
