@@ -43,12 +43,14 @@ def is_healthy(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def llama_server(model: Path, log: Path, slots: int, cache: int) -> Iterator[str]:
+def llama_server(
+    model: Path, log: Path, slots: int, cache: int, address: str | None = None
+) -> Iterator[str]:
     """A real llama-server on one thread. It gives the server's URL."""
     program = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
     if program is None:
         raise SystemExit("This benchmark needs llama-server on PATH or in LLAMA_SERVER.")
-    host, port = (address := free_address()).split(":")
+    host, port = (address := address or free_address()).split(":")
     options = f"--host {host} --port {port} --offline -t 1 -c {cache} -np {slots} --metrics"
     with log.open("ab") as output:
         server = subprocess.Popen([program, "-m", model, *options.split()], stderr=output)

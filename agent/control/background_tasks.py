@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 
 from agent.control.alerting import alerts, outbox
 from agent.control.context import CONTEXT, Context
-from agent.control.storage import demand, outages, rollups
+from agent.control.storage import counts, demand, outages, rollups
 from agent.control.storage.retention import prune
 
 logger = logging.getLogger(__name__)
@@ -35,11 +35,12 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
         await context.write(outbox.drop_abandoned, time.time())
 
     async def roll_up() -> None:
-        began = time.monotonic()
-        while await context.write(rollups.advance, time.time()):
-            # A backlog takes at most half of the writer's time from reports.
-            await asyncio.sleep(time.monotonic() - began)
+        for piece in (counts.sum_an_hour, rollups.advance):
             began = time.monotonic()
+            while await context.write(piece, time.time()):
+                # A backlog takes at most half of the writer's time from reports.
+                await asyncio.sleep(time.monotonic() - began)
+                began = time.monotonic()
 
     async def survey() -> None:
         await context.read(context.surveyor.renew_if_due, time.time())
@@ -93,7 +94,9 @@ async def repeat(job: Callable[[], Awaitable[None]], interval: float) -> None:
 async def _review_alerts(context: Context) -> None:
     settings = context.settings
     webhooks = {receiver.outbox_key for receiver in settings.receivers if receiver.outbox_key}
-    rules = alerts.Rules(settings.alert_wait, webhooks, settings.retire_after, settings.base_url)
+    rules = alerts.Rules(
+        settings.alert_wait, webhooks, settings.retire_after, settings.base_url, settings.objective
+    )
     last_review, had_outage, cost = time.time(), False, 0.0
 
     def review(connection: Connection) -> None:

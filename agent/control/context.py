@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from agent.control.alerting.receivers.base import Receiver
 from agent.control.fleet.survey import Survey
+from agent.control.reports.records import OBJECTIVE
 from agent.control.storage.retention import HISTORY_DAYS
 from agent.control.storage.retirement import RETIRE_AFTER
 from agent.control.surveyor import ModelLatencies, Surveyor
@@ -38,6 +39,8 @@ class ServerSettings(NamedTuple):
     history_days: float = HISTORY_DAYS
     # Posts per second, per worker.
     rate_limit: float = 50.0
+    # The share of requests that should be good.
+    objective: float = OBJECTIVE
     retire_after: float = RETIRE_AFTER
     # Where people reach the server, if the operator has said so, and where it listens.
     public_url: str | None = None

@@ -175,6 +175,8 @@ class EngineState(EngineTotals):
                 self.ledger.witnessed, run.witnessed_queue = event, event.waiting
             case inputs.OwnLoad():
                 self.own_load = event
+            case inputs.LimitsSet():
+                self.lateness.limits = event.limits
             case inputs.TotalsShown():
                 shown = self.shown_requests
                 self.most_finished = max(self.most_finished, shown.finished or 0)

@@ -7,6 +7,7 @@ import msgspec
 from agent.reading import inputs
 from agent.reading.engine_run import EngineRun
 from agent.reading.fault_counter import FaultCounter
+from agent.reading.lateness import Lateness
 from agent.reading.ledger import Ledger
 from agent.reading.outcomes import EMBEDDED, FINISHED, Outcomes
 from agent.schema.histogram import CoarseHistogram, Histogram
@@ -34,6 +35,7 @@ class EngineTotals(msgspec.Struct):
     logged_counts: dict[str, int] = {}
     ledger: Ledger = msgspec.field(default_factory=Ledger)
     own_load: inputs.OwnLoad = msgspec.field(default_factory=inputs.OwnLoad)
+    lateness: Lateness = msgspec.field(default_factory=Lateness)
 
     def _scraped(self, scrape: Scrape | None) -> None:
         """Takes from a scrape what the log has not supplied."""
@@ -59,6 +61,8 @@ class EngineTotals(msgspec.Struct):
         for name in () if is_own else run.scraped & gain.histograms.keys():
             whole = self.scraped_histograms.setdefault(name, CoarseHistogram())
             whole.add(gain.histograms[name].coarse)
+        if any(self.lateness.limits) and not is_own:
+            self.lateness.add_scraped(gain, scrape, run.scraped)
         run.baseline = scrape.remembering(before)
 
     @property
@@ -102,6 +106,8 @@ class EngineTotals(msgspec.Struct):
         if self.own_load.is_behind(successes):
             return
         self._add_sums(successes)
+        if self._judges_the_log:
+            self.lateness.add_requests(successes)
         for name, values in successes.latencies.items():
             if values:
                 self._add_latencies(name, values)
@@ -115,6 +121,8 @@ class EngineTotals(msgspec.Struct):
         if self.own_load.is_behind(event):
             return
         self._add_sums(event)
+        if self._judges_the_log:
+            self.lateness.add_request(event)
         for name in Latencies.__struct_fields__:
             if (seconds := getattr(event, name)) is not None:
                 self._add_latencies(name, (seconds,))
@@ -130,6 +138,13 @@ class EngineTotals(msgspec.Struct):
             self._add_tokens("prompt_tokens", event.prompt_tokens)
         if event.e2e is not None:
             self._add_latencies("e2e", (event.e2e,))
+        if self._judges_the_log:
+            self.lateness.add_request(event)
+
+    @property
+    def _judges_the_log(self) -> bool:
+        """Whether there are limits, and the engine's metrics have not counted the same misses."""
+        return any(self.lateness.limits) and "e2e" not in self.run.scraped
 
     def _add_sums(self, event: events.Finished | events.Successes) -> None:
         if event.prompt_tokens is not None:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from agent.schema.capacity import Slo
 from agent.schema.scrape import Scrape, successes_in
 from agent.schema.status import Lines
 from parsers.events import Embedded, EngineLimits, Error, Event, Finished, Setting, Successes
@@ -129,6 +130,12 @@ class OwnLoad(msgspec.Struct):
         return gain.tokens.get("output_tokens", 0) <= 1 and (successes_in(gain.counters) or 0) <= 1
 
 
+class LimitsSet(msgspec.Struct):
+    """The latency limits by which requests are judged from now on."""
+
+    limits: Slo
+
+
 class TotalsShown(msgspec.Struct):
     """The totals are about to be published, so no counter may be lower from now on."""
 
@@ -185,5 +192,6 @@ Input = (
     | ProbesCancelled
     | Witnessed
     | OwnLoad
+    | LimitsSet
     | TotalsShown
 )

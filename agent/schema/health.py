@@ -97,6 +97,7 @@ _TRAITS: dict[str, Traits] = {
     ),
     "duplicate_id": Traits("bad"),
     "too_few_workers": Traits("bad"),
+    "high_burn_rate": Traits("bad"),
     "slow": Traits("warn"),
     "fatal": Traits("bad"),
     "ended": Traits("idle"),

@@ -13,6 +13,7 @@ from agent.schema.health import Health
 from agent.schema.histogram import Latency
 from agent.schema.problems import Fault, Problem
 from agent.schema.setup import EngineSetup
+from agent.schema.usage import Usage
 from parsers.events import EngineLimits, Facts, Load, Phase, Setting
 
 
@@ -149,6 +150,10 @@ class LiveStatus(Status):
     recent: Recent | None = None  # Clients' recent traffic.
     # The same over at most a minute, which is what the control server's history keeps.
     last_minute: Recent | None = None
+    # Clients' requests since the sidecar's first start, for the control server's reports.
+    usage: Usage | None = None
+    # The worker's latency limits, by the names in `latency`.
+    latency_limits: dict[str, float] = {}
     # Why the worker is slower or failing, the most important first.
     findings: list[Problem] = []
     # True if the worker fails nearly every request.

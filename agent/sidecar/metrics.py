@@ -62,6 +62,7 @@ class _Worker:
         self._snapshot = snapshot
         self._logged, self._scraped = msgspec.json.decode(snapshot.histograms, type=_Histograms)
         self._status = status = msgspec.json.decode(snapshot.status, type=LiveStatus)
+        self._model = status.served_model or status.model or ""
         self._gpus = engine_gpus(status.gpus)
         if status.calibration and status.calibration.stale:
             status.calibration = None
@@ -87,6 +88,16 @@ class _Worker:
     def errors(self) -> Samples:
         kinds = get_args(ErrorKind) if self._status.backend else ()
         return ((kind, self._snapshot.settled_errors.get(kind, 0)) for kind in kinds)
+
+    def ended_requests(self) -> Samples:
+        usage = self._status.usage
+        return [(self._model, usage and usage.requests)]
+
+    def bad_requests(self) -> Samples:
+        usage = self._status.usage
+        if usage is None or usage.requests is None:
+            return []
+        return [(self._model, usage.failed + usage.late)]
 
     def unsent_reports(self) -> Samples:
         return [(self._snapshot.unsent_reports,)]
@@ -135,6 +146,18 @@ METRICS: list[Metric[_Worker]] = [
         _Worker.findings,
     ),
     Metric("errors_total", "Engine faults and failed requests.", ("kind",), _Worker.errors),
+    Metric(
+        "slo_requests_total",
+        "Clients' requests that have ended in any way since the sidecar's first start.",
+        ("model",),
+        _Worker.ended_requests,
+    ),
+    Metric(
+        "slo_bad_requests_total",
+        "Those of them that failed, were abandoned, or missed a latency limit.",
+        ("model",),
+        _Worker.bad_requests,
+    ),
     *(_of_figure(row.metric, row.help, row.path) for row in FIGURES if row.metric and row.path),
     Metric(
         "gpu_throttled",

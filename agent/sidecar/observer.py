@@ -239,6 +239,10 @@ class Observer:
             warnings=warnings,
             recent=traffic.recent,
             last_minute=traffic.last_minute,
+            usage=self.traffic_watch.usage(),
+            latency_limits={
+                name: limit for name, limit in self._settings.limits._asdict().items() if limit
+            },
             findings=self.findings,
             estimate=estimator.estimate,
             estimate_note=estimator.lack.why if estimator.lack else None,

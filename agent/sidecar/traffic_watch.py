@@ -9,9 +9,11 @@ from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.recent import RecentTraffic
 from agent.analysis.traffic.waits import Timed
 from agent.engines.client import TIMEOUT
+from agent.reading.inputs import LimitsSet
 from agent.reading.outcomes import Outcomes
 from agent.reading.reader import Reader
 from agent.schema.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
+from agent.schema.usage import Usage
 from agent.sidecar.collectors.cpu_wait import CpuWait
 from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.estimator import Estimator
@@ -31,6 +33,10 @@ class TrafficWatch:
             settings.window, settings.limits, settings.slo_error_ratio, checkpoint.baseline
         )
         self.estimator = Estimator(settings, reader.state, checkpoint.traffic_fit)
+        self._state.apply(LimitsSet(settings.limits))
+        self._usage = checkpoint.usage
+        # The log's history has been read, and none of our own requests is in the totals.
+        self._may_count = False
         self._meter = TrafficMeter(reader.state)
         self._cpu = CpuWait()
         # The start that is being measured, and when it was last looked at.
@@ -47,6 +53,12 @@ class TrafficWatch:
     def due_in(self) -> float | None:
         """Seconds from the last update to the end of the interval, if one is being measured."""
         return None if self._is_paused else max(_SHORTEST_WAIT, self._left)
+
+    def usage(self) -> Usage:
+        """Bring the totals since the sidecar's first start up to date, and return them."""
+        if self._may_count:
+            self._usage.count(self._state)
+        return self._usage.shown
 
     def update(
         self,
@@ -80,11 +92,15 @@ class TrafficWatch:
             now, is_usable=is_up and not (is_unusable or is_own_load), may_cut=may_cut
         )
         self._is_paused = is_own_load or not is_up
+        self._may_count = may_cut and not is_own_load
+        if self._usage.seen is None:
+            self.usage()
         self._was_own_load = is_own_load
         self._seen_at = now
         meter.observe(probe.scrape if probe else None, now)
         if timed is not None:
             meter.add_timed(timed)
+            self._usage.add_waits(state, timed)
         if is_unusable or not is_up:
             meter.restart(now)
             self._cpu.skip()

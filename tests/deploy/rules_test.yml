@@ -50,3 +50,41 @@ tests:
             exp_annotations: {summary: a fails more than 5% of its requests.}
           - exp_labels: {worker: c, severity: warning}
             exp_annotations: {summary: c fails more than 5% of its requests.}
+
+  # 100 requests a minute. The default objective of 0.99 alerts above 14.4% in both windows.
+  - interval: 1m
+    input_series:
+      - {series: 'enginewatch_slo_requests_total{worker="a",model="burning"}', values: "0+50x120"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="a",model="burning"}', values: "0+20x70 1400x49"}
+      - {series: 'enginewatch_slo_requests_total{worker="b",model="burning"}', values: "0+50x120"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="b",model="burning"}', values: "0x120"}
+      - {series: 'enginewatch_slo_requests_total{worker="c",model="spike"}', values: "0+100x120"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="c",model="spike"}', values: "0x65 100+100x4 500x50"}
+      - {series: 'enginewatch_slo_requests_total{worker="d",model="steady"}', values: "0+100x120"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="d",model="steady"}', values: "0+10x120"}
+      - {series: 'enginewatch_slo_requests_total{worker="e",model="quiet"}', values: "0x66 1+1x2 3x51"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="e",model="quiet"}', values: "0x66 1+1x2 3x51"}
+      - {series: 'enginewatch_slo_requests_total{worker="f",model="idle"}', values: "0x120"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="f",model="idle"}', values: "0x120"}
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: ErrorBudgetBurn
+        exp_alerts:
+          - exp_labels: {model: burning, severity: critical}
+            exp_annotations: {summary: 20% of the requests to burning in the last hour failed or were late.}
+      # The last hour is still above the threshold, and the last five minutes are not.
+      - eval_time: 76m
+        alertname: ErrorBudgetBurn
+        exp_alerts: []
+
+  - interval: 1m
+    input_series:
+      - {series: 'enginewatch_fleet_objective', values: "0.999x70"}
+      - {series: 'enginewatch_slo_requests_total{worker="a",model="strict"}', values: "0+100x70"}
+      - {series: 'enginewatch_slo_bad_requests_total{worker="a",model="strict"}', values: "0+2x70"}
+    alert_rule_test:
+      - eval_time: 70m
+        alertname: ErrorBudgetBurn
+        exp_alerts:
+          - exp_labels: {model: strict, severity: critical}
+            exp_annotations: {summary: 2% of the requests to strict in the last hour failed or were late.}

@@ -13,6 +13,7 @@ from agent.schema.calibration import Calibration, Sustained
 from agent.schema.capacity import Estimate
 from agent.schema.hardware import Gpu, ProcessTree
 from agent.schema.status import LiveStatus, Recent
+from agent.schema.usage import Usage
 from agent.sidecar.metrics import Snapshot, exposition
 from parsers import events
 from tests.control.reports import report, serving
@@ -69,6 +70,7 @@ def every_metric(programs):
     status = LiveStatus(
         **msgspec.structs.asdict(state.status()),
         gpus=[gpu],
+        usage=Usage(requests=1),
         recent=Recent(1, error_ratio=0),
         estimate=Estimate(requests_per_second=1, utilization=1),
         process=ProcessTree(1, 1, 1, 1),
@@ -98,7 +100,7 @@ def test_the_manual_the_rules_and_the_dashboard_name_what_is_emitted(every_metri
     manual = (DEPLOY.parent / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"`enginewatch_(\w+)", manual)) == families
     used = json.dumps(DASHBOARD) + (DEPLOY / "prometheus/rules.yml").read_text()
-    assert set(re.findall(r"enginewatch_(\w+)", used)) - sampled == set()
+    assert set(re.findall(r"(?<!:)enginewatch_(\w+)", used)) - sampled == set()
 
 
 @pytest.mark.slow

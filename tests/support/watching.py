@@ -59,5 +59,7 @@ class Watched:
     def states_until(self, condition, patience=PATIENCE):
         """The states that the sidecar shows until the condition holds."""
         seen = set()
-        wait_for(lambda: seen.add(self.sidecar.status()["health"]["state"]) or condition(), patience)
+        wait_for(
+            lambda: seen.add(self.sidecar.status()["health"]["state"]) or condition(), patience
+        )
         return seen

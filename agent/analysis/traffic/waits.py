@@ -6,6 +6,7 @@ the last byte of its reply. The difference is its wait.
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from agent.analysis.connections.exchange import Exchange
@@ -25,6 +26,9 @@ class Timed(NamedTuple):
     e2e: float
     ttft: float | None
     wait: float = 0.0
+    tpot: float | None = None
+    # The part of the wait that the log shows.
+    delay: float = 0.0
 
 
 class _Logged(NamedTuple):
@@ -80,6 +84,12 @@ def _latest_end(exchange: Exchange) -> float:
 
 def _times_in(event: Finished | Successes | Embedded) -> Iterator[Timed]:
     if isinstance(event, Successes):
-        yield from map(Timed, event.latencies.get("e2e", ()), event.latencies.get("ttft", ()))
+        e2e, ttft, tpot = (event.latencies.get(name, ()) for name in ("e2e", "ttft", "tpot"))
+        # A reply of one token has no time per token, and then the others cannot be matched.
+        per_token = tpot if len(tpot) == len(e2e) else repeat(None)
+        delay = event.delay / 1e6 / (event.count or 1)
+        yield from map(Timed, e2e, ttft, repeat(0.0), per_token, repeat(delay))
+    elif isinstance(event, Finished) and event.e2e is not None:
+        yield Timed(event.e2e, event.ttft, tpot=event.tpot, delay=event.delay / 1e6)
     elif event.e2e is not None:
-        yield Timed(event.e2e, event.ttft if isinstance(event, Finished) else None)
+        yield Timed(event.e2e, None)

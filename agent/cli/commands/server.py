@@ -21,6 +21,12 @@ def _receivers(help: str) -> Option:
     return Option(help, "URL", check)
 
 
+def _below_one(ratio: float) -> float:
+    if not 0 < ratio < 1:
+        raise ValueError("it must be above 0 and below 1, such as 0.999 for 99.9%.")
+    return ratio
+
+
 def server(
     listen: Annotated[
         str | None,
@@ -64,6 +70,9 @@ def server(
             "How long a problem, a change of its cause or a recovery must last before it is sent."
         ),
     ] = _USUAL.alert_wait,
+    objective: Annotated[
+        float, Option("The share of requests that should be good.", "RATIO", _below_one)
+    ] = _USUAL.objective,
     history_days: Annotated[
         float, Option("The days for which per-minute history is kept.", "N", positive)
     ] = _USUAL.history_days,
@@ -84,6 +93,7 @@ def server(
     settings = ServerSettings(
         receivers=tuple(kind(url) for name, kind in RECEIVERS.items() for url in urls[name] or ()),
         alert_wait=alert_wait,
+        objective=objective,
         history_days=history_days,
         rate_limit=rate_limit,
         retire_after=retire_after,

@@ -30,7 +30,8 @@ class Declared(NamedTuple):
 
     @property
     def flag(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
+        # A parameter that is named after a keyword ends in an underscore.
+        return f"--{self.name.removesuffix('_').replace('_', '-')}"
 
     @property
     def flags(self) -> str:

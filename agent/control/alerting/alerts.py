@@ -2,25 +2,26 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, bindparam, delete, select
 
-from agent.control.alerting import outbox
+from agent.control.alerting import burn_rate, episodes, outbox
 from agent.control.alerting.notices import Notice, Status, notice_of
 from agent.control.alerting.records import Alert, Ending, StoredAlert, detail_of
 from agent.control.fleet.groups import by_cause
 from agent.control.fleet.survey import Survey
 from agent.control.fleet.troubles import Trouble
 from agent.control.fleet.views import Subject, WorkerView
+from agent.control.reports.records import OBJECTIVE
 from agent.control.storage import retirement, silences, workers
 from agent.control.storage.database import as_json, lock, upsert
 from agent.control.storage.schema import alerts
 
-# Load varies by the second, so a model's shortage must last this many times `wait`.
-_SHORTAGE_WAITS = 12
+# Load varies by the second, so a model's trouble must last this many times `wait`.
+_MODEL_WAITS = 12
 # A sidecar that is shut down may be back within this time, with the same trouble.
 _RESTART_SECONDS = 60.0
 _DELETE = delete(alerts).where(alerts.c.worker == bindparam("w"), alerts.c.topic == bindparam("t"))
@@ -33,6 +34,7 @@ class Rules(NamedTuple):
     webhooks: Collection[str]
     retire_after: float = retirement.RETIRE_AFTER
     base_url: str = ""
+    objective: float = OBJECTIVE
 
 
 def listed(connection: Connection) -> list[Alert]:
@@ -58,7 +60,11 @@ def review(connection: Connection, rules: Rules, survey: Survey, now: float) -> 
     others = {*survey.slow, *(name for name, _ in stored if name)} - views.keys()
     views |= workers.named(connection, now, others)
     staying = retirement.retire_gone(connection, list(views.values()), rules.retire_after, now)
-    fleet = _Fleet(staying, survey, now)
+    of_each_model = {
+        "capacity": survey.shortages,
+        "budget": burn_rate.burning(connection, rules.objective, now),
+    }
+    fleet = _Fleet(staying, survey, of_each_model, now)
     current = {key: msgspec.structs.replace(each) for key, each in stored.items()}
     _update(current, fleet, now)
     is_muted = _muting(connection, fleet, now)
@@ -83,9 +89,10 @@ def review(connection: Connection, rules: Rules, survey: Survey, now: float) -> 
         alert.notified, alert.sent_cause, alert.changed = True, alert.trouble.id, None
     if closed := [{"w": key[0], "t": key[1]} for key in stored.keys() - current.keys()]:
         connection.execute(_DELETE, closed)
-    upsert(
-        connection, alerts, [_row(each) for key, each in current.items() if each != stored.get(key)]
-    )
+    changed = [key for key in stored | current if current.get(key) != stored.get(key)]
+    upsert(connection, alerts, [_row(current[key]) for key in changed if key in current])
+    episodes.record(connection, ((stored.get(key), current.get(key)) for key in changed), now)
+    episodes.record_downtime(connection, staying, now)
 
 
 def record_loss(connection: Connection, webhook: str, notice: Notice, *, is_rejected: bool) -> None:
@@ -105,7 +112,15 @@ def record_loss(connection: Connection, webhook: str, notice: Notice, *, is_reje
 
 
 class _Fleet:
-    def __init__(self, views: Sequence[WorkerView], survey: Survey, now: float) -> None:
+    def __init__(
+        self,
+        views: Sequence[WorkerView],
+        survey: Survey,
+        of_each_model: Mapping[str, Mapping[str, Trouble]],
+        now: float,
+    ) -> None:
+        """`of_each_model` has the models' troubles for each topic."""
+        self._of_each_model = of_each_model
         self._now = now
         self._survey = survey
         self.workers = {worker.id: worker for worker in views}
@@ -117,9 +132,10 @@ class _Fleet:
             for worker in self.workers.values()
             for topic, trouble in worker.troubles.items()
         }
-        for name, shortage in self._survey.shortages.items():
-            topic = f"capacity-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-            found["", topic] = (Subject(model=name), shortage)
+        for topic, troubles in self._of_each_model.items():
+            for name, trouble in troubles.items():
+                key = hashlib.sha256(name.encode()).hexdigest()[:16]
+                found["", f"{topic}-{key}"] = (Subject(model=name), trouble)
         return found
 
     def concerned(self, alert: StoredAlert) -> Sequence[WorkerView]:
@@ -219,7 +235,7 @@ def _take_due(
     """The alerts to send as firing, and as resolved. What is over is removed from `current`."""
 
     def waited(alert: StoredAlert, since: float) -> float:
-        return (now - since) / (wait if alert.worker else _SHORTAGE_WAITS * wait)
+        return (now - since) / (wait if alert.worker else _MODEL_WAITS * wait)
 
     unsent, over = [], []
     for key, alert in list(current.items()):

@@ -15,7 +15,7 @@ Ending = Literal["recovered", "stopped", "retired"]
 class Alert(msgspec.Struct):
     # Empty if the alert is a model's.
     worker: str
-    # health, identity or speed, or capacity-... for a model.
+    # health, identity or speed, or capacity-... or budget-... for a model.
     topic: str
     opened: float
     # Since when the problem has been gone.

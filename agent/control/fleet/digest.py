@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from agent.control.fleet.counted import Counted
 from agent.control.fleet.troubles import Trouble
 from agent.schema.calibration import is_lower_bound, is_noisy
 from agent.schema.capacity import Mix, PerformanceModel
@@ -162,6 +163,7 @@ class Digest(_Part):
     # It lasts through a restart, until the engine serves or is stopped.
     trouble: Trouble | None = None
     spell: Spell | None = None
+    counted: Counted | None = None
     backend: str | None = None
     engine_version: str | None = None
     # What the engine loaded, such as a path, and the name under which it serves that.

@@ -64,13 +64,27 @@ def silence(last: Digest, last_seen: float, now: float, *, is_excused: bool) -> 
     return event
 
 
+def retirement(time: float) -> Event:
+    return Event(time, "retired", "retired by an operator")
+
+
+def restoration(time: float, *, by_operator: bool) -> Event:
+    reason = (
+        "by an operator" if by_operator else "because a sidecar with a new state folder reported"
+    )
+    return Event(time, "restored", f"restored {reason}")
+
+
 def _findings(before: Digest, now: Digest, time: float) -> Iterator[Event]:
     earlier, current = ({each.id for each in side.findings} for side in (before, now))
     if new := [each for each in now.findings if each.id not in earlier]:
         hint = " ".join(each.hint for each in new).strip() or None
         yield Event(time, "finding", " ".join(each.text for each in new), hint)
-    if ended := sorted(earlier - current):
-        yield Event(time, "finding_ended", ", ".join(ended).replace("_", " "))
+    if ended := [each for each in before.findings if each.id not in current]:
+        names = ", ".join(sorted(each.id for each in ended)).replace("_", " ")
+        since = min((each.since for each in ended if each.since), default=None)
+        evidence = [each.text for each in ended]
+        yield Event(time, "finding_ended", names, evidence=evidence, since=since)
 
 
 def _health(before: Digest, now: Digest, time: float) -> Event:

@@ -15,6 +15,7 @@ from agent.control.fleet.history import Event, Point
 from agent.control.ingest import events as timeline
 from agent.control.ingest.digesting import carry_over_history, digest_of
 from agent.control.storage import blobs, commands, outages, rollups, tokens
+from agent.control.storage.bookkeeping import Books
 from agent.control.storage.database import as_json, lock, storable, upsert
 from agent.control.storage.history import event_row, incident_row
 from agent.control.storage.schema import (
@@ -120,6 +121,7 @@ class _Intake:
         self._latest: dict[str, tuple[Report, msgspec.Raw | None]] = {}
         self._minutes: set[int] = set()
         self._rivalled: set[str] = set()
+        self._books = Books(now)
         # By primary key, since one statement may change a row only once.
         self._rows: dict[Table, dict[object, dict[str, Any]]] = {
             curves: {},
@@ -157,6 +159,10 @@ class _Intake:
             carry_over_history(shown or Digest(), digest)
             # Its digest is dropped, so that a report does not read those of all earlier epochs.
             current.digest, self._changed[name, current.name] = None, current
+        was_retired = current is not None and current.retired is not None
+        self._books.take(
+            report, digest, shown, is_same_epoch=current is epoch, was_retired=was_retired
+        )
         for table, row in blobs.changed_rows(report, digest, shown if current is epoch else None):
             self._rows[table][name] = row
         known.current, known.shown_sequence = epoch, report.sequence
@@ -219,6 +225,7 @@ class _Intake:
                 connection, table, list(rows.values()), keep=("time",) if table is incidents else ()
             )
         rollups.mark_changed(connection, self._minutes)
+        self._books.write(connection)
 
     def _note_rival(self, report: Report, current: _Epoch) -> None:
         if (digest := current.digest) is None:

@@ -2,11 +2,13 @@
 
 from sqlalchemy import Connection, delete, select
 
+from agent.control.storage import counts
 from agent.control.storage.database import lock
 from agent.control.storage.rollups import LONG_STEP, MINUTE
 from agent.control.storage.schema import (
     curves,
     demand,
+    episodes,
     epochs,
     events,
     histograms,
@@ -38,6 +40,8 @@ def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS
         delete(demand).where(demand.c.start < int(oldest_rollup)),
         delete(incidents).where(incidents.c.last_time < oldest_incident),
         delete(events).where(events.c.time < oldest_incident),
+        delete(episodes).where(episodes.c.ended < now - counts.HOURS_KEPT),
+        delete(episodes).where(episodes.c.ended < oldest_incident, episodes.c.is_minor),
         delete(silences).where(silences.c.until < now),
         delete(workers).where(workers.c.id.in_(names)),
         delete(curves).where(curves.c.worker.in_(names)),
@@ -45,3 +49,4 @@ def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS
         delete(epochs).where(epochs.c.worker.in_(names)),
     ):
         connection.execute(statement)
+    counts.prune(connection, now)

@@ -1,12 +1,13 @@
 """Takes workers out of the fleet, at an operator's request or because they are gone."""
 
+import time
 from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, select, update
 
 from agent.control.fleet.views import WorkerView
 from agent.control.ingest import events as timeline
-from agent.control.storage import commands
+from agent.control.storage import commands, episodes
 from agent.control.storage.database import lock, upsert
 from agent.control.storage.history import event_row
 from agent.control.storage.schema import events, workers
@@ -20,8 +21,19 @@ _IF_UNCHANGED = update(workers).where(
 def retire(connection: Connection, name: str, when: float | None) -> None:
     """Retire a worker, or restore it if `when` is None. A new epoch also restores it."""
     lock(connection, "workers", [name])
+    query = select(*workers.c["epoch", "retired"]).where(workers.c.id == name)
+    known = connection.execute(query).first()
     commands.set_for_current_epoch(connection, name, retired=when)
     connection.execute(update(workers).where(workers.c.id == name).values(retired=when))
+    if known is None or (when is None) == (known.retired is None):
+        return
+    if when is None:
+        event = timeline.restoration(time.time(), by_operator=True)
+    else:
+        event = timeline.retirement(when)
+        episodes.end_open(connection, [name], when)
+    # No report brings these events, so their time stands in for a sequence number.
+    upsert(connection, events, [event_row(event, name, known.epoch, round(1000 * event.time))])
 
 
 def retire_gone(
@@ -38,6 +50,7 @@ def retire_gone(
         seen = [{"name": name, "seen": each.last_seen} for name, each in gone.items()]
         connection.execute(_IF_UNCHANGED.values(retired=now), seen)
         _note_silences(connection, gone, now)
+        episodes.end_open(connection, gone, now)
     return [worker for worker in views if worker.id not in gone]
 
 

@@ -98,3 +98,14 @@ def _store(
     period = {"scope": scope, "step": step, "start": start}
     rows = [{**period, "name": name, "figures": as_json(each)} for name, each in merged.items()]
     upsert(connection, rollups, rows)
+
+
+def models_between(connection: Connection, start: float, end: float) -> set[str]:
+    """Return the models that have any history in a period."""
+    found: set[str] = set()
+    # The last minutes of a period may have no longer roll-up.
+    for step, first in ((LONG_STEP, start), (MINUTE, max(start, end - 2 * LONG_STEP))):
+        within = (rollups.c.step == step, rollups.c.start > first - step, rollups.c.start < end)
+        names = select(rollups.c.name).where(rollups.c.scope == "model", *within)
+        found.update(connection.scalars(names.distinct()))
+    return found

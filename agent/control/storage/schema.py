@@ -13,6 +13,8 @@ from sqlalchemy import (
     Text,
 )
 
+from agent.control.fleet.counts import Counts
+
 metadata = MetaData()
 
 # The latest report of each worker's current epoch.
@@ -88,6 +90,46 @@ demand = Table(
     Column("start", BigInteger, primary_key=True, index=True),
     Column("point", Text, nullable=False),
 )
+# A model's counts for ten seconds or a minute. `watched` and `served` have a bit for each second.
+counts = Table(
+    "counts",
+    metadata,
+    Column("step", Integer, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("model", Text, primary_key=True),
+    # False for a minute that has changed since its hour was summed.
+    Column("is_summed", Boolean, nullable=False),
+    Column("watched", BigInteger, nullable=False),
+    Column("served", BigInteger, nullable=False),
+    *(Column(name, Double, nullable=False) for name in Counts._fields),
+    Index("ix_counts_summed", "is_summed", "start"),
+)
+hourly_counts = Table(
+    "hourly_counts",
+    metadata,
+    Column("start", BigInteger, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("watched_seconds", Double, nullable=False),
+    Column("up_seconds", Double, nullable=False),
+    Column("peak", Double, nullable=False),
+    *(Column(name, Double, nullable=False) for name in Counts._fields),
+)
+# What incidents are made of. The worker is empty for an episode of a model.
+episodes = Table(
+    "episodes",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("source", Text, primary_key=True),
+    Column("began", Double, primary_key=True),
+    Column("ended", Double, index=True),
+    Column("model", Text),
+    Column("is_minor", Boolean, nullable=False),
+    Column("count", BigInteger, nullable=False),
+    Column("total", BigInteger),
+    Column("lost", BigInteger),
+    Column("trouble", Text, nullable=False),
+    Column("subject", Text, nullable=False),
+)
 # The periods whose history has changed since they were last summarised.
 pending_rollups = Table(
     "pending_rollups",
@@ -136,6 +178,8 @@ events = Table(
     Column("evidence", Text),
     # Where the engine's processes were, for a hang.
     Column("hang", Text),
+    # When the findings began, for their end.
+    Column("since", Double),
 )
 worker_tokens = Table(
     "box_tokens",

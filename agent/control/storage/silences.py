@@ -48,12 +48,12 @@ def add(connection: Connection, wanted: WantedSilence, now: float) -> Silence:
     return made
 
 
-def add_or_extend(connection: Connection, wanted: WantedSilence, now: float) -> None:
+def add_or_extend(connection: Connection, wanted: WantedSilence, now: float) -> Silence:
     """A form that is sent twice leaves one silence."""
     same = (silences.c.match == wanted.match, silences.c.comment == wanted.comment)
     until = connection.scalars(delete(silences).where(*same).returning(silences.c.until)).all()
     seconds = max(wanted.seconds, max(until, default=now) - now)
-    add(connection, msgspec.structs.replace(wanted, seconds=seconds), now)
+    return add(connection, msgspec.structs.replace(wanted, seconds=seconds), now)
 
 
 def with_matches(silence: Silence, workers: Iterable[WorkerView]) -> Silence:

@@ -10,6 +10,7 @@ import msgspec
 
 from agent.analysis.capacity.traffic import TrafficFit
 from agent.analysis.checks.baseline import Baseline
+from agent.analysis.traffic.usage import UsageMeter
 from agent.errors import CommandError
 from agent.reading.engine_state import EngineState
 from agent.schema.calibration import Calibration
@@ -78,6 +79,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     baseline: Baseline = msgspec.field(default_factory=Baseline)
     traffic_fit: TrafficFit = msgspec.field(default_factory=TrafficFit)
     trouble: Trouble | None = None
+    usage: UsageMeter = msgspec.field(default_factory=UsageMeter)
 
 
 _TABLES = {"checkpoint": Checkpoint, "outbox": Report, "calibrations": Calibration}

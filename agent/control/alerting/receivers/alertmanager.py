@@ -24,7 +24,13 @@ if TYPE_CHECKING:
     from agent.control.context import Context
 
 logger = logging.getLogger(__name__)
-_NAMES = {"health": "WorkerUnhealthy", "speed": "WorkerSlow", "identity": "DuplicateWorkerId"}
+_NAMES = {
+    "health": "WorkerUnhealthy",
+    "speed": "WorkerSlow",
+    "identity": "DuplicateWorkerId",
+    "capacity": "ModelShortOfWorkers",
+    "budget": "ErrorBudgetBurn",
+}
 _PATH = "/api/v2/alerts"
 # An alert expires when this many refreshes have been missed.
 _REFRESHES_PER_EXPIRY = 4
@@ -91,10 +97,11 @@ class Alertmanager(Receiver):
     def _convert(self, alert: Alert, base_url: str) -> dict[str, Any]:
         detail = detail_of(alert, base_url)
         cause = alert.sent_cause or ""
-        is_down = alert.topic == "health" and name_in(cause) != HealthState.DEGRADED
+        topic = alert.topic.partition("-")[0]
+        is_down = topic == "health" and name_in(cause) != HealthState.DEGRADED
         labels = {
-            "alertname": _NAMES.get(alert.topic, "ModelShortOfWorkers"),
-            "severity": "critical" if is_down else "warning",
+            "alertname": _NAMES[topic],
+            "severity": "critical" if is_down or topic == "budget" else "warning",
             # Alertmanager notifies of a new set of labels, but not of new annotations.
             "cause": cause,
             "worker": detail.worker,

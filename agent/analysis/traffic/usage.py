@@ -1,0 +1,95 @@
+"""Keeps the totals of clients' requests from the sidecar's first start on, through its restarts."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from agent.analysis.traffic.waits import Timed
+from agent.reading.engine_state import EngineState
+from agent.schema.usage import Usage
+
+# Some engines publish a histogram only once a few requests have ended.
+_REQUESTS_TO_SHOW_A_LATENCY = 10
+_LATE = ("late", "late_at_least", "late_at_most")
+_SUCCESSES = "successes"
+
+
+class UsageMeter(msgspec.Struct):
+    """Part of the checkpoint. The keys are the fields of `Usage`."""
+
+    # The engine's totals at the last count. None until the log's history has been read.
+    seen: dict[str, float] | None = None
+    gained: dict[str, float] = {}
+    # A request may be taken back, and then the totals wait until `gained` has caught up.
+    shown: Usage = msgspec.field(default_factory=Usage)
+    # The engine may have run before the sidecar, so that its first scrape holds that time too.
+    awaits_first_scrape: bool = True
+
+    def add_waits(self, state: EngineState, requests: Iterable[Timed]) -> None:
+        """Count the requests that are late only with their wait, which the log leaves out."""
+        misses = state.lateness.misses
+        for e2e, ttft, wait, tpot, delay in requests:
+            was_late = misses(ttft and ttft + delay, tpot, e2e + delay)
+            if not was_late and misses(ttft and ttft + wait, tpot, e2e + wait):
+                self._add(dict.fromkeys(_LATE, 1))
+
+    def count(self, state: EngineState) -> None:
+        """Add what the engine's totals have gained."""
+        totals, run = _totals(state), state.run
+        gains = Counter(totals)
+        gains.subtract(totals if self.seen is None else self.seen)
+        self.seen = totals
+        if self.awaits_first_scrape and run.baseline is not None:
+            for name in _scraped_totals(state):
+                del gains[name]
+        self.awaits_first_scrape &= run.baseline is None and state.phase in ("ready", "unknown")
+        successes = gains.pop(_SUCCESSES, 0)
+        self._add({**gains, "untimed": successes if _lacks_a_latency(state) else 0})
+        self._show(state)
+
+    def _add(self, gains: dict[str, float]) -> None:
+        for name, gain in gains.items():
+            self.gained[name] = self.gained.get(name, 0) + gain
+
+    def _show(self, state: EngineState) -> None:
+        totals = {
+            name: max(round(self.gained.get(name, 0)), getattr(self.shown, name) or 0)
+            for name in Usage.__struct_fields__
+        }
+        self.shown = Usage(**totals)
+        if state.requests.finished is None and state.requests.embeddings is None:
+            self.shown.requests = None
+        if state.requests.output_tokens is None:
+            self.shown.output_tokens = None
+
+
+def _totals(state: EngineState) -> dict[str, float]:
+    outcomes = state.clients_outcomes
+    return {
+        "requests": outcomes.total,
+        "failed": outcomes.failures,
+        _SUCCESSES: outcomes.successes,
+        "output_tokens": state.requests.output_tokens or 0,
+        **dict(zip(_LATE, state.lateness.total, strict=True)),
+    }
+
+
+def _scraped_totals(state: EngineState) -> list[str]:
+    scraped = state.run.scraped
+    names = [*_LATE] if scraped.intersection(state.lateness.limits._fields) else []
+    if "output_tokens" in scraped:
+        names.append("output_tokens")
+    if "finished" in scraped:
+        names += ("requests", _SUCCESSES)
+    return names
+
+
+def _lacks_a_latency(state: EngineState) -> bool:
+    """Whether there is a limit on a latency that neither the log nor the metrics give."""
+    run, limits = state.run, state.lateness.limits
+    limited = {name for name, limit in limits._asdict().items() if limit}
+    if not state.requests.finished:
+        limited &= {"e2e"}  # an embedding has no tokens to time
+    given = run.logged | (run.baseline.histograms.keys() if run.baseline else set())
+    return run.ended > _REQUESTS_TO_SHOW_A_LATENCY and bool(limited - given)

@@ -1,0 +1,140 @@
+"""Follows a worker's trouble from its start to its end, and lists the faults in its reports."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from agent.control.fleet.bounds import MAX_TEXT, short
+from agent.control.fleet.clock import Outage
+from agent.control.fleet.counted import Counted, OpenEpisode
+from agent.control.fleet.digest import Digest
+from agent.control.fleet.episodes import HEALTH, Episode, fault_source
+from agent.control.fleet.troubles import Trouble, cause_of
+from agent.control.fleet.views import Subject, view_of
+from agent.schema.health import HealthState
+from agent.schema.report import Report
+
+# A cause that changes this soon was only found out better, as when a crash follows a failed probe.
+_REFINED_WITHIN = 10.0
+# An open episode's text is brought up to date this often.
+_REFRESH = 15.0
+# A sidecar that is back within this time of its goodbye may find the same trouble.
+_RESTART = 600.0
+# Requests fail for a while before the verdict on them comes.
+_LOST_BEFORE_VERDICT = 60.0
+_LOST_BEFORE_OUTAGE = 5.0
+_LOSS_STEP = 10.0
+_LOSS_MEMORY = 180.0
+# A fault is no older than this before the previous report, whatever the worker's clock did.
+_LATE_FAULT = 60.0
+_MAX_EVIDENCE = 10
+
+
+def follow(
+    report: Report, digest: Digest, shown: Digest | None, counted: Counted, lost: int | None
+) -> Iterator[Episode]:
+    """Yield the episodes that this report begins, changes or ends, and note them in `counted`.
+
+    `lost` is the number of requests that have been lost since the last report, if that is known.
+    """
+    sent, trouble, known = digest.sent or 0.0, digest.trouble, counted.episode
+    earlier = shown.trouble if shown else None
+    if digest.catching_up or (digest.health.state == HealthState.UNKNOWN and not trouble):
+        return
+    if known and known.left and not _is_resumed(known, trouble, sent):
+        known = counted.episode = None
+    if known and lost:
+        known = replace(known, lost=(known.lost or 0) + lost)
+    elif lost or counted.losses:
+        counted.losses = _with_loss(counted.losses, sent, lost or 0)
+    began = trouble and min(trouble.since or sent, sent)
+    if known and not (trouble and _is_same(known, trouble, sent)):
+        # The next trouble may be dated back, but not to before this one.
+        ended = began if began and began > known.began else sent
+        if earlier:
+            yield _episode(report, shown or digest, earlier, known, ended)
+        counted.episode = replace(known, left=sent) if digest.goodbye else None
+        known, began = None, ended
+    if trouble is None:
+        return
+    if known is None:
+        known = _begin(counted, trouble, began or sent, is_counted=lost is not None)
+    is_news = (known.cause, known.state) != (trouble.id, trouble.state) or bool(known.left)
+    if is_news or lost or report.status.hang or sent - known.written >= _REFRESH:
+        known = OpenEpisode(known.began, trouble.id, trouble.state, known.lost, sent)
+        yield _episode(report, digest, trouble, known, None)
+    counted.episode = known
+
+
+def faults(report: Report, digest: Digest, previous: float | None) -> Iterator[Episode]:
+    """Yield each fault in a report, from its first occurrence to its latest, with its total."""
+    sent = digest.sent or 0.0
+    for incident in report.incidents:
+        age = max(0.0, report.time - (incident.time or report.time))
+        first = max(sent - age, previous - _LATE_FAULT if previous else 0)
+        trouble = Trouble(
+            state="fatal" if incident.fatal else "survived",
+            id=cause_of(incident.kind, incident.message, incident.rule),
+            kind=incident.kind[:32],
+            text=incident.message[:MAX_TEXT],
+            hint=short(incident.hint) or None,
+            evidence=[line[:MAX_TEXT] for line in incident.evidence[:_MAX_EVIDENCE]],
+        )
+        yield Episode(
+            source=fault_source(report.epoch, incident.number),
+            subject=_subject(report, digest),
+            trouble=trouble,
+            began=first,
+            ended=sent if incident.count > 1 else first,
+            # What was in the log before the sidecar's first start is not known to be of this time.
+            count=0 if incident.historical else incident.count,
+            total=incident.count,
+        )
+
+
+def _is_resumed(known: OpenEpisode, trouble: Trouble | None, sent: float) -> bool:
+    is_soon = sent - (known.left or 0) <= _RESTART
+    is_as_old = trouble is not None and (trouble.since or sent) <= (known.left or 0)
+    return trouble is not None and trouble.state == known.state and (is_soon or is_as_old)
+
+
+def _is_same(known: OpenEpisode, trouble: Trouble, sent: float) -> bool:
+    # Why a worker is degraded may become known later, or change.
+    is_degraded = known.state == trouble.state == HealthState.DEGRADED
+    return trouble.id == known.cause or is_degraded or sent - known.began < _REFINED_WITHIN
+
+
+def _begin(counted: Counted, trouble: Trouble, began: float, *, is_counted: bool) -> OpenEpisode:
+    is_degraded = trouble.state == HealthState.DEGRADED
+    oldest = began - (_LOST_BEFORE_VERDICT if is_degraded else _LOST_BEFORE_OUTAGE)
+    lost = sum(count for time, count in counted.losses if time >= oldest)
+    counted.losses = ()
+    return OpenEpisode(began, "", "", lost if is_counted else None, 0.0)
+
+
+def _with_loss(
+    losses: tuple[tuple[float, int], ...], sent: float, lost: int
+) -> tuple[tuple[float, int], ...]:
+    kept = [loss for loss in losses if loss[0] > sent - _LOSS_MEMORY]
+    if lost and kept and kept[-1][0] // _LOSS_STEP == sent // _LOSS_STEP:
+        lost += kept.pop()[1]
+    return (*kept, (round(sent, 1), lost)) if lost else tuple(kept)
+
+
+def _episode(
+    report: Report, digest: Digest, trouble: Trouble, known: OpenEpisode, ended: float | None
+) -> Episode:
+    return Episode(
+        source=HEALTH,
+        subject=_subject(report, digest),
+        trouble=trouble,
+        began=known.began,
+        ended=ended,
+        lost=known.lost,
+    )
+
+
+def _subject(report: Report, digest: Digest) -> Subject:
+    sent = digest.sent or 0.0
+    view = view_of(report.worker, sent, report.interval, False, digest, None, Outage(), sent)
+    return view.subject

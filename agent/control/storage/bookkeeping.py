@@ -1,0 +1,64 @@
+"""Gathers the counts and the episodes in one transaction's reports, and stores them together."""
+
+from typing import Any
+
+from sqlalchemy import Connection
+
+from agent.control.fleet.counts import Span
+from agent.control.fleet.digest import Digest
+from agent.control.fleet.episodes import Episode
+from agent.control.ingest import counting
+from agent.control.ingest import events as timeline
+from agent.control.ingest.episodes import faults, follow
+from agent.control.storage import counts, episodes
+from agent.control.storage.database import storable, upsert
+from agent.control.storage.history import event_row
+from agent.control.storage.schema import events
+from agent.schema.report import Report
+
+
+class Books:
+    def __init__(self, now: float) -> None:
+        self._now = now
+        self._spans: list[Span] = []
+        self._episodes: list[Episode] = []
+        self._faults: list[Episode] = []
+        self._events: list[dict[str, Any]] = []
+
+    def take(
+        self,
+        report: Report,
+        digest: Digest,
+        shown: Digest | None,
+        *,
+        is_same_epoch: bool,
+        was_retired: bool,
+    ) -> None:
+        """Count a report, and note in its `digest` how far that goes. `shown` is the one before."""
+        sent, last = digest.sent or 0.0, shown.counted if shown else None
+        if last and not is_same_epoch:
+            last = counting.in_new_epoch(last, sent)
+        counted, spans = counting.count(report, digest, last)
+        digest.counted = counted
+        self._spans += spans
+        if was_retired:
+            counted.episode = None
+            if is_same_epoch:
+                return
+            event = timeline.restoration(sent, by_operator=False)
+            epoch = storable(report.epoch)
+            self._events.append(event_row(event, report.worker, epoch, report.sequence))
+        lost = round(spans[-1].counts.failed) if spans else 0
+        if lost or digest.trouble or counted.episode or counted.losses:
+            usage = report.status.usage
+            is_known = lost > 0 or (usage is not None and usage.requests is not None)
+            self._episodes += follow(report, digest, shown, counted, lost if is_known else None)
+        if report.incidents:
+            previous = shown.sent if shown and is_same_epoch else None
+            self._faults += faults(report, digest, previous)
+
+    def write(self, connection: Connection) -> None:
+        episodes.store(connection, self._episodes)
+        episodes.add_faults(connection, self._faults)
+        upsert(connection, events, self._events)
+        counts.add(connection, self._spans, self._now)
