@@ -5,12 +5,14 @@ Run `python -m benchmarks.outages --help` to measure an engine that you have sta
 
 import argparse
 import contextlib
+import os
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import psutil
 
@@ -21,6 +23,7 @@ from benchmarks.random_model import write_random_model
 _PATIENCE = 15.0
 _OVERLOAD, _OVERLOAD_SECONDS = 4, 90
 _FROZEN_REQUESTS = 100
+_FAILING_REQUESTS = 20
 # Long enough for the metrics to settle a stream, and for an interval to end.
 _PAUSE = 20.0
 _OUTCOMES = ("finished", "failed", "abandoned", "cancelled", "invalid")
@@ -112,6 +115,16 @@ def _overloaded(engine: Engine, slots: int, tokens: int) -> str:
         )
 
 
+def _failing(engine: Engine) -> str:
+    """One choice fits llama-server's shared cache, but the two of a request do not."""
+    body = engine.body(200, stream=False) | {"n": 2}
+    with _sidecar(engine) as sidecar:
+        before = _status(sidecar)["requests"]
+        clients = Clients(engine.route, [body], 1.0, _PATIENCE, _FAILING_REQUESTS)
+        states = _states_during(sidecar, clients, _FAILING_REQUESTS)
+        return f"{states}; {_compare(sidecar, before, clients.wait())}"
+
+
 def _stopped_streams(engine: Engine, tokens: int) -> str:
     with _sidecar(engine) as sidecar:
         before, body = _status(sidecar)["requests"], engine.body(tokens, stream=True)
@@ -131,6 +144,13 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
     with llama_server(model, log, 2, cache=4096) as url:
         (server,) = (each for each in psutil.Process().children() if str(model) in each.cmdline())
         yield from _rows(Engine(url, log, "any", server.pid), 2, 300)
+    model, log = folder / "failing.gguf", folder / "failing.log"
+    write_random_model(model)
+    with (
+        mock.patch.dict(os.environ, LLAMA_ARG_KV_UNIFIED="1"),
+        llama_server(model, log, 2, cache=256) as url,
+    ):
+        yield "every request fails, at one a second", _failing(Engine(url, log, "any", 0))
 
 
 def main() -> None:

@@ -71,8 +71,8 @@ class Slots(msgspec.Struct, omit_defaults=True):
     timed_slot: int | None = None
     # Tasks already counted. "cancel task" follows errors too.
     counted: list[int] = []
-    # A cancellation takes effect between two steps, so its task may still run to the end.
-    cancelled: set[int] = set()
+    # The first tasks of requests that failed or were cancelled. They may still run to the end.
+    rejected: set[int] = set()
     # The inputs of one embedding request are tasks with consecutive ids.
     embedded: list[int] = []
     embeddings: Tally = msgspec.field(default_factory=Tally)
@@ -177,7 +177,7 @@ class Slots(msgspec.Struct, omit_defaults=True):
         if task.held_tokens is None or len(task.timings) < 3:
             return []
         timings, task.timings = task.timings, {}
-        if task.id in self.cancelled:
+        if task.id in self.rejected:
             return []
         self.remember(task.id)
         prefill, evaluated = timings["prompt eval"]
@@ -210,7 +210,6 @@ class Slots(msgspec.Struct, omit_defaults=True):
     def _cancelled(self, task_id: int) -> list[Event]:
         if not self._rejected(task_id, "cancelled"):
             return []
-        self.cancelled = self.cancelled.intersection(self.counted) | {task_id}
         never_ran = all(task.id != task_id for task in self.slots.values())
         return [Rejected("cancelled", never_ran)]
 
@@ -218,8 +217,18 @@ class Slots(msgspec.Struct, omit_defaults=True):
         timed = any(task.id == task_id and task.timings for task in self.slots.values())
         if timed or task_id in self.counted:
             return []
-        self.remember(task_id)
-        return [Rejected(kind)]
+        first = self._first_choice(task_id)
+        is_new = first not in self.rejected
+        self.remember(*{first, task_id})
+        self.rejected = self.rejected.intersection(self.counted) | {first}
+        return [Rejected(kind)] if is_new else []
+
+    def _first_choice(self, task_id: int) -> int:
+        """The choices of a request are tasks with consecutive ids."""
+        children = {task.id for task in self.slots.values() if task.child}
+        while task_id in children:
+            task_id -= 1
+        return task_id
 
     def remember(self, *task_ids: int) -> None:
         self.counted += task_ids

@@ -26,6 +26,20 @@ def test_a_task_that_is_cancelled_as_it_ends_is_counted_once(place):
     assert requests["arrivals"] == 1
 
 
+@pytest.mark.parametrize("failing", [(5,), (6,), (5, 6)])
+def test_a_request_for_two_choices_fails_once(failing):
+    error = "srv    send_error: task id = {}, error: Context size has been exceeded."
+    lines = [
+        "slot launch_slot_: id  1 | task 6 | processing task, is_child = 1",
+        "slot launch_slot_: id  0 | task 5 | processing task, is_child = 0",
+        *map(error.format, failing),
+        "srv          stop: cancel task, id_task = 6",
+        "srv          stop: cancel task, id_task = 5",
+    ]
+    requests = status_of(SERVING + lines)["requests"]
+    assert (requests["arrivals"], requests["failed"]) == (1, 1)
+
+
 def test_the_prompt_s_cached_tokens_count():
     status = status_of(SERVING + REQUEST)
     assert (status["requests"]["prompt_tokens"], status["requests"]["output_tokens"]) == (100, 5)

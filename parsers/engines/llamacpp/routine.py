@@ -87,7 +87,7 @@ def skim_slots(slots: Slots, block: Block) -> list[Event]:
         task = tasks.get(int(slot))
         if task is None or task.id != int(task_id):
             task = slots.task(int(slot), int(task_id))
-        is_usual = not (task.child or task.timings or task.id in slots.cancelled)
+        is_usual = not (task.child or task.timings or task.id in slots.rejected)
         if held and task.held_tokens is None and is_usual:
             slots.timed_slot = None
             task.held_tokens = held_tokens = int(held)
