@@ -1,29 +1,8 @@
-"""Reads the JSON that `bench`, `calibrate` and `status` print, and writes result files."""
+"""Writes the files that commands are asked for."""
 
 from pathlib import Path
-from typing import Any, TypeVar
-
-import msgspec
 
 from agent.errors import UsageError
-from agent.tail.text import read_text
-
-_Result = TypeVar("_Result")
-_MAX_SIZE = 16 * 1024 * 1024
-
-
-def read_document(path: Path) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(read_text(path, _MAX_SIZE), type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not a JSON object. Save the result with --json.") from error
-
-
-def as_type(path: Path, document: object, kind: type[_Result]) -> _Result:
-    try:
-        return msgspec.convert(document, kind)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{path} is not a valid result: {error}.") from error
 
 
 def write_file(path: Path, text: str, *, keep: bool = False) -> None:

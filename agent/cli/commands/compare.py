@@ -3,21 +3,23 @@
 from pathlib import Path
 from typing import Annotated
 
-from agent.cli.saved_results import as_type, read_document, write_file
+from agent.cli.saved_results import write_file
 from agent.cli.views import output
 from agent.cli.views.load_tests import print_comparison
-from agent.errors import CommandError, UsageError
+from agent.errors import CommandError
 from agent.loadtest.bench import compare as comparing
-from agent.loadtest.generator.results import BenchResult
+from agent.loadtest.saved.files import read_result
 from agent.options import Argument, Json, Option, file, not_negative
-from agent.schema.calibration import Calibration
+
+_BEFORE_HELP = (
+    "What bench --json or calibrate --json printed, or a result of vllm bench serve, "
+    "SGLang's bench_serving, guidellm or aiperf."
+)
 
 
 def compare(
-    before: Annotated[
-        Path, Argument("What bench --json or calibrate --json printed.", "BEFORE.json")
-    ],
-    after: Annotated[Path, Argument("A later output of the same command.", "AFTER.json")],
+    before: Annotated[Path, Argument(_BEFORE_HELP, "BEFORE")],
+    after: Annotated[Path, Argument("A later result of the same test.", "AFTER")],
     max_regression: Annotated[
         float,
         Option("Fail if a figure is worse by more than this and its noise.", "R", not_negative),
@@ -26,7 +28,7 @@ def compare(
     json: Json = False,
 ) -> None:
     """Example: enginewatch compare before.json after.json --max-regression 0.1 --html r.html"""
-    results = _read(before), _read(after)
+    results = read_result(before), read_result(after)
     comparison = comparing.compare(*results, max_regression)
     if html:
         from agent.loadtest.bench import export
@@ -41,12 +43,3 @@ def compare(
         raise CommandError(
             f"These figures are worse than the limit and their noise allow: {named}."
         )
-
-
-def _read(path: Path) -> comparing.Result:
-    document = read_document(path)
-    if "sustained" in document:
-        return as_type(path, document, Calibration)
-    if "runs" in document:
-        return as_type(path, document, BenchResult)
-    raise UsageError(f"{path} is not the output of bench --json or calibrate --json.")

@@ -66,12 +66,14 @@ def print_bench(result: BenchResult) -> None:
 
 
 def print_comparison(comparison: Comparison) -> None:
+    console().print(f"Before: {comparison.before.summary}", soft_wrap=True)
+    console().print(f"After: {comparison.after.summary}", soft_wrap=True)
     headers = ("Load", "Figure", "Before", "After", "Change", "Noise", "Verdict")
     shown = table(*headers, names_first=True)
     shown.collapse_padding = True
     for change in comparison.changes:
         style = {"regression": "red", "improvement": "green"}.get(change.verdict)
-        shown.add_row(*change.cells(), style=style)
+        shown.add_row(change.load, change.figure, *change.cells(), style=style)
     console().print(shown)
     console().print(f"{comparison.heading}.")
     for each in comparison.setup_differences:

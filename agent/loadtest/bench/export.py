@@ -2,15 +2,18 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 
 import msgspec
 
-from agent.loadtest.bench.compare import Comparison, Result
-from agent.loadtest.generator.results import BenchResult, BenchRun, title_of
+from agent.loadtest.bench.compare import Comparison
+from agent.loadtest.generator.results import BenchResult, Level
+from agent.loadtest.saved import own
+from agent.loadtest.saved.result import SavedResult, SavedRun
+from agent.loadtest.saved.source import source_of
 from agent.render import charts, describe
 from agent.render.pages import render
-from agent.schema.calibration import Run
 
 _LATENCIES = ("ttft", "tpot", "itl", "e2e")
 
@@ -26,30 +29,42 @@ def as_csv(result: BenchResult) -> str:
 
 
 def as_html(result: BenchResult) -> str:
-    figures = _figures(result.runs)
+    saved = own.of_bench(result)
     return render(
-        "bench.html", figures=figures, result=result, latencies=_LATENCIES, title_of=title_of
+        "bench.html",
+        figures=_figures(saved.runs),
+        result=result,
+        titles=[run.title for run in saved.runs],
+        source=source_of(saved),
+        latencies={name: describe.RUN_LATENCY_TITLES[name] for name in _LATENCIES},
     )
 
 
-def comparison_as_html(comparison: Comparison, before: Result, after: Result) -> str:
-    results: dict[str, Sequence[Run]] = {"before": before.runs, "after": after.runs}
-    served = {
-        name: sorted((run for run in runs if run.throughput), key=_load)
-        for name, runs in results.items()
-    }
+def comparison_as_html(comparison: Comparison, before: SavedResult, after: SavedResult) -> str:
     figures = {}
-    if first := next((run for runs in served.values() for run in runs), None):
-        curves = {name: [(_load(r), r.throughput) for r in runs] for name, runs in served.items()}
-        figures["Throughput"] = charts.lines(curves, _axis(first), first.unit)
-        for latency in filter(lambda name: getattr(first, name), _LATENCIES):
+    if first := next(iter(_served(before.runs) + _served(after.runs)), None):
+        axis = _axis(first)
+        # A sweep may mix loads of several kinds, which cannot share an axis.
+        served = {
+            name: [run for run in _served(result.runs) if _axis(run) == axis]
+            for name, result in (("before", before), ("after", after))
+        }
+        curves = {
+            name: [(_load(run), run.throughput) for run in runs] for name, runs in served.items()
+        }
+        figures["Throughput"] = charts.lines(curves, axis, first.unit)
+        for latency, timing in first.timings.items():
+            rank = "p99" if timing.p95 is None else "p95"
             curves = {
-                name: [(_load(r), describe.percentile(getattr(r, latency), 95)) for r in runs]
+                name: [(_load(run), _percentile(run, latency, rank)) for run in runs]
                 for name, runs in served.items()
             }
-            title = f"{describe.RUN_LATENCY_TITLES[latency]}, p95"
-            figures[title] = charts.lines(curves, _axis(first), "seconds")
-    return render("comparison.html", figures=figures, comparison=comparison)
+            title = f"{describe.RUN_LATENCY_TITLES[latency]}, {rank}"
+            figures[title] = charts.lines(curves, axis, "seconds")
+    by_load = defaultdict(list)
+    for change in comparison.changes:
+        by_load[change.load].append(change)
+    return render("comparison.html", figures=figures, comparison=comparison, by_load=by_load)
 
 
 def _flattened(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -60,8 +75,8 @@ def _flattened(document: dict[str, object], prefix: str = "") -> Iterator[tuple[
             yield prefix + name, value
 
 
-def _figures(runs: list[BenchRun]) -> dict[str, charts.Figure]:
-    served = sorted((run for run in runs if run.throughput), key=_load)
+def _figures(runs: list[SavedRun]) -> dict[str, charts.Figure]:
+    served = _served(runs)
     if not served:
         return {}
     unit = served[0].unit
@@ -70,23 +85,31 @@ def _figures(runs: list[BenchRun]) -> dict[str, charts.Figure]:
     figures = {"Throughput": charts.lines(throughput, axis, unit)}
     for name in _LATENCIES:
         curves = {
-            f"p{p}": [
-                (run.throughput or 0, describe.percentile(getattr(run, name), p)) for run in served
-            ]
-            for p in (50, 95, 99)
+            rank: [(run.throughput or 0, _percentile(run, name, rank)) for run in served]
+            for rank in ("p50", "p95", "p99")
         }
-        if any(getattr(run, name) for run in served):
+        if any(name in run.timings for run in served):
             figures[describe.RUN_LATENCY_TITLES[name]] = charts.lines(curves, unit, "seconds")
     return figures
 
 
-def _axis(run: Run) -> str:
-    if isinstance(run, BenchRun) and run.time_scale:
+def _served(runs: list[SavedRun]) -> list[SavedRun]:
+    return sorted((run for run in runs if run.throughput), key=_load)
+
+
+def _percentile(run: SavedRun, latency: str, rank: str) -> float | None:
+    return run.timings[latency].at(rank) if latency in run.timings else None
+
+
+def _axis(run: SavedRun) -> str:
+    level = run.level or Level()
+    if level.time_scale:
         return "speed of replay"
-    return "concurrency" if run.concurrency else "requests/s offered"
+    return "concurrency" if level.concurrency and not level.rate else "requests/s offered"
 
 
-def _load(run: Run) -> float:
-    if isinstance(run, BenchRun) and run.time_scale:
-        return 1 / run.time_scale
-    return run.concurrency or run.rate or run.requests_per_second or 0
+def _load(run: SavedRun) -> float:
+    level = run.level or Level()
+    if level.time_scale:
+        return 1 / level.time_scale
+    return level.rate or level.concurrency or run.requests_per_second or 0

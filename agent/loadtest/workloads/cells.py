@@ -53,6 +53,14 @@ def counts(cells: Sequence[Cell]) -> list[int]:
     return list(map(int, _agreed(cells, readings, "Write counts as plain digits.")))
 
 
+def numbers(cells: Sequence[Cell], separator: str) -> list[float]:
+    """Return figures that may have a fraction, from a table with this separator."""
+    readings = _readings(cells, [partial(_number, mark) for mark in _NUMBERS], ", not a number.")
+    if separator == ",":
+        del readings[1:]  # where commas separate cells, a point marks decimals
+    return _agreed(cells, readings, "Separate cells by commas, and mark decimals with a point.")
+
+
 def offsets(cells: Sequence[Cell], unit: float | None, separator: str) -> list[float]:
     """Seconds from the earliest cell. `unit` is that of a number; None for a column of dates."""
     has_dates = bool(re.search(r"\d[-:/]\d", cells[0].text))

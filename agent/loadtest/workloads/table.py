@@ -37,6 +37,13 @@ class Row(NamedTuple):
         return Cell(self.where, title, str(self.cells.get(key, "")))
 
 
+class Header(NamedTuple):
+    line: int
+    separator: str
+    # `key_of` each column's name.
+    keys: list[str]
+
+
 def key_of(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
@@ -88,32 +95,45 @@ def csv_rows(
     path: Path, file: Iterator[str], layouts: Collection[Collection[str]]
 ) -> tuple[str, Iterator[Row]] | None:
     """The separator and the rows below the first header that has all keys of one layout."""
+    header = find_header(file, layouts)
+    return header and (header.separator, _below(path, file, header))
+
+
+def find_header(file: Iterator[str], layouts: Collection[Collection[str]]) -> Header | None:
+    """Read up to the first line that has all keys of one layout, and return it."""
     for number, line in enumerate(itertools.islice(file, TITLE_ROWS), 1):
         for separator in _SEPARATORS:
             with contextlib.suppress(csv.Error):
-                header = [key_of(name) for name in next(csv.reader([line], delimiter=separator))]
-                if any(set(layout) <= set(header) for layout in layouts):
-                    return separator, _below(path, file, number, header, separator)
+                keys = [key_of(name) for name in next(csv.reader([line], delimiter=separator))]
+                if any(set(layout) <= set(keys) for layout in layouts):
+                    return Header(number, separator, keys)
     return None
 
 
-def _below(
-    path: Path, file: Iterator[str], header_line: int, header: list[str], separator: str
-) -> Iterator[Row]:
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
+def cells_below(path: Path, file: Iterator[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row that is not empty."""
+    reader = csv.reader(file, delimiter=header.separator, skipinitialspace=True)
     try:
         for values in reader:
-            where = f"{path}, line {header_line + reader.line_num}"
-            cells = [value.strip() for value in values]
-            if any(cells[len(header) :]):
-                raise UsageError(
-                    f"{where}: The row has more cells than the header. "
-                    f"Put quotes around cells that contain '{separator}'."
-                )
-            if any(cells) and list(map(key_of, cells)) != header:
-                yield Row(where, dict(zip(header, cells, strict=False)))
+            if any(cells := [value.strip() for value in values]):
+                yield f"{path}, line {header.line + reader.line_num}", cells
     except csv.Error as error:
-        raise UsageError(f"{path}, line {header_line + reader.line_num}: {error}.") from error
+        raise UsageError(f"{path}, line {header.line + reader.line_num}: {error}.") from error
+
+
+def row_under(header: Header, where: str, cells: list[str]) -> Row:
+    if any(cells[len(header.keys) :]):
+        raise UsageError(
+            f"{where}: The row has more cells than the header. "
+            f"Put quotes around cells that contain '{header.separator}'."
+        )
+    return Row(where, dict(zip(header.keys, cells, strict=False)))
+
+
+def _below(path: Path, file: Iterator[str], header: Header) -> Iterator[Row]:
+    for where, cells in cells_below(path, file, header):
+        if list(map(key_of, cells)) != header.keys:
+            yield row_under(header, where, cells)
 
 
 def _decode(path: Path, first_line: int, text: str) -> object:

@@ -99,7 +99,7 @@ def _within_limit(path: Path, lines: Iterator[str], is_json: bool) -> Iterator[s
 def _too_long(path: Path) -> UsageError:
     return UsageError(
         f"{path} has more than {MAX_REQUESTS:,} rows, which is the limit. "
-        "Use --requests to take only its first rows."
+        "Give a part of it, or for bench use --requests to take only its first rows."
     )
 
 

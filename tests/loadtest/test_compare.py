@@ -1,4 +1,4 @@
-"""`plan` and `compare`, on saved results."""
+"""`compare`, and the saved reports of our own load tests."""
 
 import json
 import random
@@ -7,23 +7,28 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from agent.cli.commands.plan import size_fleet
 from agent.errors import UsageError
-from agent.loadtest.bench.compare import compare
+from agent.loadtest.bench import compare as comparing
+from agent.loadtest.bench import export
 from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchResult
 from agent.loadtest.generator.statistics import summarise
+from agent.loadtest.saved import own
 from agent.schema.calibration import Calibration, Setup, Sustained
-from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel, Slo
-
-# Ten requests a second for 1,000 tokens in and 1 out.
-MODEL = PerformanceModel(costs=Costs(prefill_token=1e-4), slots=4, context_tokens=4096)
-WORKLOAD = ("--input-tokens", 1000, "--output-tokens", 1, "--rate", 25)
+from agent.schema.capacity import Slo
 
 
-def saved(path, document, encoding="utf-8"):
-    path.write_text(msgspec.json.encode(document).decode(), encoding)
+def compare(before, after, max_regression):
+    results = (
+        own.of_bench(result) if isinstance(result, BenchResult) else own.of_calibration(result)
+        for result in (before, after)
+    )
+    return comparing.compare(*results, max_regression)
+
+
+def saved(path, document):
+    path.write_bytes(msgspec.json.encode(document))
     return path
 
 
@@ -34,7 +39,7 @@ def bench(pace=1.0, jitter=0.02, seed=0, failing=0, **fields):
         times = {"planned": now, "sent": now, "outputs": [now + seconds / 4, now + seconds]}
         now += seconds
         error = "server_error" if index < failing else None
-        replies.append(Reply(**times, ended=now, output_tokens=9, error=error))
+        replies.append(Reply(**times, ended=now, prompt_tokens=200, output_tokens=9, error=error))
     run = summarise(replies, 1, ClientLoad(), Slo())
     return BenchResult(backend="vllm", runs=[run], **fields)
 
@@ -48,45 +53,6 @@ def calibration(rate, limited_by="throughput", spread=0.01):
         spread=spread,
     )
     return Calibration(sustained=held)
-
-
-@pytest.mark.parametrize(
-    ("document", "encoding"),
-    [
-        (Calibration(performance=MODEL), "utf-8"),
-        ({"phase": "ready", "estimate": Estimate(model=MODEL)}, "utf-16"),
-    ],
-)
-def test_plan_reads_a_calibration_or_a_status(programs, tmp_path, document, encoding):
-    done = programs.run("plan", saved(tmp_path / "r.json", document, encoding), *WORKLOAD, "--json")
-    plan = json.loads(done.stdout)
-    assert (plan["requests_per_second_per_worker"], plan["workers_needed"]) == (10, 3)
-    assert (plan["limited_by"], plan["low"] < 10 < plan["high"]) == ("prefill", True)
-
-
-def test_plan_says_why_it_has_no_answer():
-    too_strict = size_fleet(MODEL, Mix(1000, 1), 25, Slo(ttft=0.05))
-    assert (too_strict.workers_needed, "--slo-ttft" in too_strict.note) == (None, True)
-    vague = size_fleet(
-        replace(MODEL, uncertainty=[[0, 0, 0, 1e-4, 0, 0, 0]]), Mix(1000, 1), 25, Slo()
-    )
-    assert (vague.workers_needed, vague.high, vague.workers_needed_at_most) == (None, None, 8)
-    with pytest.raises(UsageError, match="context length of 4,096"):
-        size_fleet(MODEL, Mix(4000, 100), 1, Slo())
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("Sustains 100", "not a JSON object"),
-        ('{"runs": []}', "not the output of calibrate"),
-        ('{"sustained": null}', "no performance model"),
-        ('{"sustained": 7}', "not a valid result"),
-    ],
-)
-def test_plan_names_what_is_wrong_with_a_file(programs, text, words):
-    done = programs.run("plan", "/dev/stdin", *WORKLOAD, input=text)
-    assert (done.returncode, words in done.stderr) == (2, True)
 
 
 def test_a_regression_must_exceed_both_the_limit_and_the_noise():
@@ -153,3 +119,18 @@ def test_compare_shows_the_set_up_draws_charts_and_fails_a_build(programs, tmp_p
     assert ("&lt;b&gt;2" in page, '"name": "after"' in page) == (True, True)
     same = programs.run("compare", before, before, "--json")
     assert (same.returncode, json.loads(same.stdout)["setup_differences"]) == (0, [])
+
+
+def test_every_report_says_what_was_measured_where_and_when(commands, tmp_path):
+    setup = Setup(backend="vllm", engine_version="0.32", host="gpu-7", options={"slo_ttft": "0.5"})
+    result = bench(model="chat", setup=setup, time=1_796_076_900)
+    path, page = commands.save(result), tmp_path / "r.html"
+    pages = [export.as_html(result)]
+    workload = ("--input-tokens", 200, "--output-tokens", 9, "--rate", 3)
+    for arguments in (("compare", path, path), ("plan", path, *workload)):
+        commands.run(*arguments, "--html", page)
+        pages.append(page.read_text())
+    facts = ("chat", "vLLM 0.32", "gpu-7", "2026-11-30 22:15:00 UTC", "200 tokens in, 9 out")
+    for text in pages:
+        assert [fact for fact in facts if f"<td>{fact}</td>" not in text] == []
+        assert "first token within 0.5 s" in text

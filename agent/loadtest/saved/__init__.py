@@ -1,0 +1,1 @@
+"""Reads saved results: our own, and those of other load testers."""

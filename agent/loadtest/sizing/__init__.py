@@ -1,0 +1,1 @@
+"""Works out how many workers a workload needs, and what they cost."""

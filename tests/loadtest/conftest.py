@@ -1,0 +1,3 @@
+from tests.loadtest.saved import commands
+
+__all__ = ["commands"]
