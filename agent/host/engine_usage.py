@@ -53,7 +53,7 @@ class EngineUsage:
         with contextlib.suppress(psutil.Error):  # another user's environment is hidden
             visible = driver.visible_to(self.process.environ(), gpus, self.process.pid)
         for gpu in gpus:
-            if driver.pids_on(gpu) & self._cpu_seconds.keys():
+            if driver.pids_on(gpu, self._cpu_seconds):
                 self._seen_on.add(gpu.id)
         for gpu in gpus:
             if gpu.lost and gpu.uuid is None:

@@ -1,6 +1,7 @@
 """The synchronous HTTP client, for every server but an engine (see agent/engines/transport.py)."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import requests
@@ -31,17 +32,22 @@ class HttpClient:
         *,
         timeout: float,
         token: str | None = None,
+        headers: Mapping[str, str] | None = None,
         ca_file: str | None = None,
+        certificate: tuple[str, str] | None = None,
         use_proxy: bool = True,
     ) -> None:
         self._url = url
         self._timeout = timeout
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._headers |= headers or {}
         self._session = requests.Session()
         self._session.trust_env = use_proxy and may_use_proxy(url)
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, _DeadlineAdapter())
-        self._settings = self._session.merge_environment_settings(url, {}, None, ca_file, None)
+        self._settings = self._session.merge_environment_settings(
+            url, {}, None, ca_file, certificate
+        )
         # Preparing a request is half of its cost, so that is done once for each route.
         self._prepare = functools.cache(self._prepare_new)
 

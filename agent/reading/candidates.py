@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from agent.engines.catalog import ENGINES, OPENAI
+from agent.engines.catalog import ENGINES, OPENAI, shipped_with
 from agent.reading.engine_state import EngineState
 from parsers.base import Parser
 from parsers.events import Diagnosis, Event
@@ -22,7 +22,7 @@ STATE_VERSION = 3
 _MAX_HELD_EVENTS = 2000
 _EVENTS = {shape.__name__: shape for shape in get_args(Event)}
 # The engines that a log's lines can show.
-DETECTABLE = [name for name, spec in ENGINES.items() if spec.has_own_parser or name == OPENAI]
+DETECTABLE = [*shipped_with("parser"), OPENAI]
 
 
 def detect(line: str, names: Iterable[str] = DETECTABLE) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from agent.engines.catalog import ENGINES, GENERIC, OPENAI
+from agent.engines.catalog import ENGINES, GENERIC, OPENAI, shipped_with
 from agent.reading import candidates, inputs
 from agent.reading.candidates import DETECTABLE, Candidate, RulesFor, detect
 from agent.reading.engine_state import EngineState
@@ -13,8 +13,8 @@ from agent.reading.incidents import IncidentHistory
 from parsers.events import Error, Event, Finished
 from parsers.patterns import regex
 
-# For each engine, those that embed it, as Ollama embeds llama.cpp.
-_HOSTS = {name: [host for host, row in ENGINES.items() if name in row.embeds] for name in ENGINES}
+# The engines that embed others, as Ollama embeds llama.cpp.
+_HOSTS = shipped_with("embeds")
 # In these phases a line may turn out to be another engine's.
 UNSETTLED = ("unknown", "failed", "stopped")
 _MAY_BE_FAULT = regex(r'Traceback |File "')
@@ -82,7 +82,7 @@ class Detector:
             name = detect(text)
         else:
             # A log without its head can begin with the lines of the engine that its writer runs.
-            name = detect(text, _HOSTS[str(current)])
+            name = detect(text, [host for host in _HOSTS if current in ENGINES[host].embeds])
         if name == OPENAI:
             self._access_lines += 1
             if self._access_lines >= _ACCESS_LINES_FOR_OPENAI:

@@ -99,7 +99,8 @@ class Reader:
         self._counts = inputs.LinesRead()
         # Where our own code has raised, so that each bug is logged once.
         self._bugs: set[tuple[str, int | None]] = set()
-        if backend is not None:
+        # A saved state can name an engine of the user's whose file is no longer given.
+        if backend is not None or self.state.backend not in (None, *ENGINES):
             self.state.apply(inputs.Detected(backend))
         self._detector = Detector(rules_for, self.state, history, self._apply)
 
@@ -161,6 +162,8 @@ class Reader:
             self._attach(probe.attached, probe.scrape)
         elif probe.is_unknown_server and self.state.backend is None:
             self._detector.choose(OPENAI)
+            # Its start's lines were unknown only because no parser had been chosen.
+            self.state.apply(inputs.LinesRead(unknown_in_a_row=0))
         state = self.state
         chosen = self._detector.chosen
         if chosen is not None:
@@ -185,8 +188,17 @@ class Reader:
         taken = self._scraped
         self._scraped = (state.starts, state.phase, probe.scrape)
         if state.phase == "ready" and taken != self._scraped:
-            counts_requests = probe.attached is not None or not state.run.logs_requests
+            counts_requests = probe.attached is not None or not self._log_shows_requests
             state.apply(inputs.Scraped(probe.scrape, counts_requests))
+
+    @property
+    def _log_shows_requests(self) -> bool:
+        state = self.state
+        spec = ENGINES[state.backend or GENERIC]
+        if spec.has_own_parser and spec.has_access_log:
+            return state.run.logs_requests
+        # Our own probe has left an access line by now, if the server writes any.
+        return "finished" in state.run.logged
 
     def _attach(self, engine: inputs.Attached, scrape: Scrape | None) -> None:
         state = self.state

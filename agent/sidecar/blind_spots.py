@@ -52,7 +52,8 @@ def while_serving(
 
 
 def _lacks_access_lines(state: EngineState) -> bool:
-    if not ENGINES[state.backend or GENERIC].has_own_parser:
+    spec = ENGINES[state.backend or GENERIC]
+    if not (spec.has_own_parser and spec.has_access_log):
         return state.requests.finished is None
     return not state.run.logs_requests
 

@@ -164,7 +164,7 @@ class Sidecar:
         return [command for commands in answers for command in commands or ()]
 
     def _warnings(self) -> list[str]:
-        unsent = (problem for sink in self._sinks for problem in sink.problems)
+        unsent = (warning for sink in self._sinks for warning in sink.warnings)
         return [*self._observer.warnings, *unsent]
 
     def _pause(self, read: Read) -> float:
@@ -258,6 +258,8 @@ class Sidecar:
             unsent_reports=len(self._store.unsent_reports),
             collectors=self._observer.collector_successes,
         )
+        for sink in self._sinks:
+            sink.shown(self.snapshot)
         if self._observer.is_settled and not self._store.is_leaving:
             self._routing.update(
                 status,

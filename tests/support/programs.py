@@ -165,7 +165,7 @@ class Server(Running):
 class Programs:
     def __init__(self, folder):
         self.folder, self.started = folder, []
-        own = ("ENGINEWATCH_", "STATE_DIRECTORY")
+        own = ("ENGINEWATCH_", "STATE_DIRECTORY", "OTEL_")
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(own)}
         self.environment.update(XDG_STATE_HOME=str(folder / "xdg"), COLUMNS="100", NO_COLOR="1")
         # Other engines on this machine are none of a test's business.

@@ -123,7 +123,10 @@ class Bookkeeper:
         state, totals = self._state, self._totals
         if state.run.scraped_load != Load():
             self._scraped_at = now
-        is_scraped = now - self._scraped_at < self._metrics_lag and state.phase == "ready"
+        # Some engines publish only counters, and nothing then shows how old they are.
+        has_gauges = self._scraped_at > float("-inf")
+        is_fresh = now - self._scraped_at < self._metrics_lag or not has_gauges
+        is_scraped = is_fresh and state.phase == "ready"
         if not (is_scraped and state.run.counters) or state.starts != self._start:
             self._streams = None
             self._start = state.starts
@@ -133,7 +136,8 @@ class Bookkeeper:
             self._failures_ahead = 0
             return
         # An engine's counter does not tell an embedding from a stream.
-        if successes_in(state.run.counters) is not None and not state.requests.embeddings:
+        counts_streams = has_gauges and not state.requests.embeddings
+        if successes_in(state.run.counters) is not None and counts_streams:
             self._streams.add_logged(untimed)
             self._logged_cancels += logged[CANCELLED]
             self._streams.confirm(

@@ -19,7 +19,7 @@ from agent.engines.client import (
     OtherServerError,
     TooLargeError,
 )
-from agent.engines.command_line import performance_flags
+from agent.engines.command_line import metrics_port, performance_flags
 from agent.engines.dialect import Description
 from agent.host import machine
 from agent.net.addresses import Address
@@ -115,6 +115,7 @@ class ProbeSchedule:
         self._failures = self._empty_scrapes = 0
         self._health_due = self._describe_due = self._scrape_due = self._now = 0.0
         self._refusals = 0
+        self._metrics_port: int | None = None
         # The connections show the queue.
         self.sees_queue = False
 
@@ -216,6 +217,7 @@ class ProbeSchedule:
         workers = machine.descendants_titled(process, self._spec.worker_titles)
         self._update(workers=tuple(workers.items()), sleeps_when_idle=self._may_sleep)
         with contextlib.suppress(psutil.Error):  # another user's environment is hidden
+            self._metrics_port = metrics_port(self._backend, process.cmdline())
             self._update(
                 flags=performance_flags(self._backend, process.cmdline(), process.environ())
             )
@@ -260,6 +262,7 @@ class ProbeSchedule:
                     engine.role if engine else None,
                     has_log=self._settings.has_log,
                     sees_queue=self.sees_queue,
+                    metrics_port=self._metrics_port,
                 )
                 self._empty_scrapes = 0 if scrape else self._empty_scrapes + 1
                 self._update(
