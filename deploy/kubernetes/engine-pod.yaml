@@ -1,10 +1,17 @@
-# An engine with a native sidecar (Kubernetes 1.29 or later).
-# It needs the secret that is described in server.yaml.
+# An engine with a native sidecar (Kubernetes 1.29 or later). It needs the secret that is described
+# in server.yaml, and a namespace whose Pod Security level is "privileged", because of SYS_PTRACE.
+# docs/guides/kubernetes.md explains each privilege, and how to do without it.
 apiVersion: v1
 kind: Pod
 metadata:
   name: chat
+  labels: {app: chat, enginewatch/sidecar: "true"}
 spec:
+  # The sidecar sees the engine's processes. It sees its connections because a pod has one network.
+  shareProcessNamespace: true
+  # To see GPUs, the sidecar must run under NVIDIA's runtime. Set this unless that is the default.
+  # runtimeClassName: nvidia
+  automountServiceAccountToken: false
   # Otherwise, a service named enginewatch or vllm would set variables that those programs read.
   enableServiceLinks: false
   initContainers:
@@ -26,6 +33,9 @@ spec:
         - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
         - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         - {name: ENGINEWATCH_TOKEN, valueFrom: {secretKeyRef: {name: enginewatch, key: token}}}
+        # This shows the node's GPUs to NVML without taking one. The engine's own environment then
+        # tells which of them it has.
+        - {name: NVIDIA_VISIBLE_DEVICES, value: all}
       ports:
         - {name: enginewatch, containerPort: 9477}
       # There is no startup or readiness probe, so that the engine never waits for its sidecar.
@@ -37,10 +47,14 @@ spec:
         requests: {cpu: 50m, memory: 96Mi}
         limits: {memory: 512Mi}
       securityContext:
-        runAsNonRoot: true
+        # SYS_PTRACE lets it read the sockets, the environment and the stacks of this pod's
+        # processes. Kubernetes gives added capabilities only to root. If the engine does not run
+        # as root, add DAC_READ_SEARCH too.
+        runAsUser: 0
+        runAsGroup: 0
+        capabilities: {drop: [ALL], add: [SYS_PTRACE]}
         readOnlyRootFilesystem: true
         allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}
       volumeMounts:
         - {name: logs, mountPath: /var/log/engine, readOnly: true}

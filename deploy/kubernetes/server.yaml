@@ -1,6 +1,7 @@
 # Two replicas of the control server, which share your PostgreSQL database. Create the secret first:
 #   kubectl create secret generic enginewatch --from-literal=db=postgresql://USER:PASSWORD@HOST/NAME \
-#     --from-literal=token=$(openssl rand -hex 24) --from-literal=admin-token=$(openssl rand -hex 24)
+#     --from-literal=token=$(openssl rand -hex 24) --from-literal=admin-token=$(openssl rand -hex 24) \
+#     --from-literal=read-token=$(openssl rand -hex 24)
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,6 +26,9 @@ spec:
             - {name: ENGINEWATCH_TOKEN, valueFrom: {secretKeyRef: {name: enginewatch, key: token}}}
             - name: ENGINEWATCH_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {name: enginewatch, key: admin-token}}
+            # For Prometheus and KEDA.
+            - name: ENGINEWATCH_READ_TOKEN
+              valueFrom: {secretKeyRef: {name: enginewatch, key: read-token, optional: true}}
           ports:
             - {name: http, containerPort: 9470}
           readinessProbe:

@@ -9,7 +9,6 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 from tests.support.programs import ENGINEWATCH, lacking, outside_program
@@ -24,7 +23,7 @@ _USER = _INSTRUCTIONS["USER"].partition(":")[0]
 
 
 class Network:
-    def __init__(self, programs, *hosts):
+    def __init__(self, programs):
         self._programs, self._folder = programs, programs.folder
         self._bwrap = outside_program("bwrap", "BWRAP", "apt-get install bubblewrap iproute2 curl")
         if subprocess.run(["unshare", "-rn", "true"]).returncode:
@@ -40,7 +39,6 @@ class Network:
             "-t",
             str(holder.process.pid),
         ]
-        (self._folder / "hosts").write_text(f"127.0.0.1 localhost {' '.join(hosts)}\n")
 
     def start(self, command, environment, mounts, tools=""):
         """`mounts` are each a volume's name, its path and whether it is read-only."""
@@ -48,7 +46,7 @@ class Network:
             f"--ro-bind / / --dev /dev --proc /proc --unshare-user --uid {_USER} --unshare-pid"
         )
         sandbox += " --as-pid-1 --die-with-parent --tmpfs /var/lib --tmpfs /var/log"
-        sandbox += f" --ro-bind {self._folder}/hosts /etc/hosts --clearenv"
+        sandbox += " --clearenv"
         arguments = sandbox.split()
         for name, path, is_read_only in mounts:
             (volume := self._folder / name).mkdir(exist_ok=True)
@@ -72,27 +70,3 @@ def stop_as_a_runtime_does(container):
     (first,) = [each for each in container.descendants() if each.ppid() == container.process.pid]
     first.terminate()
     return container.process.wait()
-
-
-def simulated_vllm(folder):
-    """A folder with a `vllm` that serves a simulated engine."""
-    (folder := folder / "tools").mkdir()
-    (folder / "vllm").write_text(
-        f"""#!{sys.executable}
-import asyncio, sys
-from pathlib import Path
-from agent.demo.engine import SimulatedEngine
-from agent.demo.profile import Profile
-
-async def main():
-    _, _, model, _, port = sys.argv
-    engine = SimulatedEngine(Profile("vllm", model), Path("/dev/stdout"), int(port))
-    engine.begin_loading()
-    await engine.serve()
-    await asyncio.sleep(600)
-
-asyncio.run(main())
-"""
-    )
-    (folder / "vllm").chmod(0o755)
-    return folder

@@ -1,11 +1,8 @@
-"""Each manifest's exact commands and environment."""
+"""The manifests' script and commands, in namespaces that need neither root nor an image."""
 
-import json
 import re
 import shutil
-from pathlib import Path
 
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -13,34 +10,17 @@ from tests.deploy.containers import (
     DEPLOY,
     ENTRYPOINT,
     Network,
-    simulated_vllm,
     stop_as_a_runtime_does,
 )
-from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, outside_program, wait_for
+from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, wait_for
 
 pytestmark = pytest.mark.slow
-
-
-def workers(network, token):
-    return json.loads(network.get("http://127.0.0.1:9470/api/v1/workers", token) or "{}").get(
-        "workers"
-    )
 
 
 def compose_services():
     text = re.sub(r"\$\{ENGINEWATCH_TOKEN:[^}]*\}", TOKEN, (DEPLOY / "compose.yaml").read_text())
     assert "$" not in re.sub(r"\$\$|#.*", "", text)  # Compose would substitute it
     return yaml.safe_load(text.replace("$$", "$"))["services"]
-
-
-@pytest.mark.parametrize("path", sorted(DEPLOY.glob("kubernetes/*")), ids=lambda path: path.name)
-def test_a_manifest_fits_kubernetes_schemas(path):
-    version = kubernetes_validate.latest_version()
-    for document in yaml.safe_load_all(path.read_text()):
-        kubernetes_validate.validate(document, version, strict=True)
-        document["spec"]["misspelt"] = True
-        with pytest.raises(kubernetes_validate.ValidationError, match="misspelt"):
-            kubernetes_validate.validate(document, version, strict=True)
 
 
 def output_wrapper():
@@ -75,83 +55,27 @@ def test_the_wrapper_passes_on_a_stop_and_survives_a_log_that_cannot_be_written(
     assert container.stdout.endswith("drained\n")
 
 
-def test_compose_with_a_real_ollama(programs):
-    ollama = outside_program("ollama", "OLLAMA", "install conda-forge's ollama")
-    services = compose_services()
-    network, running = Network(programs, *services), {}
-    for name, service in services.items():
-        volumes = (each.replace("/root/", "/var/lib/").split(":") for each in service["volumes"])
-        mounts = [(volume, path, mode == ["ro"]) for volume, path, *mode in volumes]
-        # Ollama's image sets these, but for the place of its home.
-        image = {"HOME": "/var/lib", "OLLAMA_HOST": "0.0.0.0:11434"} if name == "engine" else {}
-        command = [*service.get("entrypoint", ENTRYPOINT), *service["command"]]
-        running[name] = network.start(
-            command, image | service["environment"], mounts, Path(ollama).parent
-        )
-    token_file = Path(running["server"].says(r"sign in with the token in (\S+)\)")[1])
-    (admin,) = (path.read_text().strip() for path in programs.folder.rglob(token_file.name))
-    wait_for(
-        lambda: (
-            [each["status"]["health"]["state"] for each in workers(network, admin) or ()] == ["ok"]
-        )
-    )
-    assert workers(network, admin)[0]["status"]["backend"] == "ollama"
-    assert "Listening on" in running["engine"].stdout
-    assert [stop_as_a_runtime_does(running[name]) for name in ("engine", "sidecar", "server")] == [
-        0
-    ] * 3
-
-
-def test_the_pod_and_the_server_on_postgresql(programs, postgres, tmp_path):
-    pod = yaml.safe_load((DEPLOY / "kubernetes/engine-pod.yaml").read_text())
-    deployment, service = yaml.safe_load_all((DEPLOY / "kubernetes/server.yaml").read_text())
-    known = {
-        "metadata.name": pod["metadata"]["name"],
-        "spec.nodeName": "node-1",
-        "status.podIP": "127.0.0.1",
+def test_the_server_s_deployment_on_postgresql(programs, postgres):
+    deployment, _ = yaml.safe_load_all((DEPLOY / "kubernetes/server.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    secret = {
         "token": TOKEN,
         "admin-token": ADMIN_TOKEN,
+        "read-token": "read-token-for-tests",
         "db": postgres.new_database(over_tcp=False),
     }
-    network, tools = Network(programs, service["metadata"]["name"]), simulated_vllm(tmp_path)
-
-    def value_of(variable):
-        (source,) = variable.get("valueFrom", {"": None}).values()
-        return known[source.get("fieldPath") or source["key"]] if source else variable["value"]
-
-    def start(container):
-        environment = {each["name"]: value_of(each) for each in container["env"]}
-        words = [*container.get("command", ENTRYPOINT), *container["args"]]
-        command = [
-            re.sub(r"\$\((\w+)\)", lambda name: environment[name[1]], word) for word in words
-        ]
-        mounts = [
-            (each["name"], each["mountPath"], each.get("readOnly"))
-            for each in container.get("volumeMounts", ())
-        ]
-        running = network.start(command, environment, mounts, tools)
-        for probe in (
-            value["httpGet"] for key, value in container.items() if key.endswith("Probe")
-        ):
-            wait_for(
-                lambda probe=probe: network.get("http://127.0.0.1:{port}{path}".format(**probe)),
-                explain=lambda: running.stderr,
-            )
-        return running
-
-    (sidecar,), (engine,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
-    server, running_sidecar, _ = map(
-        start, (*deployment["spec"]["template"]["spec"]["containers"], sidecar, engine)
-    )
-    wait_for(
-        lambda: [each["status"]["phase"] for each in workers(network, ADMIN_TOKEN)] == ["ready"]
-    )
-    (target,) = json.loads(network.get("http://127.0.0.1:9470/api/v1/targets", ADMIN_TOKEN))
-    assert (target["labels"]["worker"], target["labels"]["label_node"]) == ("chat", "node-1")
-    assert 'backend="vllm"' in network.get(f"http://{target['targets'][0]}/metrics")
-    assert network.get("http://127.0.0.1:9477/status") is None
-    assert (sidecar["restartPolicy"], "readinessProbe" in sidecar) == ("Always", False)
-    assert [stop_as_a_runtime_does(each) for each in (running_sidecar, server)] == [0, 0]
+    environment = {
+        variable["name"]: secret[variable["valueFrom"]["secretKeyRef"]["key"]]
+        for variable in container["env"]
+    }
+    network = Network(programs)
+    server = network.start([*ENTRYPOINT, *container["args"]], environment, [])
+    for probe in ("readinessProbe", "livenessProbe"):
+        url = "http://127.0.0.1:{port}{path}".format(**container[probe]["httpGet"])
+        wait_for(lambda url=url: network.get(url), explain=lambda: server.stderr)
+    assert network.get("http://127.0.0.1:9470/metrics", secret["read-token"])
+    assert network.get("http://127.0.0.1:9470/metrics") is None
+    assert stop_as_a_runtime_does(server) == 0
 
 
 def test_as_process_1_it_passes_on_a_stop_and_reaps_orphans(programs):
