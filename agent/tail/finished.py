@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from agent.engines.catalog import ENGINES
+from agent.engines.catalog import ENGINES, shipped_with
 from agent.errors import UsageError
 from agent.reading.reader import Batch
 from agent.tail.log_file import GZIP_MAGIC
@@ -24,8 +24,8 @@ ARRIVALS_ONLY = (
     "The file {} logs requests when they arrive, not when they end. "
     "Use the engine's access log instead."
 )
-_FIRST_FILES = [spec.first_log_file for spec in ENGINES.values() if spec.first_log_file]
-_ARRIVALS_FILES = [spec.arrivals_log_file for spec in ENGINES.values() if spec.arrivals_log_file]
+_FIRST_FILES = [ENGINES[name].first_log_file for name in shipped_with("first_log_file")]
+_ARRIVALS_FILES = [ENGINES[name].arrivals_log_file for name in shipped_with("arrivals_log_file")]
 
 
 def expand(pattern: str) -> list[Path]:
