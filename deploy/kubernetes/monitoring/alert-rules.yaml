@@ -91,3 +91,31 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.gpu }} on {{ $labels.worker }} has a hardware fault or a memory error."
+
+    # The control server's own alert on the error budget follows the same rule.
+    - name: enginewatch-slo
+      rules:
+        - record: model:enginewatch_bad_ratio:rate5m
+          expr: >-
+            sum by (model) (rate(enginewatch_slo_bad_requests_total[5m]))
+            / sum by (model) (rate(enginewatch_slo_requests_total[5m]))
+
+        - record: model:enginewatch_bad_ratio:rate1h
+          expr: >-
+            sum by (model) (rate(enginewatch_slo_bad_requests_total[1h]))
+            / sum by (model) (rate(enginewatch_slo_requests_total[1h]))
+
+        # At 14.4 times the allowed rate, an hour spends 2% of the budget of 30 days. The objective
+        # is the control server's. Without a server, write yours in the place of 0.99.
+        - record: fleet:enginewatch_bad_ratio:threshold
+          expr: clamp_max(14.4 * (1 - (max(last_over_time(enginewatch_fleet_objective[1h])) or vector(0.99))), 0.9)
+
+        - alert: ErrorBudgetBurn
+          expr: >-
+            model:enginewatch_bad_ratio:rate1h > scalar(fleet:enginewatch_bad_ratio:threshold)
+            and model:enginewatch_bad_ratio:rate5m > scalar(fleet:enginewatch_bad_ratio:threshold)
+            and sum by (model) (increase(enginewatch_slo_bad_requests_total[1h])) >= 5
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} in the last hour failed or were late."
