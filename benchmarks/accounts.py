@@ -16,12 +16,14 @@ from benchmarks.programs import Program, free_address, is_healthy, llama_server,
 from benchmarks.random_model import write_random_model
 
 _PRICE = 2.5
-_RATE = 4.0
+# The share of the time in which the engine is busy, unless that takes more than the highest rate.
+_UTILIZATION = 0.4
+_HIGHEST_RATE = 8.0
 _PHASE = 15.0
 _DOWN = 8.0
 _TOKENS = (8, 16, 24, 64)
 # The limit is so many times the time that the longest request takes alone.
-_LIMIT = 0.9
+_LIMIT = 1.2
 
 
 class Record(NamedTuple):
@@ -60,7 +62,10 @@ class _Trial:
         write_random_model(self._model, width=256, layers=4)
         self._start_engine()
         alone = [_ask(self._url, max(_TOKENS), stream=False) for _ in range(5)]
-        self.limit = _LIMIT * statistics.median(each.seconds for each in alone if each)
+        longest = statistics.median(each.seconds for each in alone if each)
+        self.limit = _LIMIT * longest
+        usual = longest * statistics.mean(_TOKENS) / max(_TOKENS)
+        self._rate = min(_HIGHEST_RATE, _UTILIZATION / usual)
         self.server = Program("server", "--db", folder / "accounts.db")
         stack.callback(self.server.kill)
         wait_for(lambda: self.server.get("/healthz"))
@@ -108,7 +113,7 @@ class _Trial:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             self._threads.submit(ask, self._chance.choice(_TOKENS), self._chance.random() < 0.5)
-            time.sleep(self._chance.expovariate(_RATE))
+            time.sleep(self._chance.expovariate(self._rate))
 
 
 def measure(folder: Path) -> Iterator[tuple[str, str]]:

@@ -47,15 +47,15 @@ class Snapshot(NamedTuple):
 
 
 def exposition(snapshot: Snapshot) -> bytes:
-    return page(METRICS, {None: _Worker(snapshot)})
+    return page(METRICS, {None: WorkerMetrics(snapshot)})
 
 
 def exposition_of_all(snapshots: Mapping[str, Snapshot]) -> bytes:
     """Return one page for several workers. Each sample is labelled with its worker."""
-    return page(METRICS, {name: _Worker(snapshot) for name, snapshot in snapshots.items()})
+    return page(METRICS, {name: WorkerMetrics(snapshot) for name, snapshot in snapshots.items()})
 
 
-class _Worker:
+class WorkerMetrics:
     """A decoded snapshot. Each method gives the samples of one metric."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -130,64 +130,71 @@ class _Worker:
             yield list(dict(zip(bounds, counts, strict=True)).items()), coarse.sum
 
 
-def _of_figure(name: str, help: str, path: str) -> Metric[_Worker]:
+def _of_figure(name: str, help: str, path: str) -> Metric[WorkerMetrics]:
     labels = ("gpu",) if path.startswith("gpus.") else ()
-    return Metric(name, help, labels, partial(_Worker.figure, path=path))
+    return Metric(name, help, labels, partial(WorkerMetrics.figure, path=path))
 
 
-METRICS: list[Metric[_Worker]] = [
-    Metric("info", "Engine, model and sidecar version.", _INFO, _Worker.info),
-    Metric("health", "1 for the current state, and 0 for the others.", ("state",), _Worker.health),
-    Metric("phase", "1 for the current phase, and 0 for the others.", ("phase",), _Worker.phase),
+METRICS: list[Metric[WorkerMetrics]] = [
+    Metric("info", "Engine, model and sidecar version.", _INFO, WorkerMetrics.info),
+    Metric(
+        "health", "1 for the current state, and 0 for the others.", ("state",), WorkerMetrics.health
+    ),
+    Metric(
+        "phase", "1 for the current phase, and 0 for the others.", ("phase",), WorkerMetrics.phase
+    ),
     Metric(
         "finding",
         "1 for each cause that makes the worker slower or fail now.",
         ("id",),
-        _Worker.findings,
+        WorkerMetrics.findings,
     ),
-    Metric("errors_total", "Engine faults and failed requests.", ("kind",), _Worker.errors),
+    Metric("errors_total", "Engine faults and failed requests.", ("kind",), WorkerMetrics.errors),
     Metric(
         "slo_requests_total",
         "Clients' requests that have ended in any way since the sidecar's first start.",
         ("model",),
-        _Worker.ended_requests,
+        WorkerMetrics.ended_requests,
     ),
     Metric(
         "slo_bad_requests_total",
         "Those of them that failed, were abandoned, or missed a latency limit.",
         ("model",),
-        _Worker.bad_requests,
+        WorkerMetrics.bad_requests,
     ),
     *(_of_figure(row.metric, row.help, row.path) for row in FIGURES if row.metric and row.path),
     Metric(
         "gpu_throttled",
         "1 for each reason the GPU is throttled now.",
         ("gpu", "reason"),
-        _Worker.throttling,
+        WorkerMetrics.throttling,
     ),
     Metric(
-        "gpu_xid", "1 for each Xid error of the last ten minutes.", ("gpu", "code"), _Worker.xids
+        "gpu_xid",
+        "1 for each Xid error of the last ten minutes.",
+        ("gpu", "code"),
+        WorkerMetrics.xids,
     ),
     Metric(
         "gpu_fault",
         "1 if the GPU has a hardware fault. Errors that programs cause do not count.",
         ("gpu",),
-        _Worker.gpu_faults,
+        WorkerMetrics.gpu_faults,
     ),
     Metric(
         "unsent_reports",
         "Reports that the control server has not confirmed.",
         (),
-        _Worker.unsent_reports,
+        WorkerMetrics.unsent_reports,
     ),
     Metric(
         "collector_success",
         "1 if the collector's latest attempt raised no error.",
         ("collector",),
-        _Worker.collectors,
+        WorkerMetrics.collectors,
     ),
     *(
-        Metric(name, help, (), partial(_Worker.histogram, latency=latency), is_histogram=True)
+        Metric(name, help, (), partial(WorkerMetrics.histogram, latency=latency), is_histogram=True)
         for latency, (name, help) in _HISTOGRAMS.items()
     ),
 ]

@@ -93,8 +93,8 @@ class TrafficWatch:
         )
         self._is_paused = is_own_load or not is_up
         self._may_count = may_cut and not is_own_load
-        if self._usage.seen is None:
-            self.usage()
+        if self._seen_at == -math.inf:
+            self._usage.resume(state)
         self._was_own_load = is_own_load
         self._seen_at = now
         meter.observe(probe.scrape if probe else None, now)

@@ -81,6 +81,16 @@ def test_a_wait_that_the_log_leaves_out_can_make_a_request_late():
     assert worker.see(*(Finished(e2e=seconds) for seconds in (0.6, 0.6, 2))).late == 2
 
 
+def test_waits_while_no_sidecar_ran_are_estimated_and_widen_the_range():
+    worker = Worker(e2e=1)
+    worker.meter.add_waits(worker.state, [Timed(0.6, 0.1, wait) for wait in (0, 0, 0, 1)])
+    worker.see(Successes(4, {"e2e": [0.6] * 4}))
+    worker.state.apply(Successes(41, {"e2e": [0.6] * 40 + [2]}))
+    worker.meter.resume(worker.state)
+    usage = worker.meter.shown
+    assert (usage.late_at_least, usage.late, usage.late_at_most) == (2, 12, 42)
+
+
 def test_a_success_that_is_taken_back_lowers_no_total():
     worker = Worker()
     assert worker.see(Finished(), Finished()).requests == 2

@@ -8,10 +8,11 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from agent.control import overview, summary
+from agent.control import summary
 from agent.control.alerting import alerts, outbox
 from agent.control.alerting.receivers.slack import Slack
 from agent.control.alerting.receivers.webhook import Webhook
+from agent.control.incidents import listing
 from agent.control.storage import outages, retirement, silences
 from agent.schema.hardware import Host
 from agent.schema.health import Health, HealthState
@@ -210,9 +211,7 @@ def test_a_fault_that_has_already_recovered_is_an_incident_and_no_notice(fleet):
     stalled = serving(health=Health(HealthState.STALLED))
     assert fleet.told_in(5, a=stalled) + fleet.told_in(30, a=serving()) == []
     assert fleet.store.do(alerts.listed) == []
-    (group,) = fleet.store.do(
-        overview.incident_groups, list(fleet.store.fleet(1030).values()), 0, 1030
-    )
+    (group,) = fleet.store.do(listing.by_cause_since, 0, 1030)
     assert group.summary == "a: stalled"
     assert group.state == "ended"
     assert group.first == 1000
@@ -258,12 +257,11 @@ def test_retirement_resolves_an_alert_and_a_report_brings_a_gone_worker_back(fle
     fleet.store.do(retirement.retire, "down", fleet.now)
     assert fleet.told_in(20) == ["Resolved: down: oom. It was retired."]
     assert list(fleet.store.fleet(fleet.now)) == []
-    past = fleet.store.do(overview.incident_groups, [], 0, fleet.now)
-    assert [(each.summary, each.count) for each in past] == [("gone: silent", 1)]
+    past = fleet.store.do(listing.by_cause_since, 0, fleet.now)
+    assert [(each.summary, each.count) for each in past] == [("down: oom", 1), ("gone: silent", 1)]
     assert fleet.told_in(20, gone=serving()) == []
     assert list(fleet.store.fleet(fleet.now)) == ["gone"]
-    views = list(fleet.store.fleet(fleet.now).values())
-    assert [each.count for each in fleet.store.do(overview.incident_groups, views, 0, 0)] == [1]
+    assert [each.count for each in fleet.store.do(listing.by_cause_since, 0, fleet.now)] == [1, 1]
 
 
 def test_a_long_outage_of_the_server_retires_nobody_who_returns(fleet):
@@ -271,10 +269,7 @@ def test_a_long_outage_of_the_server_retires_nobody_who_returns(fleet):
     fleet.now += 3 * 86400
     fleet.store.do(outages.record_start, fleet.now)
     assert fleet.told_in(15, a=None, down=None) + fleet.told_in(30, a=serving(), down=OOM) == []
-    views = list(fleet.store.fleet(fleet.now).values())
-    assert [
-        each.kind for each in fleet.store.do(overview.incident_groups, views, 0, fleet.now)
-    ] == ["oom"]
+    assert [each.kind for each in fleet.store.do(listing.by_cause_since, 0, fleet.now)] == ["oom"]
 
 
 def test_a_model_with_too_few_workers_for_a_minute(fleet):

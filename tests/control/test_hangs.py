@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from agent.control import overview
+from agent.control.incidents import listing
 from agent.control.storage import history
 from agent.schema.hang import Frame, Hang, StackGroup
 from agent.schema.health import Health, HealthState
@@ -60,7 +60,7 @@ def test_late_stacks_join_the_same_incident_and_outlast_a_restart(store):
     assert event.time == began
     assert event.hang == HANG
     assert event.hint == "Check the disk."
-    (group,) = store.do(overview.incident_groups, store.survey(fleet.now).views, 0, fleet.now)
+    (group,) = store.do(listing.by_cause_since, 0, fleet.now)
     assert group.count == 1
     assert HANG.summary in group.reason
 

@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.control import overview, summary
+from agent.control import summary
 from agent.control.alerting import alerts
+from agent.control.incidents import listing
 from agent.control.storage import commands, history, outages, retirement, tokens, workers
 from agent.control.storage.retention import prune
 from agent.schema.calibration import Calibration, Sustained
@@ -27,7 +28,7 @@ NOW = 1000 * DAY
 
 
 def groups_at(store, now):
-    return store.do(overview.incident_groups, list(store.fleet(now).values()), now - DAY, now)
+    return store.do(listing.by_cause_since, now - DAY, now)
 
 
 def test_workers_that_are_gone_count_in_no_sum_and_are_nobody_s_twin(store):
@@ -137,6 +138,7 @@ def test_a_backlog_at_first_contact_is_dated_by_the_server(store, skew):
 
 def test_a_gap_in_the_reports_is_in_the_timeline_and_restarts_the_age(store):
     for now in (NOW, NOW + 5, NOW + 5 + 5 * 3600):
+        store.review(alerts.Rules(5, []), now)
         store.add(now, status=serving())
     assert store.fleet(now)["worker"].since == now
     events = store.do(history.timeline, "worker", 2)

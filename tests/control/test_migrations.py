@@ -12,7 +12,7 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData, create_engine, make_url
 
-from agent.control import overview
+from agent.control.incidents import listing
 from agent.control.storage import rollups, series, workers
 from agent.control.storage.database import open_database
 from agent.control.storage.migrations import versions
@@ -83,7 +83,7 @@ def test_an_upgrade_that_is_killed_changes_nothing_and_the_next_loses_nothing(
     now = before["workers"][0]["last_seen"] + 3600
     with upgraded.begin() as connection:
         assert list(workers.retired(connection, now)) == ["sim-box"]
-        (group,) = overview.incident_groups(connection, [], 0, now)
+        (group,) = listing.by_cause_since(connection, 0, now)
         assert group.cause == "oom: CUDA out of memory. Tried to allocate #."
         assert any(not rollups.advance(connection, now) for _ in range(9))
         assert len(series.read(connection, "worker", "sim-box", 2 * 86400, now, 7).samples) == 1

@@ -5,12 +5,15 @@ from collections.abc import Iterable
 
 import msgspec
 
+from agent.analysis.traffic.interval import Mean
 from agent.analysis.traffic.waits import Timed
 from agent.reading.engine_state import EngineState
 from agent.schema.usage import Usage
 
 # Some engines publish a histogram only once a few requests have ended.
 _REQUESTS_TO_SHOW_A_LATENCY = 10
+# The share of requests that waiting makes late is that of about the last hundred.
+_FADE = 0.99
 _LATE = ("late", "late_at_least", "late_at_most")
 _SUCCESSES = "successes"
 
@@ -25,14 +28,28 @@ class UsageMeter(msgspec.Struct):
     shown: Usage = msgspec.field(default_factory=Usage)
     # The engine may have run before the sidecar, so that its first scrape holds that time too.
     awaits_first_scrape: bool = True
+    # Of the latest requests that the log showed to be in time, those that their wait made late.
+    late_for_waiting: Mean = msgspec.field(default_factory=Mean)
 
     def add_waits(self, state: EngineState, requests: Iterable[Timed]) -> None:
         """Count the requests that are late only with their wait, which the log leaves out."""
         misses = state.lateness.misses
         for e2e, ttft, wait, tpot, delay in requests:
-            was_late = misses(ttft and ttft + delay, tpot, e2e + delay)
-            if not was_late and misses(ttft and ttft + wait, tpot, e2e + wait):
-                self._add(dict.fromkeys(_LATE, 1))
+            if misses(ttft and ttft + delay, tpot, e2e + delay):
+                continue
+            is_late = misses(ttft and ttft + wait, tpot, e2e + wait)
+            self._add(dict.fromkeys(_LATE, is_late))
+            earlier = self.late_for_waiting
+            self.late_for_waiting = Mean(_FADE * earlier.count + 1, _FADE * earlier.sum + is_late)
+
+    def resume(self, state: EngineState) -> None:
+        """Count what the log gained while no sidecar ran, so that nobody saw requests wait."""
+        if self.seen is not None and round(self.late_for_waiting.sum):
+            totals = _totals(state)
+            successes, late = (totals[name] - self.seen[name] for name in (_SUCCESSES, "late"))
+            unsure = max(0, successes - late)
+            self._add({"late": unsure * (self.late_for_waiting.value or 0), "late_at_most": unsure})
+        self.count(state)
 
     def count(self, state: EngineState) -> None:
         """Add what the engine's totals have gained."""

@@ -5,6 +5,8 @@ It is part of the stored digest, so a field may be added at the end, with a defa
 
 import msgspec
 
+from agent.control.fleet.troubles import Trouble
+
 
 class OpenEpisode(msgspec.Struct, array_like=True, gc=False):
     """The row in which a worker's present trouble is recorded."""
@@ -17,6 +19,8 @@ class OpenEpisode(msgspec.Struct, array_like=True, gc=False):
     written: float
     # The sidecar was shut down then. It may come back to the same trouble.
     left: float | None = None
+    # The trouble as it was last described with the engine's stacks, which a later report may lack.
+    with_stacks: Trouble | None = None
 
 
 class Counted(msgspec.Struct, array_like=True, gc=False):

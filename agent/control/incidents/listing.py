@@ -7,10 +7,12 @@ from agent.control.fleet.episodes import Episode
 from agent.control.fleet.groups import Case, Group, by_cause
 from agent.control.incidents.grouping import incident_of, together, with_crashes_joined
 from agent.control.incidents.records import IncidentList
-from agent.control.storage import episodes
+from agent.control.storage import episodes, totals
 
 MAX_INCIDENTS = 5000
 _MAX_EPISODES = 30_000
+# The requests that a model's open incident has lost so far take a query of their own.
+_MAX_OPEN_OF_MODELS = 20
 
 
 def between(
@@ -28,6 +30,9 @@ def between(
     At most `limit` episodes are read.
     """
     found, omitted = episodes.overlapping(connection, start, end, limit, model, worker)
+    lasting = [each for each in found if each.ended is None and not each.subject.worker]
+    for episode in lasting[:_MAX_OPEN_OF_MODELS]:
+        episode.lost = totals.lost(connection, episode.subject.model, episode.began, now, now)
     groups = sorted(together(with_crashes_joined(found)), key=_importance, reverse=True)
     incidents = [incident_of(group, now) for group in groups[:MAX_INCIDENTS]]
     incidents.sort(key=lambda incident: -incident.start)

@@ -59,9 +59,14 @@ def follow(
         return
     if known is None:
         known = _begin(counted, trouble, began or sent, is_counted=lost is not None)
-    is_news = (known.cause, known.state) != (trouble.id, trouble.state) or bool(known.left)
-    if is_news or lost or report.status.hang or sent - known.written >= _REFRESH:
-        known = OpenEpisode(known.began, trouble.id, trouble.state, known.lost, sent)
+    is_changed = (known.cause, known.state) != (trouble.id, trouble.state)
+    if is_changed:
+        known = replace(known, cause=trouble.id, state=trouble.state, with_stacks=None)
+    has_first_stacks = report.status.hang is not None and known.with_stacks is None
+    if report.status.hang:
+        known = replace(known, with_stacks=trouble)
+    if is_changed or has_first_stacks or lost or known.left or sent - known.written >= _REFRESH:
+        known = replace(known, written=sent, left=None)
         yield _episode(report, digest, trouble, known, None)
     counted.episode = known
 
@@ -127,7 +132,7 @@ def _episode(
     return Episode(
         source=HEALTH,
         subject=_subject(report, digest),
-        trouble=trouble,
+        trouble=known.with_stacks or trouble,
         began=known.began,
         ended=ended,
         lost=known.lost,

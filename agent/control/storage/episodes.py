@@ -1,6 +1,7 @@
 """The episodes of which incidents are made."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -18,6 +19,17 @@ _REPEATS_PER_ROW = 300.0
 _END_OPEN = update(episodes).where(
     episodes.c.worker == bindparam("name"), episodes.c.ended.is_(None)
 )
+_SOURCES_PER_QUERY = 10_000
+_LAST_STARTS = (
+    select(*episodes.c["worker", "source"], func.max(episodes.c.began).label("began"))
+    .where(episodes.c.worker == bindparam("name"))
+    .where(episodes.c.source.in_(bindparam("sources", expanding=True)))
+    .group_by(*episodes.c["worker", "source"])
+    .subquery()
+)
+_LATEST = select(episodes).join(
+    _LAST_STARTS, and_(*(episodes.c[column.name] == column for column in _LAST_STARTS.c))
+)
 _decode_trouble = msgspec.json.Decoder(Trouble).decode
 _decode_subject = msgspec.json.Decoder(Subject).decode
 _Key = tuple[str, str]
@@ -33,7 +45,7 @@ def add_faults(connection: Connection, reported: Sequence[Episode]) -> None:
     """Store what the totals of these faults have gained, at the time at which they gained it."""
     if not reported:
         return
-    latest = _latest(connection, {_key(fault) for fault in reported})
+    latest = _latest(connection, reported)
     changed = []
     for fault in reported:
         episode = _with_repeats(latest.get(_key(fault)), fault)
@@ -90,18 +102,19 @@ def _with_repeats(known: Episode | None, fault: Episode) -> Episode:
     return replace(fault, began=now, ended=now, count=gained)
 
 
-def _latest(connection: Connection, keys: Collection[_Key]) -> dict[_Key, Episode]:
-    column = episodes.c
-    workers, sources = (set(part) for part in zip(*keys, strict=True))
-    newest = (
-        select(column.worker, column.source, func.max(column.began).label("began"))
-        .where(column.worker.in_(workers), column.source.in_(sources))
-        .group_by(column.worker, column.source)
-        .subquery()
-    )
-    is_newest = and_(*(column[name] == newest.c[name] for name in ("worker", "source", "began")))
-    rows = connection.execute(select(episodes).join(newest, is_newest))
-    return {(row.worker, row.source): _episode(row) for row in rows}
+def _latest(connection: Connection, faults: Iterable[Episode]) -> dict[_Key, Episode]:
+    by_worker = defaultdict(set)
+    for worker, source in map(_key, faults):
+        by_worker[worker].add(source)
+    found = {}
+    for worker, sources in by_worker.items():
+        listed = list(sources)
+        for at in range(0, len(listed), _SOURCES_PER_QUERY):
+            chosen = {"name": worker, "sources": listed[at : at + _SOURCES_PER_QUERY]}
+            found |= {
+                (worker, row.source): _episode(row) for row in connection.execute(_LATEST, chosen)
+            }
+    return found
 
 
 def _key(episode: Episode) -> _Key:

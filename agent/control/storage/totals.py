@@ -20,7 +20,9 @@ def between(
     connection: Connection, start: float, end: float, now: float, model: str | None = None
 ) -> dict[str, Totals]:
     """Return the totals of each model that was watched in the period."""
-    period = _Period(connection, math.floor(start), math.ceil(end), now, model)
+    # Counts are dated to the second, and a period up to now has the second that has just begun.
+    last = math.floor(end) + (end >= now)
+    period = _Period(connection, math.floor(start), last, now, model)
     found: dict[str, Totals] = {}
     for name, part in period.parts():
         found[name] = found[name].plus(part) if name in found else part
