@@ -153,8 +153,12 @@ class ModelHistory:
             for minute, each in figures.items()
         }
         for point in self._get("/models/demand", _Demand, **self._period(seconds)).demand:
-            if point.requests_per_second is not None:
-                rates[point.time] = point.requests_per_second
+            if point.requests_per_second is None:
+                continue
+            # Reports that were delayed reach the workers' history, but not the demand.
+            is_incomplete = point.is_held or not point.requests_per_second
+            at_least = rates.get(point.time, 0.0) if is_incomplete else 0.0
+            rates[point.time] = max(point.requests_per_second, at_least)
         return rates
 
     def _get(self, route: str, shape: type[_Answer], **query: object) -> _Answer:

@@ -267,6 +267,24 @@ def aiperf_csv(load):
     )
 
 
+def aiperf_records(load):
+    metrics = {
+        title.lower().replace(" ", "_"): {"value": value, "unit": unit}
+        for title, (unit, value) in _aiperf_figures(load)[0].items()
+    }
+
+    def record(index, phase="profiling", **fields):
+        start, end = (
+            round(1e9 * (1_796_076_900 + at / (load.rate or 1))) for at in (index, index + 1)
+        )
+        metadata = {"request_start_ns": start, "request_end_ns": end, "benchmark_phase": phase}
+        return json.dumps({"metadata": metadata, **fields}) + "\n"
+
+    good = (record(index, metrics=metrics) for index in range(load.succeeded))
+    error = {"message": PRIVATE}
+    return record(-9, "warmup", error=error) + "".join(good) + record(0, error=error) * load.failed
+
+
 def _as_csv(rows):
     text = io.StringIO()
     csv.writer(text).writerows(rows)
@@ -276,7 +294,7 @@ def _as_csv(rows):
 FORMS = (
     *(vllm, old_vllm, printed_by_vllm, sglang),
     *(guidellm, old_guidellm, guidellm_csv),
-    *(aiperf, old_aiperf, aiperf_csv),
+    *(aiperf, old_aiperf, aiperf_csv, aiperf_records),
 )
 
 

@@ -67,7 +67,7 @@ def test_the_number_of_workers(plan, options, workers):
     sizing = plan(*LENGTHS, *options)
     assert sizing["requests_per_second_per_worker"] == 10
     assert sizing["workers_needed"] == workers
-    assert sizing["workers_needed_at_most"] > workers - 1
+    assert sizing["workers_needed_at_most"] >= workers
     assert sizing["usd_per_month"] is None
 
 
@@ -212,7 +212,7 @@ def test_a_model_s_history_gives_the_workload(commands, plan, server):
 
 
 def test_a_server_in_the_environment_is_not_asked_for_what_was_given(plan, monkeypatch):
-    monkeypatch.setenv("ENGINEWATCH_CONTROL_URL", "http://127.0.0.1:9470")
+    monkeypatch.setenv("ENGINEWATCH_CONTROL_URL", "http://control.invalid")
     # Asking would fail before it connects, since no token is set.
     assert plan(*WORKLOAD)["workers_needed"] == 4
 

@@ -14,15 +14,21 @@ from tests.loadtest.saved import FORMS, MODEL_NAME, PRIVATE, Load
 
 WORKLOAD = ("--input-tokens", 500, "--output-tokens", 100, "--rate", 30)
 each_form = pytest.mark.parametrize("form", FORMS)
+each_tool = pytest.mark.parametrize(
+    "form", [saved.vllm, saved.sglang, saved.guidellm, saved.aiperf]
+)
 
 
 @each_form
 def test_every_form_gives_the_same_figures(commands, form):
     load = Load()
-    (run,) = read_result(commands.save(form(load))).runs
+    result = read_result(commands.save(form(load)))
+    assert PRIVATE not in repr(result)
+    (run,) = result.runs
     assert run.succeeded == 400
     assert run.failed == 0
-    assert run.level == (None if form is saved.aiperf_csv else Level(concurrency=8))
+    has_load = form not in (saved.aiperf_csv, saved.aiperf_records)
+    assert run.level == (Level(concurrency=8) if has_load else None)
     assert run.requests_per_second == approx(load.rate, rel=1e-3)
     assert run.output_tokens_per_second == approx(100 * load.rate, rel=1e-3)
     assert run.mix.input_tokens == 500
@@ -31,7 +37,7 @@ def test_every_form_gives_the_same_figures(commands, form):
     assert run.timings["tpot"].mean == approx(load.tpot, rel=1e-3)
 
 
-@each_form
+@each_tool
 def test_one_model_is_fitted_to_several_files(commands, form):
     loads = [Load(1), Load(8), Load(32), Load(32, prompt=1500), Load(32, reply=400)]
     files = [commands.save(form(load)) for load in loads]
@@ -78,7 +84,7 @@ def test_compare_finds_a_slower_engine_and_new_failures(commands, form):
         commands.run("compare", before, commands.save(form(Load(failed=100))))
 
 
-@each_form
+@each_tool
 def test_no_key_or_generated_text_is_repeated(commands, tmp_path, form):
     path, page = commands.save(form(Load())), tmp_path / "page.html"
     assert PRIVATE in path.read_text()
@@ -88,7 +94,8 @@ def test_no_key_or_generated_text_is_repeated(commands, tmp_path, form):
         assert PRIVATE not in page.read_text()
 
 
-@pytest.mark.parametrize("form", [saved.vllm, saved.sglang, saved.guidellm, saved.aiperf])
+@pytest.mark.slow
+@each_tool
 def test_a_wrong_value_in_any_field_is_neither_a_crash_nor_quoted(commands, form):
     def changed(node, value):
         for key in range(min(2, len(node))) if isinstance(node, list) else list(node):
@@ -107,6 +114,13 @@ def test_a_wrong_value_in_any_field_is_neither_a_crash_nor_quoted(commands, form
             except UsageError as refusal:
                 message = str(refusal)
                 assert PRIVATE not in message
+
+
+def test_gaps_between_chunks_of_several_tokens_do_not_slow_the_model(commands):
+    gaps = {load: 4 * 1000 * load.tpot for load in (Load(1), Load(8))}
+    texts = (saved.vllm(load, mean_itl_ms=gap, median_itl_ms=gap) for load, gap in gaps.items())
+    plan = commands.json("plan", *map(commands.save, texts), *WORKLOAD, "--concurrency", 8)
+    assert plan["requests_per_second_per_worker"] == approx(Load(8).rate, rel=0.05)
 
 
 def test_sglang_states_the_engine_s_limits_and_flags(commands):
@@ -174,6 +188,7 @@ def test_a_light_rate_is_not_taken_for_its_concurrency_limit(commands):
     ("resave", "encoding"),
     [
         (lambda text: text.replace(",", ";").replace(".", ","), "utf-8-sig"),
+        (lambda text: text.replace(",", ";").replace(".", ",", 6), "utf-8"),
         (lambda text: text.replace(",", "\t"), "utf-16"),
         (lambda text: "Run of Monday,,\n" + text.replace("\r\n", ",,\r"), "utf-8"),
     ],

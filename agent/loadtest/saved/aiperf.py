@@ -13,11 +13,11 @@ from agent.loadtest.saved.figures import (
     Count,
     host_of,
     known,
-    local_time_of,
     measured,
     mix_of,
     name_of,
     timing_of,
+    written_time_of,
 )
 from agent.loadtest.saved.result import SavedResult, SavedRun, Timing
 from agent.loadtest.workloads import cells
@@ -41,7 +41,7 @@ class _Metric(msgspec.Struct, frozen=True):
     p99: float | None = None
 
     def timing(self) -> Timing | None:
-        if (unit := _SECONDS.get(self.unit or "ms")) is None:
+        if (unit := _SECONDS.get((self.unit or "ms").lower())) is None:
             raise msgspec.ValidationError("A latency is in an unknown unit")
         return timing_of(unit, self.avg, self.std, self.p50, self.p95, self.p99)
 
@@ -100,7 +100,7 @@ def read(document: Json) -> SavedResult:
     return SavedResult(
         tool=TOOL,
         model=name_of(_first_text(names)),
-        local_time=local_time_of(text_in(document, "start_time")),
+        written_time=written_time_of(text_in(document, "start_time")),
         setup=Setup(host=host) if host else None,
         runs=[_run(document)],
         interrupted=document.get("was_cancelled") is True,
@@ -122,7 +122,7 @@ def from_csv(path: Path, lines: Iterator[str], header: Header) -> Json:
             continue
         if name in document:
             raise UsageError(f"{where}: {title} is given twice. Give each run in its own file.")
-        document[name] = {"unit": parts[2] and parts[2].lower()}
+        document[name] = {"unit": parts[2]}
         row = row_under(header, where, texts)
         for column in ("value", "avg", "std", "p50", "p95", "p99"):
             if (cell := row.cell(column, title)).text not in ("", "N/A"):

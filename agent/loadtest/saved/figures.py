@@ -57,8 +57,9 @@ def host_of(url: str | None) -> str | None:
         return None
 
 
-def local_time_of(text: str | None) -> str | None:
+def written_time_of(text: str | None) -> str | None:
     """Return a time such as 20260129-101302 or 2026-01-29T10:13:02.5 in one spelling."""
     with contextlib.suppress(ValueError):
-        return f"{datetime.fromisoformat(text or ''):%Y-%m-%d %H:%M:%S}"
+        moment = datetime.fromisoformat(text or "")
+        return f"{moment:%Y-%m-%d %H:%M:%S} {moment.tzname() or 'local time'}"
     return None

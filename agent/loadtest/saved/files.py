@@ -3,14 +3,14 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from agent.engines.fields import Json
 from agent.errors import UsageError
-from agent.loadtest.saved import aiperf, guidellm, own, serving
+from agent.loadtest.saved import aiperf, aiperf_records, guidellm, own, serving
 from agent.loadtest.saved.result import SavedResult, joined
 from agent.loadtest.workloads.table import find_header
 from agent.tail.text import read_text
@@ -21,7 +21,7 @@ _JSON_START = re.compile(r"\s*(?:\{|\[\s*[{\]])")
 _BLANK = re.compile(r"\s*")
 _WANTED = (
     "Give what bench, calibrate or status printed with --json, or a result of vllm bench serve, "
-    "SGLang's bench_serving, guidellm (JSON or CSV) or aiperf (profile_export_aiperf.json or .csv)."
+    "SGLang's bench_serving, guidellm or aiperf, as that tool saved it."
 )
 
 
@@ -42,17 +42,19 @@ def read_result(path: Path) -> SavedResult:
     return joined(parts)
 
 
-def _documents(path: Path, text: str) -> Iterator[object]:
+def _documents(path: Path, text: str) -> Sequence[object]:
     if _JSON_START.match(text):
-        return _json_documents(path, text)
+        documents = list(_json_documents(path, text))
+        are_records = documents and aiperf_records.is_record(documents[0])
+        return [aiperf_records.summary_of(documents)] if are_records else documents
     if summaries := list(serving.printed_summaries(text)):
-        return iter(summaries)
+        return summaries
     lines = io.StringIO(text)
     header = find_header(lines, [*aiperf.CSV_KEYS, guidellm.CSV_KEYS])
     if header is None:
         raise UsageError(f"{path} is not a JSON object, or a table of results. {_WANTED}")
     tool = guidellm if set(header.keys) >= guidellm.CSV_KEYS else aiperf
-    return iter([tool.from_csv(path, lines, header)])
+    return [tool.from_csv(path, lines, header)]
 
 
 def _json_documents(path: Path, text: str) -> Iterator[object]:
@@ -66,7 +68,7 @@ def _json_documents(path: Path, text: str) -> Iterator[object]:
         except json.JSONDecodeError as error:
             raise UsageError(
                 f"{path}, line {error.lineno}: This is not valid JSON ({error.msg}). "
-                "The file may have been cut off."
+                "The file may have been cut off or edited."
             ) from error
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{path} has a value that is too long or too deep.") from error

@@ -15,11 +15,11 @@ from agent.loadtest.saved.figures import (
     Count,
     host_of,
     known,
-    local_time_of,
     measured,
     mix_of,
     name_of,
     timing_of,
+    written_time_of,
 )
 from agent.loadtest.saved.result import SavedResult, SavedRun, Timing
 from agent.loadtest.workloads import cells
@@ -119,7 +119,7 @@ def read(document: Json) -> Iterator[SavedResult]:
             tool=TOOL,
             model=name_of(model or text_in(listed, "worker", "backend_model")),
             time=measured(benchmark.start_time),
-            local_time=local_time_of(text_in(listed, "local_time")),
+            written_time=written_time_of(text_in(listed, "written_time")),
             setup=Setup(host=host_of(target or text_in(listed, "worker", "backend_target"))),
             runs=[_run(benchmark)],
         )
@@ -194,7 +194,7 @@ def _benchmark_in(row: Row, header: Header) -> Json:
     return {
         "metrics": metrics,
         "config": {"strategy": strategy, "backend": backend},
-        "local_time": row.cells.get("timingsstarttime"),
+        "written_time": row.cells.get("timingsstarttime"),
     }
 
 

@@ -79,8 +79,8 @@ class SavedResult(msgspec.Struct, kw_only=True):
     model: str | None = None
     # Unix time.
     time: float | None = None
-    # Some tools write the time of their host's clock, without its zone.
-    local_time: str | None = None
+    # Some tools write a date instead, often without its zone.
+    written_time: str | None = None
     setup: Setup | None = None
     runs: list[SavedRun] = []
     error: str | None = None

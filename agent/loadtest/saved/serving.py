@@ -11,11 +11,11 @@ from agent.loadtest.generator.results import Level
 from agent.loadtest.saved.figures import (
     Count,
     known,
-    local_time_of,
     measured,
     mix_of,
     name_of,
     timing_of,
+    written_time_of,
 )
 from agent.loadtest.saved.result import SavedResult, SavedRun, Timing
 from agent.schema.calibration import Setup
@@ -79,7 +79,7 @@ def read(document: Json) -> SavedResult:
     return SavedResult(
         tool=SGLANG if is_sglang else VLLM,
         model=name_of(model),
-        local_time=local_time_of(text_in(document, "date")),
+        written_time=written_time_of(text_in(document, "date")),
         setup=_setup(server) if isinstance(server, dict) else None,
         runs=[_run(document)],
     )

@@ -14,7 +14,7 @@ from agent.schema.calibration import Setup
 from agent.schema.capacity import Mix
 
 _LATENCY_LIMITS = {"slo_ttft": "first token", "slo_tpot": "each later token"}
-_LOCAL = " local time"
+_LATEST_TIME = 1e11
 # Mean lengths that are closer than this share are the same workload.
 _SIMILAR = 0.1
 
@@ -48,7 +48,7 @@ def source_of(result: SavedResult) -> Source:
         if setup.backend and setup.backend in ENGINES
         else setup.backend
     )
-    measured = result.local_time and result.local_time + _LOCAL
+    has_time = result.time and result.time < _LATEST_TIME
     limits = {CAPACITY_TITLES.get(name, name): limit for name, limit in setup.limits.items()}
     options = {
         name.replace("_", " "): value
@@ -61,7 +61,7 @@ def source_of(result: SavedResult) -> Source:
         model=result.model,
         engine=" ".join(filter(None, (engine, setup.engine_version))) or None,
         host=setup.host,
-        measured=timestamp(result.time) if result.time and result.time < 1e11 else measured,
+        measured=timestamp(result.time or 0) if has_time else result.written_time,
         lengths=describe_lengths([run.mix for run in result.runs if run.mix]),
         latency_limits=_joined(_latency_limits(setup.options)),
         engine_limits=_joined(f"{name} {number(limit)}" for name, limit in limits.items()),
@@ -79,9 +79,7 @@ def merged_sources(results: Sequence[SavedResult]) -> list[Source]:
     for group in groups.values():
         source = source_of(replace(group[0], runs=[run for each in group for run in each.runs]))
         times = sorted({time for each in group if (time := source_of(each).measured)})
-        source.measured = times[0] if times else None
-        if len(times) > 1:
-            source.measured = f"{times[0].removesuffix(_LOCAL)} to {times[-1]}"
+        source.measured = " to ".join(dict.fromkeys(times[:1] + times[-1:])) or None
         source.file = listed([each.file for each in group], most=3)
         merged.append(source)
     return merged

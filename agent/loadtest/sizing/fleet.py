@@ -15,6 +15,8 @@ from agent.schema.capacity import PerformanceModel, Slo
 
 HOURS_IN_A_MONTH = 730
 _MILLION = 1e6
+# In tokens per second.
+_NO_TRAFFIC = 1e-9
 _BOTTLENECKS = {
     "prefill": "the time that prompts take to compute",
     "decode": "the time that replies take to generate",
@@ -167,7 +169,8 @@ class Planner(NamedTuple):
         reply = self.workload.mix.output_tokens
         served = sizing.mean_requests_per_second * (self.workload.mean_output_tokens or reply)
         sizing.usd_per_month = self.usd_per_month(workers)
-        sizing.usd_per_million_tokens = _rounded(_MILLION * workers * per_second / served)
+        if served > _NO_TRAFFIC:
+            sizing.usd_per_million_tokens = _rounded(_MILLION * workers * per_second / served)
         sizing.usd_per_million_tokens_at_capacity = _rounded(
             _MILLION * per_second / (capacity * reply)
         )

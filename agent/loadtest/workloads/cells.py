@@ -55,7 +55,15 @@ def counts(cells: Sequence[Cell]) -> list[int]:
 
 def numbers(cells: Sequence[Cell], separator: str) -> list[float]:
     """Return figures that may have a fraction, from a table with this separator."""
-    readings = _readings(cells, [partial(_number, mark) for mark in _NUMBERS], ", not a number.")
+    try:
+        readings = _readings(
+            cells, [partial(_number, mark) for mark in _NUMBERS], ", not a number."
+        )
+    except UsageError:
+        if len(cells) == 1:
+            raise
+        # A spreadsheet converts only the cells that it took for numbers.
+        return [numbers([cell], separator)[0] for cell in cells]
     if separator == ",":
         del readings[1:]  # where commas separate cells, a point marks decimals
     return _agreed(cells, readings, "Separate cells by commas, and mark decimals with a point.")
