@@ -12,7 +12,7 @@ _NOISY_SPREAD = 0.15
 
 
 def is_lower_bound(limited_by: str) -> bool:
-    return limited_by in ("budget", "client")
+    return limited_by in ("budget", "client", "max_concurrency")
 
 
 def is_noisy(spread: float | None) -> bool:
@@ -70,13 +70,16 @@ class Sustained(Throughput, kw_only=True):
     # Their standard deviation over their mean.
     spread: float | None = None
     prompt_tokens_per_second: float | None = None
-    # The test ended before the engine's limit, so the engine may take much more.
+    # The test ended before the engine's limit or ran on a busy host, so it may take much more.
     lower_bound: bool = False
     noisy: bool = False
+    # The share of the time that the engine waited for a CPU, if other programs kept its host busy.
+    busy_host: float | None = None
 
     def __post_init__(self) -> None:
         # Derived here, so that results which older versions stored are marked too.
-        self.lower_bound, self.noisy = is_lower_bound(self.limited_by), is_noisy(self.spread)
+        self.lower_bound = is_lower_bound(self.limited_by) or self.busy_host is not None
+        self.noisy = is_noisy(self.spread)
 
 
 class Workload(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -117,3 +120,5 @@ class Calibration(msgspec.Struct, kw_only=True):
     setup: Setup | None = None
     # None for an engine that generates no text.
     performance: PerformanceModel | None = None
+    # The flags to change, which only the `calibrate` command fills in.
+    advice: list[str] = []

@@ -11,7 +11,7 @@ import msgspec
 # vLLM's and llama.cpp's default, for an engine that does not state its own.
 _USUAL_BATCH_TOKENS = 2048
 # A KV cache that is so full on average begins to overflow at times.
-_NEARLY_FULL = 0.8
+_NEARLY_FULL = 0.95
 # What each cost is multiplied by in one measured or predicted time, in the order of `Costs`.
 Terms = Sequence[float]
 # What keeps an engine from taking more, or what ended a calibration's search.
@@ -81,6 +81,8 @@ class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
     largest_batch: int = 1
     # The engine's default for its version and its GPU, which stands in for unknown `slots`.
     default_slots: int | None = None
+    # The least that the KV cache may hold, while `kv_tokens` is unknown.
+    least_kv_tokens: int | None = None
     # True if the model is known to be a mixture of experts.
     has_experts: bool = False
     # Other programs slowed the measurements, so the engine may be this many times as fast.
@@ -114,6 +116,8 @@ class Estimate(msgspec.Struct, kw_only=True):
     workload: Mix | None = None
     # The fitted costs, their uncertainty and the engine's limits.
     model: PerformanceModel | None = None
+    # Sentences about why the range is wider than usual.
+    caveats: list[str] = []
 
 
 def dot(one: Sequence[float], other: Sequence[float]) -> float:
@@ -187,7 +191,9 @@ def _recomputed_share(mix: Mix, batch: float, kv_tokens: int | None) -> float:
     """
     fullness = (batch - 1) / max(1.0, fitting_requests(mix, kv_tokens) - 1)
     pressure = min(1.0, max(0.0, (fullness - _NEARLY_FULL) / (1 - _NEARLY_FULL)))
-    return pressure * min(1.0, mix.output_tokens / mix.input_tokens)
+    # In a large batch, requests end so often that they make the room in time.
+    unrelieved = mix.output_tokens / (mix.output_tokens + batch)
+    return pressure * unrelieved * mix.output_tokens / mix.input_tokens
 
 
 def _new_tokens(mix: Mix) -> float:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from agent.analysis.capacity.caveats import caveats_of, longer_tail
 from agent.analysis.capacity.prediction import predict
 from agent.analysis.capacity.traffic import (
     MIN_SAMPLES,
@@ -30,15 +31,26 @@ class NoEstimate(NamedTuple):
     upper_bound: float | None = None
 
 
+class Presumed(NamedTuple):
+    """What the engine's set-up suggests, beside the limits that it states."""
+
+    default_slots: int | None = None
+    has_experts: bool = False
+
+
+_NOTHING_PRESUMED = Presumed()
+
+
 def estimate(
     traffic: TrafficFit,
     calibration: Calibration | None,
     capacity: EngineLimits,
     recent: Recent | None,
     slo: Slo,
+    presumed: Presumed = _NOTHING_PRESUMED,
 ) -> Estimate | NoEstimate:
     calibrated = calibration.performance if calibration and not calibration.stale else None
-    model, basis = _best_model(traffic, calibrated, capacity)
+    model, basis = _best_model(traffic, calibrated, capacity, presumed)
     if model is None:
         if recent and recent.finished and not _mix_of(recent):
             return NoEstimate(
@@ -58,6 +70,8 @@ def estimate(
         why = "The load has varied too little"
         if basis == "calibration":
             why = "The calibration was too short"
+        if model.contention > 1:
+            why = "The host was too busy during the calibration"
         bound = f" It is at least {number(found.low)} requests/s." if found.low else ""
         return NoEstimate(f"{why} to estimate the capacity for this traffic.{bound}")
     if not found.requests_per_second:
@@ -71,6 +85,10 @@ def estimate(
         )
         return NoEstimate(why, upper_bound=found.high)
     arrivals = recent.arrivals_per_second if recent else None
+    caveats = caveats_of(model, mix)
+    if recent and (tail := longer_tail(model, mix, slo, recent, found)):
+        found = found._replace(low=tail.low)
+        caveats.append(tail.caveat)
     return Estimate(
         requests_per_second=found.requests_per_second,
         low=found.low,
@@ -80,11 +98,15 @@ def estimate(
         basis=basis,
         workload=mix,
         model=model,
+        caveats=caveats,
     )
 
 
 def _best_model(
-    traffic: TrafficFit, calibrated: PerformanceModel | None, capacity: EngineLimits
+    traffic: TrafficFit,
+    calibrated: PerformanceModel | None,
+    capacity: EngineLimits,
+    presumed: Presumed,
 ) -> tuple[PerformanceModel | None, Basis]:
     known = calibrated or PerformanceModel(largest_batch=_FEWEST_DEFAULT_SLOTS)
     samples = traffic.samples
@@ -99,10 +121,14 @@ def _best_model(
         context_tokens=capacity.context_tokens or known.context_tokens,
         # A calibration's costs belong to the size of step that it assumed.
         batch_tokens=known.batch_tokens if calibrated else capacity.prefill_tokens,
+        default_slots=presumed.default_slots,
+        has_experts=presumed.has_experts,
     )
     if len(samples) < MIN_SAMPLES:
         return calibrated and limits, "calibration"
-    if calibrated and agrees(limits, samples[-_SAMPLES_TO_AGREE:]):
+    is_trusted = limits.contention == 1
+    limits = replace(limits, contention=1.0)
+    if calibrated and is_trusted and agrees(limits, samples[-_SAMPLES_TO_AGREE:]):
         return fit_traffic(samples, limits, calibrated), "both"
     return fit_traffic(samples, limits), "traffic"
 

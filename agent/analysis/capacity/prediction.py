@@ -1,5 +1,6 @@
 """The load that a model sustains for a mix of lengths, with a range."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ _MAX_RANGE = 4.0
 _STEP_SHARE = 0.3
 # The queueing formulas add this relative error.
 _QUEUEING_ERROR = 0.15
+_ABSURD = 1e12
 _NO_LIMITS = Slo()
 _EQUAL_LENGTHS = Spread()
 
@@ -108,18 +110,26 @@ def _cases(
     model: PerformanceModel, mix: Mix, concurrency: int | None, spread: Spread
 ) -> tuple[Case, Case, Case]:
     """The likely case, and the slow and the fast end of the range."""
-    if model.kv_tokens and spread != _EQUAL_LENGTHS:
-        usable = model.kv_tokens * held_tokens(mix) / spread.held_tokens(mix)
-        model = msgspec.structs.replace(model, kv_tokens=math.ceil(usable))
-    slow, likely, fast = (
-        Case(model, mix, spread, batch_limit(model, mix, slots))
-        for slots in _slots(model, concurrency)
-    )
+    fewest, slots, most = _slots(model, concurrency)
+    kv_tokens = model.kv_tokens
+    likely = _case(model, mix, spread, slots, kv_tokens)
+    slow = _case(model, mix, spread, fewest, kv_tokens or model.least_kv_tokens)
+    fast = _case(model, mix, spread, most, kv_tokens)
     return (
         likely,
         slow._replace(factor=1 + _relative_error(slow)),
         fast._replace(factor=math.exp(-min(5.0, _relative_error(fast))) / model.contention),
     )
+
+
+def _case(
+    model: PerformanceModel, mix: Mix, spread: Spread, slots: int, kv_tokens: int | None
+) -> Case:
+    # Requests of uneven lengths hold more of the cache than their mean shows.
+    usable = kv_tokens and math.ceil(kv_tokens * (held_tokens(mix) / spread.held_tokens(mix)))
+    if usable != model.kv_tokens:
+        model = msgspec.structs.replace(model, kv_tokens=usable)
+    return Case(model, mix, spread, batch_limit(model, mix, slots))
 
 
 def _slots(model: PerformanceModel, concurrency: int | None = None) -> tuple[int, int, int]:
@@ -137,20 +147,17 @@ def _slots(model: PerformanceModel, concurrency: int | None = None) -> tuple[int
 
 def _is_sane(model: PerformanceModel, mix: Mix) -> bool:
     costs = msgspec.structs.astuple(model.costs)
-    sizes = (
-        model.slots,
-        model.kv_tokens,
-        model.default_slots,
-        model.batch_tokens,
-        model.largest_batch,
-    )
-    figures = (*costs, *msgspec.structs.astuple(mix), model.model_error, *filter(None, sizes))
+    slots = (model.slots, model.default_slots, model.largest_batch)
+    sizes = filter(None, (*slots, model.kv_tokens, model.least_kv_tokens, model.batch_tokens))
+    figures = (*costs, *msgspec.structs.astuple(mix), model.model_error, *sizes)
+    doubts = itertools.chain.from_iterable(model.uncertainty)
+    # A sum is much quicker than a test of each, and it too fails if any is not a number.
     return (
-        all(0 <= each < 1e12 for each in figures)
+        min(figures) >= 0
+        and sum(figures) + sum(map(abs, doubts)) < _ABSURD
         and len(model.uncertainty) <= len(costs)
-        and all(abs(each) < 1e12 for row in model.uncertainty for each in row)
         and mix.input_tokens >= 1
-        and 1 <= model.contention < 1e12
+        and 1 <= model.contention < _ABSURD
         and model.service_time(mix, 1) > 1e-9
     )
 

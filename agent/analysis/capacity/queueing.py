@@ -27,6 +27,8 @@ _WAIT_FACTOR = 0.75
 _TAIL = 0.015
 _LIMIT_NAMES: tuple[LimitedBy, ...] = ("ttft", "tpot", "e2e")
 _BISECTIONS = 12
+# Times are computed at batches that are this share apart.
+_STRIDE = 0.2
 _EQUAL_LENGTHS = Spread()
 
 
@@ -59,13 +61,25 @@ def _spread_terms(mix: Mix, spread: Spread, batch: float) -> Terms:
     return (0, 0, 0, 0, attention * spread.input**2, 0, cached, 0)
 
 
+def _service_times(case: Case, slots: int) -> list[float]:
+    """The time at each size of batch from 1. Large batches are interpolated, which is quicker."""
+    times = [case.service_time(1)]
+    while (size := len(times)) < slots:
+        stride = min(math.ceil(_STRIDE * size), slots - size)
+        last, rise = times[-1], case.service_time(size + stride) - times[-1]
+        times += (last + rise * part / stride for part in range(1, stride + 1))
+    return times
+
+
 class Queue:
     """A birth-death queue: requests arrive at random, and end faster the more of them run."""
 
     def __init__(self, case: Case) -> None:
         model, mix, spread, batch, factor = self._case = case
         self._slots = round(batch)
-        self._times = [case.service_time(size) for size in range(1, self._slots + 1)]
+        self._times = _service_times(case, self._slots)
+        logs = (math.log(time / size) for size, time in enumerate(self._times, 1))
+        self._log_products = list(itertools.accumulate(logs, initial=0.0))
         self._saturation = case.saturated_rate()
         self._long = spread.long_request(mix)
         self._prefill = factor * model.seconds(prefill_terms(mix))
@@ -137,9 +151,8 @@ class Queue:
         """How many requests an arrival finds, running or waiting."""
         # Bursts multiply the variance of that number, which a root of the probabilities does too.
         burstiness = self._case.spread.burstiness
-        ratios = (max(rate, 1e-12) * time / size for size, time in enumerate(self._times, 1))
-        steps = (math.log(ratio) / burstiness for ratio in ratios)
-        logs = list(itertools.accumulate(steps, initial=0.0))
+        log_rate = math.log(max(rate, 1e-12))
+        logs = [(size * log_rate + log) / burstiness for size, log in enumerate(self._log_products)]
         top, load = max(logs), (max(rate, 1e-12) / self._saturation) ** (1 / burstiness)
         below = list(itertools.accumulate(math.exp(each - top) for each in logs[:-1]))
         full = math.exp(logs[-1] - top) / max(1e-12, 1 - load)

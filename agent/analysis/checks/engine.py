@@ -78,7 +78,8 @@ CHANGED_AT_RESTART = Check(
 )
 GPU_THROTTLED = Check(
     "gpu_throttled",
-    "Check the GPU's cooling, power limit and clocks with nvidia-smi -q -d PERFORMANCE,POWER.",
+    "Check the GPU's cooling, power limit and clocks with nvidia-smi -q -d PERFORMANCE,POWER, "
+    "or on AMD with amd-smi metric.",
     describe=_throttling,
     blames="engine",
 )

@@ -1,6 +1,6 @@
 """The list of checks, with the most important finding first."""
 
-from agent.analysis.checks import engine, gpu_faults, traffic
+from agent.analysis.checks import bandwidth, engine, gpu_faults, traffic
 
 CHECKS = (
     gpu_faults.GPU_FAULT,
@@ -17,6 +17,7 @@ CHECKS = (
     traffic.KV_CACHE_FULL,
     traffic.QUEUEING,
     engine.UNEXPLAINED_SLOWDOWN,
+    bandwidth.BELOW_BANDWIDTH,
     gpu_faults.HOST_GPU_FAULT,
 )
 FINDING_IDS = tuple(check.id for check in CHECKS)

@@ -4,10 +4,14 @@ import logging
 import time
 from typing import Annotated
 
+from rich.text import Text
+
 from agent import secrets
+from agent.analysis.capacity.advice import calibration_advice
 from agent.cli.interruptible import run_interruptibly
 from agent.cli.views import output
 from agent.cli.views.load_tests import print_calibration
+from agent.cli.views.terminal import console
 from agent.engines.client import TIMEOUT, EngineClient
 from agent.errors import CommandError
 from agent.loadtest.calibrate import run as calibration
@@ -33,10 +37,13 @@ def calibrate(
     plan = Plan(engine_url, api_key, client.describe(backend, options.model), options)
     options.budget -= time.monotonic() - began
     result = run_interruptibly(calibration.calibrate(plan, measured=_log_run))
+    result.advice = calibration_advice(result)
     if json:
         output.print_json(result)
     else:
         print_calibration(result)
+        for advice in result.advice:
+            console().print(Text.assemble(("Advice: ", "bold"), advice))
     if problem := result.error or shortfall(result, options):
         raise CommandError(problem)
 

@@ -53,7 +53,9 @@ def render_status(status: Status, incidents: Text | None = None) -> Table:
         )
         if live.recent:
             rows[f"Last {duration(round(live.recent.seconds))}"] = _recent(live.recent)
-        rows["Estimate"] = describe_estimate(live.estimate) if live.estimate else live.estimate_note
+        rows["Estimate"] = live.estimate_note
+        if estimate := live.estimate:
+            rows["Estimate"] = "\n".join((describe_estimate(estimate), *estimate.caveats))
     rows["Engine"] = engine_title(status.backend or "not recognised", status.engine_version)
     is_renamed = status.model and status.served_model not in (None, status.model)
     rows["Model"] = (

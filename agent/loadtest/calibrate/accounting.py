@@ -22,6 +22,8 @@ from agent.schema.capacity import (
 )
 
 _MIN_GAPS = 4
+# A reply's last token may be read after its successor's first.
+_OVERLAP = 1.25
 
 
 class Account(NamedTuple):
@@ -38,17 +40,7 @@ def account_for(replies: Sequence[Reply], batch_tokens: int | None) -> Account |
         return None
     firsts = sorted(reply.outputs[0] for reply in streams)
     lasts = sorted(reply.outputs[-1] for reply in streams)
-    # The number of steps that had each size of batch.
-    steps: dict[int, float] = collections.defaultdict(float)
-    batches = []
-    for reply in streams:
-        tokens_per_gap = decode_steps(_mix_of([reply])) / (len(reply.outputs) - 1)
-        for before, after in itertools.pairwise(reply.outputs):
-            middle = (before + after) / 2
-            batch = max(1, bisect.bisect(firsts, middle) - bisect.bisect_left(lasts, middle))
-            # One step gives a token to every request that is decoding.
-            steps[batch] += tokens_per_gap / batch
-            batches.append(batch)
+    steps = _steps_by_batch(streams, firsts, lasts)
     # While nothing decodes, the engine computes a prompt in steps that no chunk shows.
     pauses = 1 + sum(first > last for first, last in zip(firsts[1:], lasts, strict=False))
     unseen_steps = pauses * max(1.0, prefill_steps(_mix_of(replies), batch_tokens))
@@ -60,7 +52,33 @@ def account_for(replies: Sequence[Reply], batch_tokens: int | None) -> Account |
         *(decode_terms(mix, decode_steps(mix)) for mix in mixes),
     )
     seconds = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
-    return Account(terms, seconds, sorted(batches)[len(batches) * 3 // 4])
+    return Account(terms, seconds, _usual_batch(steps))
+
+
+def _steps_by_batch(
+    streams: Sequence[Reply], firsts: list[float], lasts: list[float]
+) -> dict[int, float]:
+    """The number of steps that had each size of batch."""
+    gaps = (gap for reply in streams for gap in itertools.pairwise(reply.outputs))
+    middles = sorted((before + after) / 2 for before, after in gaps)
+    tokens_per_gap = decode_steps(_mix_of(streams)) * len(streams) / len(middles)
+    steps: dict[int, float] = collections.defaultdict(float)
+    counted = 0
+    # The batch changes only at a first or a last token.
+    for change in sorted({*firsts, *lasts}):
+        batch = max(1, bisect.bisect_left(firsts, change) - bisect.bisect_left(lasts, change))
+        until = bisect.bisect(middles, change)
+        # One step gives a token to every request that is decoding.
+        steps[batch] += (until - counted) * tokens_per_gap / batch
+        counted = until
+    return steps
+
+
+def _usual_batch(steps: dict[int, float]) -> int:
+    """The size of batch within which three quarters of the tokens came."""
+    sizes = sorted(steps)
+    tokens = list(itertools.accumulate(size * steps[size] for size in sizes))
+    return sizes[bisect.bisect(tokens, 0.75 * tokens[-1])] if tokens[-1] else 1
 
 
 def full_step(burst: Sequence[Reply]) -> Account | None:
@@ -101,7 +119,28 @@ def slots_shown_by(burst: Sequence[Reply]) -> int | None:
     # The batch must have stopped growing, although all the others had been sent.
     is_full = together == sum(reply.outputs[0] < first[-1] for reply in burst)
     were_waiting = all(reply.sent < middle for reply in burst) and together < len(burst)
-    return together if is_full and were_waiting else None
+    # A server that is slow to take a thousand connections lets more of them run later.
+    stayed_full = _most_at_once(burst) <= _OVERLAP * together + 1
+    return together if is_full and were_waiting and stayed_full else None
+
+
+def step_size_shown_by(burst: Sequence[Reply]) -> int | None:
+    """The prompt tokens in a step, from the tokens of one reply while other prompts began."""
+    if any(len(reply.outputs) != reply.output_tokens for reply in burst):
+        return None
+    first, *others = sorted(burst, key=lambda reply: reply.outputs[0])
+    later = [reply for reply in others if first.outputs[0] < reply.outputs[0] < first.outputs[-1]]
+    steps = bisect.bisect(first.outputs, later[-1].outputs[0]) - 1 if later else 0
+    if steps < _MIN_GAPS or len(later) < _MIN_GAPS:
+        return None
+    tokens = sum(reply.prompt_tokens or 1 for reply in later)
+    return 1 << round(math.log2(max(1.0, tokens / steps)))
+
+
+def _most_at_once(replies: Sequence[Reply]) -> int:
+    firsts = sorted(reply.outputs[0] for reply in replies)
+    lasts = sorted(reply.outputs[-1] for reply in replies)
+    return max(begun - bisect.bisect(lasts, time) for begun, time in enumerate(firsts, 1))
 
 
 def _mix_of(replies: Sequence[Reply]) -> Mix:

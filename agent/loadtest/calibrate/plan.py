@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from agent.engines.api_key import ApiKey
-from agent.engines.catalog import ENGINES
+from agent.engines.catalog import ENGINES, EngineSpec
 from agent.engines.dialect import Description
 from agent.errors import UsageError
 from agent.loadtest.workloads.samples import MAX_TOKENS
@@ -16,7 +16,8 @@ _DEFAULT_WORKLOAD = Workload(input_tokens=256, output_tokens=64)
 _IMAGE_WORKLOAD = Workload(input_tokens=16, output_tokens=0, image=Image())
 # Prompts are sized by estimate, so the defaults stay clear of the engine's limits.
 _HEADROOM = 0.85
-MAX_CONCURRENCY = 256
+# Twice vLLM's default on large GPUs, so that a calibration can show that limit.
+MAX_CONCURRENCY = 2048
 
 
 def _length(of: str, default: int) -> Option:
@@ -63,6 +64,8 @@ class Plan(msgspec.Struct):
     pause: float = 0.0
     # Whether the engine's certificate is checked.
     verify: bool = True
+    # Those of --engine-spec, for a child process.
+    own_engines: list[EngineSpec] = msgspec.field(default_factory=ENGINES.own)
 
 
 class Sent(msgspec.Struct, tag=True):

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from agent.loadtest.calibrate.accounting import (
     first_token,
     full_step,
     slots_shown_by,
+    step_size_shown_by,
 )
 from agent.loadtest.generator.reply import Reply
 from agent.schema.capacity import (
@@ -29,13 +30,19 @@ from agent.schema.capacity import (
     prefill_terms,
 )
 
+_SHORTEST_PROMPT = 16
 _SHORT_PROMPT = 32
 _LONG_PROMPT = 4096
 _SHORT_REPLY = 32
 _LONG_REPLY = 128
-_LONG_PROMPTS_AT_ONCE = 8
+_LONG_PROMPTS_AT_ONCE = 32
 # The decode-heavy probe may go this far beyond the search, to find the engine's slots.
 _BEYOND_THE_SEARCH = 4
+# An engine that has run many requests together is tried just above the usual defaults.
+_MANY_SLOTS = 54
+_HUNDREDS_OF_SLOTS = 214
+_USUAL_SLOTS = 256
+_MOST_USUAL_SLOTS = 1024
 # Prompts are sized by estimate, so probes stay clear of the engine's limits.
 _HEADROOM = 0.8
 _ASSUMED_CONTEXT = 1024
@@ -78,10 +85,13 @@ class Probes:
     def __init__(self, engine: Description) -> None:
         self._engine = engine
         self._accounts: list[Account] = []
+        self._step_size: int | None = None
         self._limits = PerformanceModel(
             slots=engine.concurrency,
             context_tokens=engine.context_tokens,
             batch_tokens=engine.prefill_tokens,
+            # Its API does not say whether its slots share one context.
+            least_kv_tokens=engine.context_tokens if engine.backend == "llamacpp" else None,
         )
 
     def observe(self, replies: Sequence[Reply]) -> None:
@@ -115,22 +125,38 @@ class Probes:
 
         await probe(Burst(1, max(sizes.short_prompt, sizes.long_prompt // 4), sizes.reply), 0.15)
         await probe(Burst(1, sizes.long_prompt, sizes.reply), 0.3)
-        most_requests = min(most_requests, _BEYOND_THE_SEARCH * highest_level)
         if kv_tokens:
             fitting = sizes.room // (sizes.short_prompt + sizes.long_reply)
             most_requests = max(1, min(most_requests, fitting))
-        # If the search's top level did not all decode together, a smaller burst finds the slots.
-        just_over = math.ceil(_JUST_OVER * self._limits.largest_batch)
-        for requests in (min(just_over, highest_level), most_requests):
+        for requests in self._burst_sizes(highest_level):
             requests = min(requests, most_requests, self._limits.slots or requests)
             if all(requests > each.requests for each in sent if each.is_decode_heavy):
-                await probe(Burst(requests, sizes.short_prompt, sizes.long_reply), 0.5)
-        shared = max(sizes.short_prompt, min(sizes.long_prompt, sizes.room // 2 - sizes.reply))
-        together = min(_LONG_PROMPTS_AT_ONCE, most_requests, self._limits.largest_batch)
-        if (together := min(together, sizes.room // (shared + sizes.reply))) > 1:
-            await probe(Burst(together, shared, sizes.reply), 0.85)
+                await probe(Burst(requests, sizes.short_prompt, sizes.long_reply), 0.6)
+        if (burst := self._long_prompts(sizes, most_requests)).requests > 1:
+            await probe(burst, 0.85)
         for burst in sent * (_ROUNDS - 1):
             await probe(burst, 0.7, shrink=False)
+
+    def _long_prompts(self, sizes: _Sizes, most_requests: int) -> Burst:
+        """Long prompts whose replies last until all decode, which shows the cache's cost."""
+        tokens = min(sizes.long_prompt + sizes.reply, sizes.room // 2)
+        together = min(_LONG_PROMPTS_AT_ONCE, most_requests, self._limits.largest_batch)
+        together = min(together, sizes.room // tokens)
+        steps = prefill_steps(Mix(tokens, 0), self._limits.batch_tokens, together)
+        reply = min(sizes.long_reply, max(sizes.reply, math.ceil(steps) + _SHORT_REPLY // 2))
+        return Burst(together, max(sizes.short_prompt, tokens - reply), reply)
+
+    def _burst_sizes(self, highest_level: int) -> Iterator[int]:
+        """The decode-heavy bursts that find the slots. Each depends on what the last one showed."""
+        # If the search's top level did not all decode together, a smaller burst finds the slots.
+        if self._limits.largest_batch < highest_level / _JUST_OVER**2:
+            yield math.ceil(_JUST_OVER * self._limits.largest_batch)
+        if self._limits.largest_batch < _MANY_SLOTS:
+            yield _BEYOND_THE_SEARCH * highest_level
+        if _MANY_SLOTS <= self._limits.largest_batch < _HUNDREDS_OF_SLOTS:
+            yield math.ceil(_JUST_OVER * _USUAL_SLOTS)
+        if self._limits.largest_batch >= _HUNDREDS_OF_SLOTS:
+            yield math.ceil(_JUST_OVER * max(_MOST_USUAL_SLOTS, self._limits.largest_batch))
 
     def model(self) -> PerformanceModel | None:
         if not self._accounts:
@@ -140,7 +166,8 @@ class Probes:
             error = _ERROR if 4 * batch > self._limits.largest_batch else _ERROR_AT_LOW_LOAD
             measured.append(Measurement(terms, seconds, error * seconds + _TIMER_ERROR))
         costs, uncertainty = fit_best_shape(measured)
-        model = replace(self._limits, costs=costs, uncertainty=uncertainty)
+        step_size = self._limits.batch_tokens or self._step_size
+        model = replace(self._limits, costs=costs, uncertainty=uncertainty, batch_tokens=step_size)
         # A noisy host, or an engine that is unlike the model, shows in the residuals.
         residuals = [model.seconds(each.terms) / each.seconds - 1 for each in measured]
         scatter = math.hypot(*residuals) / math.sqrt(len(residuals))
@@ -155,6 +182,8 @@ class Probes:
         else:
             self.observe(replies)
             self._accounts += filter(None, [full_step(replies)])
+        if burst.input_tokens >= _ASSUMED_CONTEXT:
+            self._step_size = step_size_shown_by(replies) or self._step_size
         if burst.is_decode_heavy and (slots := slots_shown_by(replies)):
             self._limits = replace(self._limits, slots=max(slots, self._limits.largest_batch))
 
@@ -177,8 +206,10 @@ class Probes:
         while self._duration(burst) > seconds:
             if burst.input_tokens > 2 * _SHORT_PROMPT and burst.requests <= 2:
                 burst = burst._replace(input_tokens=burst.input_tokens * 3 // 4)
-            elif burst.output_tokens > 2 * _SHORT_REPLY:
+            elif burst.is_decode_heavy and burst.output_tokens > 2 * _SHORT_REPLY:
                 burst = burst._replace(output_tokens=burst.output_tokens // 2)
+            elif burst.requests > _MANY_SLOTS and burst.input_tokens > _SHORTEST_PROMPT:
+                burst = burst._replace(input_tokens=burst.input_tokens // 2)
             elif burst.requests > 1:
                 burst = burst._replace(requests=burst.requests * 3 // 4)
             else:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.engines.client import EngineError
+from agent.loadtest.calibrate.contention import Contention
 from agent.loadtest.calibrate.guard import Guard
 from agent.loadtest.calibrate.plan import (
     MAX_CONCURRENCY,
@@ -27,8 +28,8 @@ from agent.loadtest.generator import schedule
 from agent.loadtest.generator.load import ClientLoad, LoadGenerator, as_embedding_server
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.schedule import Job, Phase
-from agent.loadtest.generator.setup import examine
-from agent.loadtest.generator.statistics import missed_limit, summarise
+from agent.loadtest.generator.setup import examine, local_process
+from agent.loadtest.generator.statistics import CPU_BOUND, missed_limit, summarise
 from agent.loadtest.generator.target import Target
 from agent.loadtest.workloads.prompts import Prompts, PromptSizer
 from agent.loadtest.workloads.samples import Sample
@@ -42,6 +43,7 @@ _PILOT_OUTPUT_TOKENS = 2
 _LAST_PILOT_TOKENS = 64
 _LEVEL_SECONDS = 4.0
 _LEVELS_IN_BUDGET = 30
+_SHORTEST_ROUND = 0.5
 _MIN_ROUNDS = 2
 _MAX_ROUNDS = 32
 _REPEATS = 3
@@ -160,13 +162,16 @@ class _Calibrator:
     async def run(self, result: Calibration) -> None:
         """Fills in `result`, also with the levels of a test that fails."""
         result.workload = self._workload
+        contention = Contention(await asyncio.to_thread(local_process, self._target.url))
         try:
             async with contextlib.aclosing(self.load):
                 await self._run_guarded()
         finally:
             result.runs = [_compact(trials[0].run) for _, trials in sorted(self.trials.items())]
-        result.sustained = self._conclude()
-        result.performance = self._model()
+        wait = contention.cpu_wait()
+        result.sustained = self._conclude(wait)
+        if model := self._model():
+            result.performance = replace(model, contention=round(1 / (1 - (wait or 0)), 3))
 
     def _model(self) -> PerformanceModel | None:
         model, workload = self._probes.model(), self._workload
@@ -190,7 +195,7 @@ class _Calibrator:
             if self.trials and self.load.silent_for > max(_MIN_HANG, 2 * usual):
                 raise EngineError("The engine stopped answering. See its log.") from None
 
-    def _conclude(self) -> Sustained:
+    def _conclude(self, busy_host: float | None) -> Sustained:
         best, limit = self._search.best, self._search.limited_by
         if best is None:
             raise EngineError(_why_nothing_held(limit))
@@ -215,6 +220,7 @@ class _Calibrator:
             prompt_tokens_per_second=middle.prompt_tokens_per_second,
             repeats=rates,
             spread=spread and round(spread, 4),
+            busy_host=busy_host,
         )
 
     async def _climb(self) -> None:
@@ -282,7 +288,9 @@ class _Calibrator:
         samples = [self._sample] * (rounds * concurrency)
         client_load = await self._run(schedule.closed_loop(samples, concurrency, lead_in))
         replies = self._replies
-        self._probes.observe(replies)
+        # Times that the load generator delayed would pass for the engine's.
+        if client_load.cpu <= CPU_BOUND or not self.trials:
+            self._probes.observe(replies)
         if not any(reply.measured for reply in replies):  # the lead-in has failed
             replies = [replace(reply, measured=True) for reply in replies]
         run = summarise(replies, concurrency, client_load, self._limits, self._target.product)
@@ -303,6 +311,9 @@ class _Calibrator:
         # On a slow engine a second round at each level would leave no time to bisect.
         least = _MIN_ROUNDS if _LEVELS_IN_BUDGET * at_worst < self._plan.options.budget else 1
         wanted = max(least, math.ceil(max(seconds / at_worst, least_requests / concurrency)))
+        # An engine with hundreds of slots needs the time for its highest levels.
+        if self._search.is_far_from_the_knee and at_worst > _SHORTEST_ROUND:
+            wanted = 1
         reserved = _FOR_PROBES * self._plan.options.budget if self._generates and self.trials else 0
         affordable = int((self._deadline - reserved - time.monotonic()) / at_worst) - (
             concurrency > 1

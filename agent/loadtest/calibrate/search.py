@@ -10,6 +10,7 @@ from agent.schema.capacity import LimitedBy, Slo
 
 # A doubling that adds less than this only lengthens the queue.
 _WORTHWHILE_GAIN = 0.10
+_STEEP_GAIN = 0.6
 # The knee is the least load that gives this share of the best throughput.
 _KNEE = 0.95
 _RESOLUTION = 0.10
@@ -64,6 +65,14 @@ class Search:
             trial = await self._measure(min(2 * trial.concurrency, self._cap))
         return await self._find_highest_held(trial)
 
+    @property
+    def is_far_from_the_knee(self) -> bool:
+        """Whether it is still doubling, and the last doubling gained nearly as much as one can."""
+        if len(self._held) < 2 or self.limited_by != "budget" or any(self._limits):
+            return False
+        lower, top = self._held[-2:]
+        return top.throughput > (1 + _STEEP_GAIN) * lower.throughput
+
     async def _find_highest_held(self, too_much: Trial) -> None:
         self.limited_by = too_much.missed or self.limited_by
         while self.best and (middle := _between(self.best.concurrency, too_much.concurrency)):
@@ -85,7 +94,12 @@ class Search:
                 self.best = trial
             else:
                 too_little = middle
-        if limited_by == self._cap_name and self.best.concurrency < self._cap:
+        if limited_by != self._cap_name or self.best.concurrency == self._cap:
+            return
+        # On a curve that still rises, a smaller load also gives nearly the cap's throughput.
+        if _gains(self.best, top := self._held[-1]):
+            self.best = top
+        else:
             self.limited_by = "throughput"
 
     def _may_be_past_the_knee(self) -> bool:

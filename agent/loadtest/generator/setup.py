@@ -8,7 +8,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
+from agent.analysis.capacity.defaults import shares_its_cache, slots_in
 from agent.engines.api_key import ApiKey
 from agent.engines.catalog import ENGINES
 from agent.engines.client import EngineClient, EngineError
@@ -16,6 +18,7 @@ from agent.engines.command_line import performance_flags
 from agent.engines.dialect import Description
 from agent.host.machine import server_on
 from agent.schema.calibration import Setup
+from parsers.events import Setting
 
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1|0\.0\.0\.0")
 _ROLES = {
@@ -32,11 +35,14 @@ def examine(
     """It sends nothing that the engine could count as a failed request."""
     host = urlsplit(url).hostname or ""
     is_local = _LOOPBACK.fullmatch(host) is not None
-    command, environment = _command_of_listener(urlsplit(url).port if is_local else None)
+    command, environment = _command_of(local_process(url))
     flags = performance_flags(engine.backend, command, environment)
     role = engine.role or role_in(command)
     if role is None and ENGINES[engine.backend].routes_show_role:
         role = "embedding" if _has_only_embeddings(url, api_key) else None
+    engine = replace(engine, role=role)
+    if command:
+        engine = _with_limits_from(flags, engine)
     limits = {
         "context_tokens": engine.context_tokens,
         "concurrency": engine.concurrency,
@@ -50,7 +56,26 @@ def examine(
         limits={name: limit for name, limit in limits.items() if limit},
         options=_plain_options(options),
     )
-    return msgspec.structs.replace(engine, role=role), setup
+    return engine, setup
+
+
+def _with_limits_from(flags: dict[str, Setting], engine: Description) -> Description:
+    engine = replace(engine, concurrency=engine.concurrency or slots_in(flags))
+    context, slots = engine.context_tokens, engine.concurrency
+    if engine.backend != "llamacpp" or engine.kv_tokens or not (context and slots):
+        return engine
+    # Its API gives each slot the whole context, also when they share it.
+    return replace(engine, kv_tokens=context if shares_its_cache(flags) else slots * context)
+
+
+def local_process(url: str) -> psutil.Process | None:
+    """The engine's process. None if it is remote, another user's, or in another container."""
+    address = urlsplit(url)
+    with contextlib.suppress(psutil.Error, OSError):
+        if address.port and _LOOPBACK.fullmatch(address.hostname or ""):
+            server = server_on(address.port)
+            return server.process if server else None
+    return None
 
 
 def role_in(command: Sequence[str]) -> str | None:
@@ -58,11 +83,11 @@ def role_in(command: Sequence[str]) -> str | None:
     return next((role for role, pattern in _ROLES.items() if re.search(pattern, line)), None)
 
 
-def _command_of_listener(port: int | None) -> tuple[list[str], dict[str, str]]:
-    """Its command line and environment. Empty if it is another user's, or in another container."""
+def _command_of(process: psutil.Process | None) -> tuple[list[str], dict[str, str]]:
+    """Its command line and environment, or nothing if they are hidden."""
     with contextlib.suppress(psutil.Error, OSError):
-        if port and (server := server_on(port)):
-            return server.process.cmdline(), server.process.environ()
+        if process:
+            return process.cmdline(), process.environ()
     return [], {}
 
 

@@ -7,6 +7,7 @@ import threading
 
 import msgspec
 
+from agent.engines.catalog import ENGINES
 from agent.loadtest.calibrate.plan import Done, Plan, Progress
 from agent.loadtest.calibrate.run import calibrate
 
@@ -27,6 +28,7 @@ def _die_with_parent() -> None:
 
 def main() -> None:
     plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)
+    ENGINES.add_own(plan.own_engines)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     _write(Done(asyncio.run(calibrate(plan, _write))))
 

@@ -1,0 +1,207 @@
+"""Says which flag limits a worker, what to set it to, and what that would gain."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agent.analysis.capacity.defaults import count_of, shares_its_cache
+from agent.analysis.capacity.gains import Gain, gain_of
+from agent.analysis.capacity.knobs import KNOBS, SLOW_SWITCHES, Knobs
+from agent.schema.calibration import Calibration
+from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo, fitting_requests
+from agent.schema.hardware import own_gpus
+from agent.schema.setup import EngineSetup
+from agent.schema.status import Recent
+from parsers.events import EngineLimits, Setting
+
+# A change is worth a restart if it likely gains this much, and gains something even at worst.
+_WORTHWHILE = 1.2
+_SURELY = 1.02
+# The model is not trusted for a batch that is more than this many times as large.
+_MOST_GROWTH = 4
+# The smallest value is advised that gives this share of the largest one's throughput.
+_NEARLY_ALL = 0.9
+# Traffic presses on a limit if this many requests wait on average, or it uses this much capacity.
+_WAITING = 0.5
+_BUSY = 0.7
+_SAFE_MEMORY_SHARE = 0.92
+_FULL_SIZE_TYPES = ("auto", "f16", "bf16", "f32", "float16", "bfloat16")
+
+
+class _Change(NamedTuple):
+    words: str
+    model: PerformanceModel
+    # What else to know, as a sentence.
+    note: str = ""
+
+
+class Worker(NamedTuple):
+    setup: EngineSetup
+    model: PerformanceModel
+    mix: Mix
+    slo: Slo
+    # The size of the model's weights on one GPU.
+    weight_bytes: int | None = None
+
+
+def switch_advice(flags: Mapping[str, Setting] | None, given: Sequence[str] = ()) -> list[str]:
+    """Advice on the flags that turn a speed-up off, unless the `given` advice names them."""
+    return [
+        f"Remove {flag}. {effect}"
+        for flag, effect in SLOW_SWITCHES.items()
+        if flag in (flags or ()) and not any(flag in text for text in given)
+    ]
+
+
+def is_pressed(estimate: Estimate, recent: Recent | None) -> bool:
+    """Whether the traffic comes up against the worker's limits."""
+    has_queue = recent is not None and (recent.waiting or 0) >= _WAITING
+    return has_queue or (estimate.utilization or 0) >= _BUSY
+
+
+def calibration_advice(result: Calibration) -> list[str]:
+    """Advice for requests like the calibration's own."""
+    if (stated := result.setup) is None:
+        return []
+    advice = switch_advice(stated.flags)
+    if result.performance and result.workload:
+        flags = stated.flags or None
+        setup = EngineSetup(stated.backend, None, None, {}, flags, EngineLimits())
+        mix = Mix(result.workload.input_tokens, result.workload.output_tokens)
+        slo = Slo(result.slo_ttft, result.slo_tpot)
+        advice += limit_advice(Worker(setup, result.performance, mix, slo))
+    return advice
+
+
+def limit_advice(worker: Worker) -> list[str]:
+    """Advice on the slots or the KV cache, whichever holds the batch back."""
+    model, mix = worker.model, worker.mix
+    knobs, slots = KNOBS.get(worker.setup.backend or ""), model.slots or model.default_slots
+    # Slots that only a queue showed may be another limit than the flag's.
+    stated = worker.setup.limits.concurrency
+    if knobs is None or (stated and slots != stated) or model.contention > 1:
+        return []
+    if fitting_requests(mix, model.kv_tokens) < (slots or model.largest_batch) - 0.5:
+        kinds = [_larger_caches(worker, knobs), _smaller_type(worker, knobs)]
+    else:
+        kinds = [_more_slots(worker, knobs, slots)] if slots else []
+    return [text for changes in kinds if (text := _best_of(worker, list(changes)))]
+
+
+def _best_of(worker: Worker, changes: list[_Change]) -> str | None:
+    """The first of these ever larger changes that gains nearly as much as any, in words."""
+    gains = [gain_of(worker.model, change.model, worker.mix, worker.slo) for change in changes]
+    worthwhile = [
+        (change, gain)
+        for change, gain in zip(changes, gains, strict=True)
+        if gain and gain.likely >= _WORTHWHILE and gain.low >= _SURELY
+    ]
+    enough = _NEARLY_ALL * max((gain.likely for _, gain in worthwhile), default=0)
+    return next((_in_words(*pair) for pair in worthwhile if pair[1].likely >= enough), None)
+
+
+def _in_words(change: _Change, gain: Gain) -> str:
+    low, high = math.floor(100 * (gain.low - 1)), math.ceil(100 * (gain.high - 1))
+    before, after = (_milliseconds(each) for each in (gain.token_before, gain.token_after))
+    return (
+        f"{change.words}: about {gain.likely - 1:.0%} more requests ({low}% to {high}%), and each "
+        f"token takes {after} ms instead of {before}. {change.note}"
+    ).rstrip()
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.0f}" if seconds >= 0.01 else f"{1000 * seconds:.2g}"
+
+
+def _more_slots(worker: Worker, knobs: Knobs, slots: int) -> Iterator[_Change]:
+    model, setup = worker.model, worker.setup
+    # vLLM's flag is for each data-parallel replica.
+    replicas = count_of(setup.settings, "data_parallel_size") or 1
+    for more in _powers_of_two_above(max(1, slots // replicas)):
+        words = f"Raise {knobs.slots} from {slots // replicas} to {more}"
+        larger = replace(model, slots=more * replicas)
+        if knobs.whole_context is None:
+            yield _Change(words, larger)
+        elif context := model.context_tokens:
+            yield _with_context(_Change(words, larger), worker, knobs, context)
+
+
+def _with_context(change: _Change, worker: Worker, knobs: Knobs, context: int) -> _Change:
+    """llama-server divides its context among the slots, unless it is told to share it."""
+    if _is_shared(worker):
+        # It shares the context by default only while the number of slots is not given.
+        is_explicit = "--kv-unified" in (worker.setup.flags or ())
+        return change._replace(words=change.words + ("" if is_explicit else " with --kv-unified"))
+    old, new = (context * (model.slots or 1) for model in (worker.model, change.model))
+    return _Change(
+        f"{change.words} and {knobs.whole_context} from {old} to {new}",
+        replace(change.model, kv_tokens=new),
+        f"Each slot keeps its {context} tokens, so the KV cache needs more memory.",
+    )
+
+
+def _is_shared(worker: Worker) -> bool:
+    if worker.model.kv_tokens and (worker.model.slots or 1) > 1:
+        return worker.model.kv_tokens <= (worker.model.context_tokens or 0)
+    return worker.setup.flags is not None and shares_its_cache(worker.setup.flags)
+
+
+def _larger_caches(worker: Worker, knobs: Knobs) -> Iterator[_Change]:
+    model, flags = worker.model, worker.setup.flags
+    tokens = model.kv_tokens or 0
+    sizes = {flag: size for flag in knobs.cache_sizes if (size := count_of(flags, flag))}
+    if knobs.whole_context and _is_shared(worker):
+        sizes = {knobs.whole_context: tokens}
+    if not sizes:
+        yield from _larger_memory_share(worker, knobs)
+        return
+    flag, size = next(iter(sizes.items()))
+    note = "Check that there is memory for the larger KV cache."
+    if knobs.whole_context:
+        note += f" With {knobs.smaller_type} it needs about half as much."
+    for factor in (2, _MOST_GROWTH):
+        words = f"Raise {flag} from {size} to {factor * size}"
+        yield _Change(words, replace(model, kv_tokens=factor * tokens), note)
+
+
+def _larger_memory_share(worker: Worker, knobs: Knobs) -> Iterator[_Change]:
+    name = knobs.memory_share or ""
+    given = {**worker.setup.settings, **(worker.setup.flags or {})}
+    share = _as_share(given.get(name) or given.get(name.lstrip("-").replace("-", "_")))
+    gpu = next(iter(own_gpus(list(worker.setup.gpus))), None)
+    if not (share and gpu and gpu.memory_total and worker.weight_bytes):
+        return
+    # What the engine needs beside the weights and the cache only makes the true growth larger.
+    weights = worker.weight_bytes / gpu.memory_total
+    if weights < share < _SAFE_MEMORY_SHARE:
+        growth = min(_MOST_GROWTH, (_SAFE_MEMORY_SHARE - weights) / (share - weights))
+        larger = replace(worker.model, kv_tokens=round(growth * (worker.model.kv_tokens or 0)))
+        words = f"Raise {name} from {share:g} to {weights + growth * (share - weights):.2f}"
+        yield _Change(words, larger, "Do so only if no other program needs the GPU's memory.")
+
+
+def _smaller_type(worker: Worker, knobs: Knobs) -> Iterator[_Change]:
+    """Where the cache takes what memory is free, a type of half the size doubles its tokens."""
+    setup, model = worker.setup, worker.model
+    flags = setup.flags or {}
+    present = flags.get("--kv-cache-dtype") or setup.settings.get("kv_cache_dtype")
+    is_full_size = present in _FULL_SIZE_TYPES or (present is None and setup.flags is not None)
+    is_sized = any(flag in flags for flag in knobs.cache_sizes)
+    if knobs.memory_share and is_full_size and not is_sized:
+        larger = replace(model, kv_tokens=2 * (model.kv_tokens or 0))
+        note = "This doubles the KV cache. Check that the replies are still good enough."
+        yield _Change(f"Set {knobs.smaller_type}", larger, note)
+
+
+def _as_share(value: Setting | None) -> float | None:
+    try:
+        return float(value or 0) or None
+    except ValueError:
+        return None
+
+
+def _powers_of_two_above(slots: int) -> list[int]:
+    powers = (1 << exponent for exponent in range(1, (_MOST_GROWTH * slots).bit_length()))
+    return [power for power in powers if power >= 1.5 * slots]

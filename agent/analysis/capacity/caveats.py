@@ -1,0 +1,65 @@
+"""What makes a prediction less certain than usual, in words and in its range."""
+
+from typing import NamedTuple
+
+from agent.analysis.capacity.prediction import Prediction, latency_at, predict
+from agent.schema.capacity import Mix, PerformanceModel, Slo, fitting_requests
+from agent.schema.status import Recent
+
+_MIN_REQUESTS = 40
+# An engine's buckets alone can make a percentile seem nearly this much longer.
+_LONGER = 1.5
+# Nearer to its capacity, a worker's latencies are those of a passing backlog.
+_MAX_UTILIZATION = 0.9
+_WIDEST_RANGE = 8
+_TITLES = {"ttft": "time to first token", "tpot": "time per token", "e2e": "end-to-end time"}
+
+
+class Tail(NamedTuple):
+    # The lower end of the capacity's range.
+    low: float
+    caveat: str
+
+
+def caveats_of(model: PerformanceModel, mix: Mix) -> list[str]:
+    caveats = []
+    if model.contention > 1:
+        caveats.append(
+            "Other programs kept the host busy during the calibration, so the engine may be up to "
+            f"{model.contention:.1f} times as fast. Calibrate again when the host is quiet."
+        )
+    may_overflow = fitting_requests(mix, model.least_kv_tokens) < (model.slots or 0)
+    if model.kv_tokens is None and may_overflow:
+        caveats.append(
+            "The engine's slots may share one KV cache, in which these requests would not fit "
+            "together. The low end of the range assumes that they share it."
+        )
+    return caveats
+
+
+def longer_tail(
+    model: PerformanceModel, mix: Mix, slo: Slo, recent: Recent, found: Prediction
+) -> Tail | None:
+    """The range's lower end if a limited latency is far longer than the model has it."""
+    rate = recent.arrivals_per_second
+    if not (any(slo) and rate) or (recent.finished or 0) < _MIN_REQUESTS:
+        return None
+    if rate > _MAX_UTILIZATION * found.high or not (expected := latency_at(model, mix, rate)):
+        return None
+    measured = (recent.latency.ttft, recent.latency.tpot, recent.latency.e2e)
+    ratios = [
+        latency.p95 / usual if limit and latency and usual else 1.0
+        for limit, latency, usual in zip(slo, measured, expected.p95, strict=True)
+    ]
+    if (worst := max(ratios)) < _LONGER:
+        return None
+    limits = (limit and limit / max(1.0, ratio) for limit, ratio in zip(slo, ratios, strict=True))
+    stricter = predict(model, mix, Slo(*limits))
+    low = max(stricter.low if stricter else 0.0, found.requests_per_second / _WIDEST_RANGE)
+    title = _TITLES[Slo._fields[ratios.index(worst)]]
+    caveat = (
+        f"The p95 of the {title} is {worst:.1f} times what random arrivals of similar requests "
+        "would give. Requests may come in bursts, or a few may be very long. The capacity within "
+        "the latency limits is probably near the low end of the range."
+    )
+    return Tail(min(found.low, float(f"{low:.4g}")), caveat)

@@ -1,0 +1,102 @@
+"""What a worker would gain from other slots or another KV cache, with a range."""
+
+import math
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agent.analysis.capacity.prediction import batch_limit, predict
+from agent.schema.capacity import (
+    Mix,
+    PerformanceModel,
+    Slo,
+    decode_steps,
+    held_tokens,
+    prefill_terms,
+)
+
+# The relative error of a gain for each doubling of the batch, beside that of the fitted costs.
+_DOUBLING_ERROR = 0.12
+_EXPERTS_DOUBLING_ERROR = 0.25
+# On an engine that was never seen to batch, at most this share of a step is paid by each sequence.
+_MOST_UNSHARED = 0.9
+
+
+class Gain(NamedTuple):
+    """The requests per second after a change, divided by those before it."""
+
+    likely: float
+    low: float
+    high: float
+    # The seconds that a token takes at full load.
+    token_before: float
+    token_after: float
+
+
+def gain_of(before: PerformanceModel, after: PerformanceModel, mix: Mix, slo: Slo) -> Gain | None:
+    """The two models differ in their limits. None if the change would not enlarge the batch."""
+    old_batch, new_batch = full_batch(before, mix), full_batch(after, mix)
+    if new_batch <= old_batch:
+        return None
+    if before.largest_batch > 1 and old_batch > 1:
+        likely = _ratio(before, after, mix, slo)
+        doubt = math.exp(_relative_error(before, after, mix))
+        low, high = likely / doubt, likely * doubt
+    else:
+        least = _least_unshared(before, mix)
+        shares = (_MOST_UNSHARED, least, math.sqrt(least * _MOST_UNSHARED))
+        pairs = [(_unshared(before, mix, each), _unshared(after, mix, each)) for each in shares]
+        low, high, likely = (_ratio(*pair, mix, slo) for pair in pairs)
+        before, after = pairs[-1]
+        high *= 1 + _DOUBLING_ERROR
+    if not any(slo):
+        high = min(high, max(likely, new_batch / old_batch))
+    return Gain(likely, low, high, _token_time(before, mix), _token_time(after, mix))
+
+
+def full_batch(model: PerformanceModel, mix: Mix) -> float:
+    return batch_limit(model, mix, model.slots or model.default_slots or math.inf)
+
+
+def _ratio(before: PerformanceModel, after: PerformanceModel, mix: Mix, slo: Slo) -> float:
+    old, new = predict(before, mix, slo), predict(after, mix, slo)
+    if not (old and new and old.requests_per_second):
+        return 1.0
+    return new.requests_per_second / old.requests_per_second
+
+
+def _relative_error(before: PerformanceModel, after: PerformanceModel, mix: Mix) -> float:
+    """An error in the costs that slows both set-ups alike does not change the gain."""
+    old_batch, new_batch = full_batch(before, mix), full_batch(after, mix)
+    old, new = before.terms(mix, old_batch), after.terms(mix, new_batch)
+    old_time, new_time = before.seconds(old), after.seconds(new)
+    change = [b / new_time - a / old_time for a, b in zip(old, new, strict=True)]
+    has_experts = before.has_experts or before.costs.experts > _DOUBLING_ERROR * before.costs.step
+    each = _EXPERTS_DOUBLING_ERROR if has_experts else _DOUBLING_ERROR
+    return math.hypot(2 * before.deviation(change), each * math.log2(new_batch / old_batch))
+
+
+def _lone_step(model: PerformanceModel, mix: Mix) -> float:
+    costs = model.costs
+    return costs.step + costs.sequence + costs.cached_token * held_tokens(mix)
+
+
+def _least_unshared(model: PerformanceModel, mix: Mix) -> float:
+    """A sequence costs at least a prompt token's arithmetic, and the reading of its own cache."""
+    own = model.costs.prefill_token + model.costs.cached_token * held_tokens(mix)
+    return min(_MOST_UNSHARED, max(0.01, own / (_lone_step(model, mix) or 1)))
+
+
+def _unshared(model: PerformanceModel, mix: Mix, share: float) -> PerformanceModel:
+    """The model, if each sequence in a batch paid this share of a lone step."""
+    step = _lone_step(model, mix)
+    costs = replace(
+        model.costs, step=(1 - share) * step, sequence=share * step, cached_token=0.0, experts=0.0
+    )
+    return replace(model, costs=costs)
+
+
+def _token_time(model: PerformanceModel, mix: Mix) -> float:
+    own_prompt = model.costs.delay + model.seconds(prefill_terms(mix))
+    whole = model.service_time(mix, full_batch(model, mix))
+    return (whole - own_prompt) / (decode_steps(mix) + 1)
