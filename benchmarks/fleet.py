@@ -1,9 +1,13 @@
-"""What a large fleet costs the control server, beside a bare handler that only stores.
+"""What a large fleet costs the control server on one core.
 
-If BASELINE names a checkout of another version, its server is measured in the same run.
+If BASELINE names a checkout of another version, its server is measured in the same run, with
+the reports of its own sidecar.
 """
 
+import asyncio
+import contextlib
 import functools
+import operator
 import os
 import statistics
 import sys
@@ -19,17 +23,29 @@ from msgspec.structs import replace
 from agent.control.api.reports import Reports
 from agent.control.storage import ingest, rollups
 from agent.control.storage.database import open_database
+from agent.net.files import allow_most_open_files
 from agent.schema.health import Health, HealthState
 from agent.schema.problems import Fault
 from agent.schema.report import REPORT_VERSION, Report
 from agent.schema.status import LiveStatus
-from benchmarks.fleet_reports import HEADERS, INTERVAL, Senders, sample_report
+from benchmarks.fleet_recording import command_of, record
+from benchmarks.fleet_reports import (
+    HEADERS,
+    INTERVAL,
+    STARTING_PLACES,
+    Recording,
+    Senders,
+    name_of,
+)
 from benchmarks.programs import Program, wait_for
 
 WORKERS = 10_000
 _STOPPED = 20_000
-# A minute of reports, so that what is written once a minute is in the figure.
+# By then every worker has connected, and the server has seen how large the fleet is.
+_FIRST_ROUNDS = 6
+# A minute of reports, so that what is done once a minute is in the figure.
 _ROUNDS = 60 // INTERVAL
+_ROUNDS_OF_DELAYS = 2 * _ROUNDS
 _ALERTS = 5
 _PAGES = (
     "/api/v1/scale?model=model-1",
@@ -40,43 +56,70 @@ _PAGES = (
     "/api/v1/workers",
     "/metrics",
 )
-_RUN_CHECKOUT = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); from agent.cli.main import main; main()"
-)
 _Rows = Iterator[tuple[str, str]]
 
 
-def _rate(server: Program, *, abridges: bool) -> tuple[float, str]:
-    """Return the reports per CPU-second, and that figure in words. It ends the server."""
+@contextlib.contextmanager
+def _on_one_core(server: Program) -> Iterator[Program]:
     try:
+        os.sched_setaffinity(server.process.pid, {max(os.sched_getaffinity(0))})
         wait_for(lambda: server.get("/healthz"))
-        senders = Senders(server.url, WORKERS, abridges=abridges)
-        senders.run(1)
-        size, cpu, began = senders.bytes_sent, server.cpu_seconds, time.monotonic()
-        senders.run(_ROUNDS)
-        count = WORKERS * _ROUNDS
-        rate = count / (server.cpu_seconds - cpu)
-        per_second = count / (time.monotonic() - began)
-        last = server.get(f"/api/v1/workers/worker-{WORKERS - 1}")
-        if last is None or last.json().get("sequence", _ROUNDS) != _ROUNDS:
-            raise SystemExit("reports were lost; the speed would mean nothing")
+        yield server
     finally:
         server.kill()
-    mean_size = (senders.bytes_sent - size) / count
-    return rate, f"{rate:,.0f} per CPU-second, {per_second:,.0f} a second, {mean_size:,.0f} bytes"
 
 
-def rates(folder: Path) -> _Rows:
-    ours, words = _rate(Program("server", "--db", folder / "fleet.db"), abridges=True)
+def _wait_for_rounds(senders: Senders, rounds: int) -> None:
+    for done in range(1, rounds + 1):
+        wait_for(functools.partial(_has_sent, senders, done * WORKERS), every=0.05)
+
+
+def _has_sent(senders: Senders, reports: int) -> bool:
+    return senders.reports_sent >= reports
+
+
+def _rate(server: Program, recording: Recording, *, abridges: bool) -> tuple[float, str]:
+    """Return the reports per CPU-second, and that figure in words. It ends the server."""
+    senders = Senders(server.url, WORKERS, recording, abridges=abridges)
+    # The last round keeps the load steady to the end of the measurement.
+    rounds = _FIRST_ROUNDS + _ROUNDS + 1
+
+    def totals() -> tuple[float, ...]:
+        sent = (senders.reports_sent, senders.posts["reports"], senders.bytes_sent)
+        return server.cpu_seconds, time.monotonic(), *sent
+
+    with ThreadPoolExecutor(1) as pool, _on_one_core(server):
+        load = pool.submit(senders.run, rounds)
+        _wait_for_rounds(senders, _FIRST_ROUNDS)
+        before = totals()
+        _wait_for_rounds(senders, _FIRST_ROUNDS + _ROUNDS)
+        cpu, seconds, count, whole, size = map(operator.sub, totals(), before)
+        load.result()
+        _check_last_report(server, recording.reports[rounds - 1])
+    return count / cpu, (
+        f"{count / cpu:,.0f} per CPU-second, {count / seconds:,.0f} a second, "
+        f"{size / count:,.0f} bytes, {whole / count:.0%} whole"
+    )
+
+
+def _check_last_report(server: Program, last: Report) -> None:
+    reply = server.get(f"/api/v1/workers/{name_of(0)}")
+    status = reply.json()["status"] if reply else None
+    if status is None or status["requests"]["finished"] != last.status.requests.finished:
+        raise SystemExit("reports were lost; the speed would mean nothing")
+
+
+def rates(folder: Path, own: Recording, earlier: Recording | None) -> _Rows:
+    ours, words = _rate(Program("server", "--db", folder / "fleet.db"), own, abridges=True)
     yield f"{WORKERS:,} workers on SQLite", words
-    command = [sys.executable, "-m", "benchmarks.bare_server"]
-    least, words = _rate(Program(folder / "bare.db", command=command), abridges=True)
-    yield "bare handler", f"{words}; ours is {ours / least:.2f}x"
-    if checkout := os.environ.get("BASELINE"):
-        command = [sys.executable, "-c", _RUN_CHECKOUT, checkout]
-        server = Program("server", "--db", folder / "baseline.db", command=command)
-        theirs, words = _rate(server, abridges=False)
-        yield "baseline, with whole reports", f"{words}; ours is {ours / theirs:.2f}x"
+    if earlier is None:
+        return
+    command, env = command_of(os.environ["BASELINE"])
+    server = Program("server", "--db", folder / "baseline.db", command=command, env=env)
+    theirs, words = _rate(server, earlier, abridges=False)
+    yield "the baseline, with its own sidecars", f"{words}; ours is {ours / theirs:.2f}x"
+    mixed, words = _rate(Program("server", "--db", folder / "mixed.db"), earlier, abridges=False)
+    yield "ours, with the baseline's sidecars", f"{words}; {mixed / theirs:.2f}x the baseline"
 
 
 def _seconds(server: Program, path: str) -> float:
@@ -86,9 +129,9 @@ def _seconds(server: Program, path: str) -> float:
     return time.monotonic() - began
 
 
-def _add_stopped(path: Path) -> None:
+def _add_stopped(path: Path, last: Report) -> None:
     """Store workers that said goodbye an hour ago."""
-    report = replace(sample_report(), histograms={}, goodbye=True)
+    report = replace(last, histograms={}, goodbye=True)
     now = time.time()
     database = open_database(str(path))
     with database.begin() as connection:
@@ -97,7 +140,8 @@ def _add_stopped(path: Path) -> None:
             for number in range(first, first + 1000):
                 name = f"stopped-{number}"
                 url = f"http://{name}.invalid:8000"
-                status = replace(report.status, model=f"model-{number % 10}", engine_url=url)
+                model = f"model-{number % 10}"
+                status = replace(report.status, model=model, served_model=model, engine_url=url)
                 reports.append(replace(report, worker=name, status=status))
             ingest.add(connection, [ingest.Batch(reports, report.time)], now - 3600)
         while rollups.advance(connection, now):
@@ -131,45 +175,52 @@ def _spread(seconds: list[float]) -> str:
     return f"median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s"
 
 
-def delays(folder: Path) -> _Rows:
+def delays(folder: Path, recording: Recording) -> _Rows:
     """Alerts and answers while the workers report, with stopped workers beside them."""
-    _add_stopped(folder / "large.db")
-    servers = [Program("server", "--db", folder / f"{name}.db") for name in ("small", "large")]
-    small, large = servers
-    try:
-        for server in servers:
-            wait_for(functools.partial(server.get, "/healthz"))
-        few = Senders(small.url, 10, abridges=True)
-        many = Senders(large.url, WORKERS, abridges=True)
-        many.run(2)
-        with ThreadPoolExecutor(4) as pool:
-            began, sent = time.monotonic(), many.sent
-            loads = [pool.submit(senders.run, 2 * _ROUNDS) for senders in (few, many)]
-            pairs = [
-                list(pool.map(functools.partial(_alert_delay, f"failing-{number}"), servers))
-                for number in range(_ALERTS)
-            ]
-            yield "an alert, 10 workers", _spread([pair[0] for pair in pairs])
-            name = f"{WORKERS:,} workers and {_STOPPED:,} stopped"
-            yield f"an alert, {name}", _spread([pair[1] for pair in pairs])
-            for path in _PAGES:
-                times = []
-                for _ in range(15 if path in _PAGES[:2] else 5):
-                    times.append(_seconds(large, path))
-                    time.sleep(0.5)
-                yield path, _spread(times)
-            if loads[1].done():
-                raise SystemExit("the reports ended before the last page was fetched")
-            taken = (many.sent - sent) / (time.monotonic() - began)
-            yield "reports meanwhile", f"{taken:,.0f} a second"
-            for load in loads:
-                load.result()
+    _add_stopped(folder / "large.db", recording.reports[-1])
+    with (
+        ThreadPoolExecutor(4) as pool,
+        _on_one_core(Program("server", "--db", folder / "small.db")) as small,
+        _on_one_core(Program("server", "--db", folder / "large.db")) as large,
+    ):
+        few = Senders(small.url, 10, recording, abridges=True)
+        many = Senders(large.url, WORKERS, recording, abridges=True)
+        loads = [pool.submit(each.run, _FIRST_ROUNDS + _ROUNDS_OF_DELAYS) for each in (few, many)]
+        _wait_for_rounds(many, _FIRST_ROUNDS + 2)
+        began, sent = time.monotonic(), many.reports_sent
+        many.longest_wait = 0.0
+        pairs = [
+            list(pool.map(functools.partial(_alert_delay, f"failing-{number}"), (small, large)))
+            for number in range(_ALERTS)
+        ]
+        yield "an alert, 10 workers", _spread([pair[0] for pair in pairs])
+        name = f"{WORKERS:,} workers and {_STOPPED:,} stopped"
+        yield f"an alert, {name}", _spread([pair[1] for pair in pairs])
+        for path in _PAGES:
+            times = []
+            for _ in range(25 if path in _PAGES[:2] else 3):
+                times.append(_seconds(large, path))
+                time.sleep(0.5)
+            yield path, _spread(times)
+        if loads[1].done():
+            raise SystemExit("the reports ended before the last page was fetched")
+        taken = (many.reports_sent - sent) / (time.monotonic() - began)
+        yield "reports meanwhile", f"{taken:,.0f} a second, at most {many.longest_wait:.1f} s late"
+        for load in loads:
+            load.result()
         yield "the server's peak RSS", f"{large.peak_mebibytes:.0f} MiB"
-    finally:
-        for server in servers:
-            server.kill()
+
+
+async def _record_both(folder: Path) -> tuple[Recording, Recording | None]:
+    count = STARTING_PLACES + _FIRST_ROUNDS + _ROUNDS_OF_DELAYS
+    own = asyncio.create_task(record(folder / "recorded", count))
+    checkout = os.environ.get("BASELINE")
+    earlier = Recording(await record(folder / "earlier", count, checkout)) if checkout else None
+    return Recording(await own), earlier
 
 
 def measure(folder: Path) -> _Rows:
-    yield from rates(folder)
-    yield from delays(folder)
+    allow_most_open_files()
+    own, earlier = asyncio.run(_record_both(folder))
+    yield from rates(folder, own, earlier)
+    yield from delays(folder, own)

@@ -1,157 +1,163 @@
-"""Simulated sidecars that post to a control server, one report in each post."""
+"""Replays a sidecar's recorded reports as those of a whole fleet.
+
+As with real sidecars, each worker has a connection of its own and one report in each post. What a
+post leaves out is decided by the sidecar's own code, from the server's receipts.
+"""
 
 import asyncio
-import itertools
-import os
-import random
+import functools
+import re
 import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
 import uvloop
+from msgspec.structs import replace
 
-from agent.control.api.reports import Reports
-from agent.reading.engine_state import EngineState
-from agent.schema.abridging import Abridger, checksum_of
-from agent.schema.calibration import Calibration, Run, Sustained, Workload
-from agent.schema.capacity import Costs, Estimate, Mix, PerformanceModel
-from agent.schema.hardware import Gpu, Host, ProcessTree
-from agent.schema.health import Health, HealthState
-from agent.schema.report import REPORT_VERSION, Receipt, Report
-from agent.schema.status import Latencies, LiveStatus, Recent
+from agent.schema.abridging import Abridger
+from agent.schema.changes import changes_between
+from agent.schema.report import Receipt, Report
+from benchmarks.fleet_recording import MODEL, WORKER, Document
 from benchmarks.programs import TOKENS
-from parsers.events import Described, EngineLimits, Event, Finished, Load, Ready, Stage, Starting
 
-# The sidecars' default. A machine that cannot keep up with it needs a longer one.
-INTERVAL = int(os.environ.get("REPORT_INTERVAL", "5"))
+# The sidecars' default.
+INTERVAL = 5
+# Workers begin at so many different places in the recording.
+STARTING_PLACES = 12
 HEADERS = {"Authorization": f"Bearer {TOKENS['ENGINEWATCH_TOKEN']}"}
-_CONNECTIONS = 200
-_FIRST_TIME = time.time() - 3600
-_ROUNDS_PER_MINUTE = 60 // INTERVAL
+_MODELS = 10
+_HEAD = (
+    "POST /api/v1/{route} HTTP/1.1\r\nHost: server\r\nAccept-Encoding: identity\r\n"
+    "Authorization: {Authorization}\r\nContent-Type: application/json\r\n"
+    "Content-Length: {length}\r\nUser-Agent: python-urllib3\r\n\r\n"
+)
+# They stand for a report's time and its calibration's result until it is posted.
+_TIME = 1234567890.125
+_RATE = 1234.125
+_decode_receipt = msgspec.json.Decoder(Receipt).decode
 
 
-def _estimate(dice: random.Random) -> Estimate:
-    costs = Costs(0.0123, 0.0081234, 0.0012345, 1.2345e-05, 1.2345e-09, 0.00012345, 1.2345e-08)
-    # A fit's uncertainty is a triangular matrix.
-    rows = [[float(f"{dice.random() / 1e4:.5g}") * (j <= i) for j in range(7)] for i in range(7)]
-    return Estimate(
-        requests_per_second=19.87,
-        low=15.43,
-        high=24.56,
-        utilization=0.2582,
-        limited_by="decode",
-        basis="both",
-        workload=Mix(500.12, 200.34),
-        model=PerformanceModel(costs=costs, uncertainty=rows, slots=128, kv_tokens=400_000),
-    )
+class _Form(NamedTuple):
+    """A recorded report, and what the sidecar leaves out of it."""
+
+    number: int
+    omitted_runs: int | None = None
+    has_histograms: bool | None = None
 
 
-def sample_report() -> Report:
-    """The report of a calibrated worker with two GPUs, after 20,000 requests of all lengths."""
-    dice, state = random.Random(0), EngineState(backend="tgi")
-    described = Described("3.3.6", "@model", None, 80, {"num_shard": 2, "dtype": "bfloat16"})
-    stages = (Stage(name, time=index) for index, name in enumerate(("config", "weights", "warmup")))
-    start: list[Event] = [Starting(0), described, *stages, EngineLimits(400_000, 8192, 4096, 128)]
-    for event in (*start, Ready(9)):
-        state.apply(event)
-    for _ in range(20_000):
-        e2e, queue, each = (dice.lognormvariate(mean, 0.7) for mean in (1, -5, -4))
-        state.apply(Finished(500, 200, e2e=e2e, queue=queue, time_per_token=each))
-    state.apply(Load(20, 0, 0.4))
-    logged, latency = state.status(), state.histograms["e2e"].summary()
-    run = Run(succeeded=200, duration=3.4123, requests_per_second=58.6712, goodput=58.6712)
-    run.ttft = run.tpot = run.itl = run.e2e = latency
-    runs = [
-        msgspec.structs.replace(run, concurrency=level, output_tokens_per_second=93.712 * level)
-        for level in (1, 2, 4, 8, 16, 32, 40, 44, 48, 64, 128)
-    ]
-    held = Sustained(concurrency=48, output_tokens_per_second=1234.5, limited_by="throughput")
-    uuid = "GPU-8f6a1c2e-0000-4000-8000-0123456789ab"
-    gpu = Gpu(uuid, "NVIDIA H100 80GB HBM3", 85_520_809_984, 700.0, uuid, 0, "00000000:18:00.0")
-    latencies = Latencies(latency, latency, latency, latency)
-    recent = Recent(300, 5.1234, 2561.7, 1024.68, 0.0012, latencies, 5.1301, 1537, 2, 0)
-    recent.mean_prompt_tokens, recent.mean_output_tokens = 500.12, 200.34
-    recent.running, recent.waiting, recent.kv_usage = 20.123, 0.1234, 0.4012
-    gpu.utilization, gpu.power, gpu.temperature, gpu.memory_used = 0.93, 612.3, 71, 2**36
-    status = LiveStatus(
-        **msgspec.structs.asdict(logged),
-        labels={"region": "eu-west", "rack": "r12"},
-        host=Host("host", 64, 2**39, 2**38, 0.2, 2**40, 2**39),
-        gpus=[gpu, gpu],
-        process=ProcessTree(1, 4, 2.1, 2**34),
-        price_per_hour=4.0,
-        engine_url="http://@worker.invalid:8000",
-        health=Health(HealthState.OK, "serving"),
-        calibration=Calibration(runs=runs, sustained=held, workload=Workload(256, 64), time=1),
-        recent=recent,
-        last_minute=msgspec.structs.replace(recent, seconds=60),
-        estimate=_estimate(dice),
-        sources=state.sources(logged),
-    )
-    return Report(
-        REPORT_VERSION, "@worker", "epoch", 987654321, 123456789.0, status, state.histograms
-    )
+class Recording:
+    """It keeps the bodies that it has made, or the senders would need a core of their own."""
+
+    def __init__(self, documents: Sequence[Document]) -> None:
+        self._documents = documents
+        for number, document in enumerate(documents):
+            document |= {"sequence": number, "time": _TIME}
+            document["status"]["calibration"]["sustained"]["output_tokens_per_second"] = _RATE
+        self.reports = msgspec.convert(documents, list[Report], str_keys=True)
+        self.whole = functools.cache(self._whole)
+        self.changes = functools.cache(self._changes)
+
+    def _whole(self, form: _Form) -> bytes:
+        return msgspec.json.encode({"reports": [self._document(form)], "time": _TIME})
+
+    def _changes(self, base: _Form, form: _Form) -> bytes | None:
+        changes = changes_between(self._document(base), self._document(form))
+        return None if changes is None else msgspec.json.encode(changes)
+
+    def _document(self, form: _Form) -> Document:
+        document = self._documents[form.number]
+        if form.has_histograms is None:
+            return document
+        status = document["status"]
+        if form.omitted_runs is not None:
+            status = status | {"calibration": status["calibration"] | {"runs": []}}
+        left_out = {} if form.has_histograms else {"histograms": {}, "scraped_histograms": {}}
+        marks = {"omitted_runs": form.omitted_runs, "has_histograms": form.has_histograms}
+        return document | left_out | marks | {"status": status}
 
 
 class Senders:
-    """A fleet of ten models. If it `abridges`, it sends what a sidecar of this version would."""
+    """A fleet of ten models. Unless it `abridges`, every report is posted as it was recorded."""
 
-    def __init__(self, url: str, workers: int, *, abridges: bool) -> None:
-        self.sent = 0
+    def __init__(self, url: str, workers: int, recording: Recording, *, abridges: bool) -> None:
+        # By route.
+        self.posts: Counter[str] = Counter()
         self.bytes_sent = 0
-        self.rounds = 0
-        self._url = f"{url}/api/v1/reports"
+        self.reports_sent = 0
+        # The most that a report was acknowledged after it was due, in seconds.
+        self.longest_wait = 0.0
+        self._address = urlsplit(url)
         self._workers = workers
-        whole = msgspec.structs.replace(sample_report(), interval=INTERVAL)
-        runs = checksum_of(whole.status.calibration and whole.status.calibration.runs)
-        receipt = Receipt(1, stored_runs={whole.worker: runs} if abridges else None)
-        abridger = Abridger()
-        self._whole = _body(whole)
-        self._with_histograms = _body(abridger.abridge(whole, receipt))
-        self._shortest = _body(abridger.abridge(whole, receipt))
+        self._recording = recording
+        self._abridges = abridges
 
     def run(self, rounds: int) -> None:
         """Post at the default interval, or as fast as the server answers if that is slower."""
-        uvloop.run(self._post(range(self.rounds, self.rounds + rounds)))
-        self.rounds += rounds
 
-    async def _post(self, rounds: range) -> None:
-        due = enumerate(itertools.product(rounds, range(self._workers)))
-        began = time.monotonic()
+        async def run_all() -> None:
+            began = time.monotonic()
+            await asyncio.gather(*(self._work(n, began, rounds) for n in range(self._workers)))
 
-        async def client(session: aiohttp.ClientSession) -> None:
-            for number, (sequence, worker) in due:
-                await asyncio.sleep(began + number * INTERVAL / self._workers - time.monotonic())
-                body = self._body_of(worker, sequence)
-                async with session.post(self._url, data=body) as reply:
-                    if not (await reply.read()).startswith(b'{"accepted":1'):
-                        raise SystemExit(f"a report was not taken: {await reply.text()}")
-                self.sent += 1
-                self.bytes_sent += len(body)
+        uvloop.run(run_all())
 
-        connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
-        async with aiohttp.ClientSession(headers=HEADERS, connector=connector) as session:
-            await asyncio.gather(*(client(session) for _ in range(_CONNECTIONS)))
+    async def _work(self, worker: int, began: float, rounds: int) -> None:
+        due = began + worker * INTERVAL / self._workers
+        await asyncio.sleep(due - time.monotonic())
+        streams = await asyncio.open_connection(self._address.hostname, self._address.port)
+        post = functools.partial(self._post, *streams, worker)
+        abridger = Abridger()
+        receipt = base = None
+        first = worker % STARTING_PLACES
+        for number in range(first, first + rounds):
+            await asyncio.sleep(due - time.monotonic())
+            whole = replace(self._recording.reports[number], worker=name_of(worker))
+            whole.time = time.time()
+            made = abridger.abridge(whole, receipt if self._abridges else None)
+            form = _Form(number, made.omitted_runs, made.has_histograms)
+            changes = base and self._recording.changes(base, form)
+            if not (changes and await post("changes", changes)):
+                receipt = await post("reports", self._recording.whole(form))
+                if not (receipt and receipt.accepted):
+                    raise SystemExit(f"a report was not taken: {receipt}")
+                base = None if receipt.whole_after is None else form
+            self.reports_sent += 1
+            self.longest_wait = max(self.longest_wait, time.monotonic() - due)
+            due += INTERVAL
+        streams[1].close()
 
-    def _body_of(self, worker: int, sequence: int) -> bytes:
-        body = self._shortest
-        if sequence == 0:
-            body = self._whole
-        elif (sequence + worker) % _ROUNDS_PER_MINUTE in (0, 40 // INTERVAL):
-            # Histograms are due in each new minute, and again once they have grown by 1%.
-            body = self._with_histograms
-        made = _FIRST_TIME + INTERVAL * sequence + worker % 60
-        body = body.replace(b"987654321", b"%d" % sequence, 1)
-        body = body.replace(b"123456789.0", b"%f" % made, 2)
-        body = body.replace(b"@worker", b"worker-%d" % worker, 2)
-        body = body.replace(b"@model", b"model-%d" % (worker % 10), 1)
-        body = body.replace(b'"count":20000', b'"count":%d' % (20_000 + 25 * sequence), 3)
-        # Real rows change in length, so SQLite cannot skip their unchanged pages.
-        body = body.replace(b'"read":0', b'"read":%d' % 10 ** (sequence % 2), 1)
-        body = body.replace(b"0.0081234", b"0.008%d" % (worker + sequence), 1)
-        rate = 4400 + worker % 200 if worker % 101 else 2700
-        return body.replace(b"1234.5,", b"%d," % rate, 1)
+    async def _post(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        worker: int,
+        route: str,
+        body: bytes,
+    ) -> Receipt | None:
+        body = _as_from(worker, body)
+        # Like the sidecar's HTTP client, it writes the body after the head.
+        writer.write(_HEAD.format(route=route, length=len(body), **HEADERS).encode())
+        writer.write(body)
+        head = await reader.readuntil(b"\r\n\r\n")
+        length = re.search(rb"Content-Length: (\d+)", head)
+        reply = await reader.readexactly(int(length[1]) if length else 0)
+        self.posts[route] += 1
+        self.bytes_sent += len(body)
+        return _decode_receipt(reply) if head.startswith(b"HTTP/1.1 200") else None
 
 
-def _body(report: Report) -> bytes:
-    return msgspec.json.encode(Reports([report], report.time))
+def name_of(worker: int) -> str:
+    return f"worker-{worker}"
+
+
+def _as_from(worker: int, body: bytes) -> bytes:
+    # One worker in a hundred is slower than its twins.
+    rate = 440 + worker % 20 if worker % 101 else 270
+    return (
+        body.replace(WORKER.encode(), name_of(worker).encode())
+        .replace(MODEL.encode(), b"model-%d" % (worker % _MODELS))
+        .replace(b"%.3f" % _TIME, b"%.3f" % time.time())
+        .replace(b"%.3f" % _RATE, b"%d" % rate)
+    )

@@ -20,6 +20,7 @@ from agent.control.storage import tokens as stored
 from agent.control.storage.database import open_database, sqlite_file
 from agent.errors import UsageError
 from agent.net.addresses import Address, address_of, is_loopback
+from agent.net.files import allow_most_open_files
 from agent.sidecar.systemd import ServiceManager
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def serve(
         banner.show_join_line(settings.base_url, None if report else tokens.report, file)
     if not (tls or is_loopback(address.host)):
         logger.warning("Tokens are sent unencrypted. Use --tls-cert or a TLS proxy.")
+    allow_most_open_files()  # each sidecar keeps a connection
     # Reports and views make many small objects and few cycles, so collecting often is wasted.
     gc.freeze()
     gc.set_threshold(100_000, 10, 10)

@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 
 from agent.control.alerting import alerts, outbox
 from agent.control.context import CONTEXT, Context
-from agent.control.storage import counts, demand, outages, rollups
+from agent.control.storage import counts, demand, ingest, outages, rollups
 from agent.control.storage.retention import prune
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,10 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
                 await asyncio.sleep(time.monotonic() - began)
                 began = time.monotonic()
 
+    async def take_last_changes() -> None:
+        while await context.write(ingest.take_last_changes, time.time()):
+            await asyncio.sleep(_INTERVAL)
+
     async def survey() -> None:
         await context.read(context.surveyor.renew_if_due, time.time())
 
@@ -63,6 +67,7 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
         repeat(save_demand, _INTERVAL),
         _review_alerts(context),
         repeat(drop_old, _PRUNE_INTERVAL),
+        repeat(take_last_changes, _ROLLUP_INTERVAL),
         repeat(roll_up, _ROLLUP_INTERVAL),
         *(repeat(partial(receiver.deliver, context), _INTERVAL) for receiver in settings.receivers),
     )

@@ -1,7 +1,7 @@
 """Leaves out of reports what the server has already: a calibration's runs, and histograms.
 
 Each receipt says afresh which runs the server has, so one that has lost them is sent them again.
-Histograms are cumulative, and are sent at least once a minute.
+Histograms are cumulative, and are sent once a minute, at the time that the server names if it does.
 """
 
 import zlib
@@ -13,6 +13,7 @@ from agent.schema.report import Receipt, Report
 
 # Histograms run from a sidecar's first start, so a few more requests move no percentile.
 _WORTH_SENDING = 1.01
+_LONGEST_PAUSE = 90.0
 # The minute of a report, and the number of latencies in its histograms.
 HistogramMark = tuple[int, float]
 
@@ -37,6 +38,7 @@ def are_histograms_due(mark: HistogramMark, last: HistogramMark | None) -> bool:
 class Abridger:
     def __init__(self) -> None:
         self._sent: HistogramMark | None = None
+        self._sent_time = 0.0
 
     def abridge(self, report: Report, receipt: Receipt | None) -> Report:
         """Return the report to send. `receipt` is the server's latest."""
@@ -48,7 +50,13 @@ class Abridger:
             status = replace(report.status, calibration=replace(calibration, runs=[]))
             report = replace(report, status=status, omitted_runs=stored)
         mark = mark_of(report)
-        if are_histograms_due(mark, self._sent):
+        if receipt.whole_after is None:
+            is_due = are_histograms_due(mark, self._sent)
+        else:
+            is_overdue = not 0 <= report.time - self._sent_time < _LONGEST_PAUSE
+            is_due = is_overdue or self._sent_time < receipt.whole_after <= report.time
+        if is_due:
             self._sent = mark
+            self._sent_time = report.time
             return replace(report, has_histograms=True)
         return replace(report, histograms={}, scraped_histograms={}, has_histograms=False)

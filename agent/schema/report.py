@@ -16,6 +16,7 @@ WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
 
 # The last part keeps $ from matching before a final line break.
 WorkerId = Annotated[str, msgspec.Meta(pattern=rf"^{WORKER_ID}$(?!\n)")]
+Epoch = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
 
 
 class Report(msgspec.Struct):
@@ -23,7 +24,7 @@ class Report(msgspec.Struct):
 
     version: int
     worker: WorkerId
-    epoch: Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+    epoch: Epoch
     sequence: Count
     time: UnixTime
     status: LiveStatus
@@ -64,3 +65,6 @@ class Receipt(msgspec.Struct):
     # By worker, the checksum of the calibration's runs that the server has.
     # It is None from a server that takes only whole reports.
     stored_runs: dict[str, int | None] | None = None
+    # If it is set, the worker may post only the changes from the post's last report. Its next
+    # whole report is wanted at this time by its own clock.
+    whole_after: float | None = None

@@ -77,6 +77,7 @@ def test_an_upgrade_that_is_killed_changes_nothing_and_the_next_loses_nothing(
     assert contents(released) == before
     upgraded = open_database(database_name)
     after = contents(upgraded)
+    after["workers"][0] |= after["statuses"][0]  # the status has moved to a table of its own
     for name in before.keys() - {"alembic_version"}:
         kept = [{key: row[key] for key in before[name][0]} for row in after[name]]
         assert sorted(kept, key=str) == before[name]

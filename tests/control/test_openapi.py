@@ -19,7 +19,8 @@ def test_the_document_is_valid_and_has_exactly_the_routes(api):
     } == documented
 
 
-def test_every_operation_takes_and_answers_as_documented(api):
+def test_every_operation_takes_and_answers_as_documented(api, monkeypatch):
+    monkeypatch.setattr("agent.control.api.reports.CHANGES_FROM", -1)
     document = api.get("/api/v1/openapi.json").json()
 
     def check(value, described):
@@ -29,8 +30,12 @@ def test_every_operation_takes_and_answers_as_documented(api):
     failed = report(worker="down", status=OOM, incidents=[Incident("oom", number=1)])
     bodies = {
         "/reports": post_of(
-            report(status=serving(9, advertise_url="http://a", engine_url="http://a:8000")), failed
+            report(status=serving(9, advertise_url="http://a", engine_url="http://a:8000"))
         ),
+        "/changes": {
+            **{"worker": "worker", "epoch": "first", "sequence": 2, "time": 1, "base": 1},
+            "status": {"load": {"running": 1}, "recent": None, "last_minute": None},
+        },
         "/tokens": {"worker": "worker"},
         "/silences": {"match": "*", "seconds": 9},
         "/calibration": {"paused": True},
@@ -46,7 +51,8 @@ def test_every_operation_takes_and_answers_as_documented(api):
                 check(body, operation["requestBody"])
             concrete = path.format(id=ids.get(collection))
             check(api.send(method, concrete, token="").json(), operation["responses"]["default"])
-            reply = api.send(method, concrete, body, TOKEN if path == "/reports" else ADMIN_TOKEN)
+            token = TOKEN if path in ("/reports", "/changes") else ADMIN_TOKEN
+            reply = api.send(method, concrete, body, token)
             described = operation["responses"][str(reply.status_code)]
             if reply.headers.get("Content-Type", "").startswith("text/plain"):
                 assert "text/plain" in described["content"]

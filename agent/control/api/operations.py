@@ -79,6 +79,9 @@ async def read_body(request: web.Request) -> bytes:
     try:
         if (request.content_length or 0) > MAX_BODY:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or 0)
+        # Most bodies have arrived with their headers. One that is read so is not kept either.
+        if request.content.is_eof() and request.content.total_bytes <= MAX_BODY:
+            return request.content.read_nowait()
         async with asyncio.timeout(BODY_SECONDS):
             return await request.read()
     except web.HTTPRequestEntityTooLarge as error:

@@ -1,29 +1,28 @@
-"""The route that sidecars post to. Reports that arrive together share a commit."""
+"""The routes that sidecars post to."""
 
-import asyncio
 import contextlib
-import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from aiohttp import web
-from sqlalchemy.exc import DataError, OperationalError
+from sqlalchemy.exc import DataError
 
 from agent.control import limits
+from agent.control.api.inbox import Inbox
 from agent.control.api.operations import CALLER, Operations, decoded, read_body
-from agent.control.auth import AUTH_STATE, Caller, refusal, too_often, unknown_token
-from agent.control.context import CONTEXT, Context
+from agent.control.auth import AUTH_STATE, Caller, refusal, unknown_token
+from agent.control.context import CONTEXT
 from agent.control.fleet.survey import Survey
+from agent.control.ingest.changes import decode_changes
 from agent.control.ingest.decoding import LazyReport, statuses_in
-from agent.control.storage import ingest
+from agent.control.storage.changes import Posted
 from agent.control.storage.ingest import Batch
+from agent.schema.changes import Changes
 from agent.schema.report import REPORT_VERSION, Command, Receipt, Rejection, Report
 
 operations = Operations()
-# A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
-_LINGER = 0.01
-_MAX_LINGERS = 8
-_Answer = Receipt | None
+# A fleet with more workers than this posts only its changes between whole reports.
+CHANGES_FROM = 1000
 
 
 class Reports(msgspec.Struct):
@@ -45,50 +44,6 @@ class _LazyReports(msgspec.Struct):
 _decode_all = msgspec.json.Decoder(_LazyReports).decode
 
 
-class Inbox:
-    def __init__(self, context: Context) -> None:
-        self.posts = limits.RateLimit(context.settings.rate_limit)
-        self._context = context
-        self._waiting: list[tuple[Batch, asyncio.Future[_Answer]]] = []
-        self._committer: asyncio.Task[None] | None = None
-        self._is_busy = False
-
-    async def store(self, batch: Batch) -> _Answer:
-        answer: asyncio.Future[_Answer] = asyncio.Future()
-        self._waiting.append((batch, answer))
-        if self._committer is None or self._committer.done():
-            self._committer = asyncio.create_task(self._commit_all())
-        return await asyncio.shield(answer)
-
-    async def _commit_all(self) -> None:
-        while self._waiting:
-            for _ in range(_MAX_LINGERS if self._is_busy else 0):
-                gathered = len(self._waiting)
-                await asyncio.sleep(_LINGER)
-                if len(self._waiting) == gathered:
-                    break
-            count = size = 0
-            while count < len(self._waiting) and size < limits.MAX_REPORTS:
-                count, size = count + 1, size + len(self._waiting[count][0].reports)
-            group, self._waiting = self._waiting[:count], self._waiting[count:]
-            await self._commit(group)
-            self._is_busy = count > 1 or bool(self._waiting)
-
-    async def _commit(self, group: list[tuple[Batch, asyncio.Future[_Answer]]]) -> None:
-        try:
-            batches = [batch for batch, _ in group]
-            answers = await self._context.write(ingest.add, batches, time.time())
-        except Exception as error:
-            for each in group:
-                if len(group) == 1 or isinstance(error, OperationalError):
-                    each[1].set_exception(error)
-                else:  # one of them is at fault, and the others must not suffer
-                    await self._commit([each])
-        else:
-            for (_, future), answer in zip(group, answers, strict=True):
-                future.set_result(answer)
-
-
 INBOX = web.AppKey("inbox", Inbox)
 
 
@@ -108,22 +63,46 @@ async def post_reports(request: web.Request) -> Receipt:
         except (ValueError, RecursionError) as error:
             rejected.append(Rejection(index, str(error)))
     sender = caller.worker or next((each.worker for each in reports.values()), "")
-    if inbox.posts.is_exceeded(sender):
-        most = request.app[CONTEXT].settings.rate_limit
-        raise too_often(f"A worker may post at most {most:g} times per second.")
-    inbox.posts.count(sender)
+    inbox.count_post(sender)
     posted = post.time or max((report.time for report in reports.values()), default=0.0)
     is_single = isinstance(post, _LazyReports) and len(batch) == 1
     status_json = statuses_in(body)[0] if is_single else None
-    receipt = await _store(
-        inbox, reports, Batch([], posted, caller.token_hash, status_json), rejected
-    )
+    surveyor = request.app[CONTEXT].surveyor
+    wants_changes = surveyor.latest.present > CHANGES_FROM and len(reports) == len(batch)
+    empty = Batch([], posted, caller.token_hash, status_json, wants_changes)
+    receipt = await _store(inbox, reports, empty, rejected)
     if receipt is None:
         request.app[AUTH_STATE].worker_tokens.pop(caller.token_hash or "", None)
         raise unknown_token("report")
-    receipt.requests += _weighings(request.app[CONTEXT].surveyor.latest, reports.values())
+    receipt.requests += _weighings(surveyor.latest, reports.values())
     receipt.accepted = len(batch) - len(rejected)
     receipt.rejected = rejected
+    return receipt
+
+
+@operations.add("POST /changes", "report", body=Changes)
+async def post_changes(request: web.Request) -> Receipt:
+    """Stores a report's changes from an earlier one. Status 409 asks for the whole report."""
+    app = request.app
+    caller = request[CALLER]
+    body = await read_body(request)
+    try:
+        changes = decode_changes(body)
+        json = body.decode()
+    except (ValueError, RecursionError) as error:
+        raise refusal(web.HTTPBadRequest, f"The body is invalid: {error}") from error
+    name = changes.worker
+    receipt = None
+    if caller.worker in (None, name) and len(body) <= limits.MAX_CHANGES:
+        inbox = app[INBOX]
+        inbox.count_post(name)
+        post = Posted(name, changes.epoch, changes.base, changes.sequence, json, caller.token_hash)
+        receipt = await inbox.store(post)
+    if receipt is None:
+        raise refusal(web.HTTPConflict, "These changes cannot be used. Post the whole report.")
+    # Such a worker has no problem, so a share of 0 may be from before it recovered.
+    if share := app[CONTEXT].surveyor.latest.shares.get(name):
+        receipt.requests.append(Command("weigh", name, share=share))
     return receipt
 
 
@@ -163,7 +142,7 @@ def _checked(report: Report | msgspec.Raw, caller: Caller) -> Report:
 
 async def _store(
     inbox: Inbox, reports: dict[int, Report], post: Batch, rejected: list[Rejection]
-) -> _Answer:
+) -> Receipt | None:
     """A report that cannot be stored is rejected, or its worker would send it for ever."""
     try:
         return await inbox.store(post._replace(reports=list(reports.values())))

@@ -89,6 +89,8 @@ class WorkerView(msgspec.Struct, gc=False):
     # When its token was revoked, if it has not reported since.
     token_revoked: float | None = None
     standing: PeerComparison | None = None
+    # The epoch and sequence number of its last whole report, while it posts changes from that.
+    base: tuple[str, int] | None = None
 
     @property
     def since(self) -> float:

@@ -13,6 +13,7 @@ from agent.control.fleet.digest import (
 from agent.control.fleet.figures import of_latency, read
 from agent.control.ingest import diagnosing, estimating
 from agent.render.describe import percentile
+from agent.schema.changes import Traffic
 from agent.schema.figures import FIGURES
 from agent.schema.hardware import Gpu, Host, engine_gpus, has_unusable_gpu, own_gpus, throttled_for
 from agent.schema.health import Health, HealthState
@@ -69,7 +70,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         gpu_count=None if status.gpus is None else len(gpus),
         starts=status.starts,
         is_ready=status.phase == "ready",
-        load=_load(status, state),
+        load=load_of(status, state),
         load_is_calibration=status.load_is_calibration or state == HealthState.CALIBRATING,
         p95=bounded(percentile(status.latency.e2e, 95)),
         errors=bounded(sum(status.errors.values())) if status.backend or status.errors else None,
@@ -77,7 +78,7 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         advertise_url=short(status.advertise_url),
         calibrations=last.calibrations,
         hardware=_hardware(status),
-        recent=_recent(status.recent) if status.recent else None,
+        recent=recent_of(status.recent) if status.recent else None,
         columns={
             name: value for name, path in _COLUMNS if (value := read(status, path)) is not None
         },
@@ -142,7 +143,7 @@ def _health(report: Report) -> Health:
     return Health(health.state, short(health.reason))
 
 
-def _load(status: LiveStatus, state: HealthState) -> Load:
+def load_of(status: LiveStatus | Traffic, state: HealthState) -> Load:
     """The engine's load. If it logs no rate of tokens, that of the last minute stands in."""
     load = status.load
     tokens = load.output_tokens_per_second
@@ -164,7 +165,7 @@ def _arrivals(recent: Recent) -> Demand | None:
     return Demand(requests_per_second=arrivals, output_tokens_per_second=tokens)
 
 
-def _recent(recent: Recent) -> RecentSummary:
+def recent_of(recent: Recent) -> RecentSummary:
     return RecentSummary(
         seconds=bounded(recent.seconds),
         requests_per_second=bounded(recent.requests_per_second),

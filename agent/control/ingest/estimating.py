@@ -6,6 +6,7 @@ from agent.control.fleet.bounds import bounded, short
 from agent.control.fleet.digest import Arrivals, CalibrationSummary, Digest, EstimateSummary
 from agent.schema.calibration import Workload
 from agent.schema.capacity import Estimate, Mix
+from agent.schema.changes import Traffic
 from agent.schema.status import LiveStatus, Recent
 
 _LEAST_RATE = 1e-9
@@ -25,7 +26,7 @@ def estimate_of(
     return found if found and bounded(found.rate) and found.rate > _LEAST_RATE else None
 
 
-def arrivals_of(status: LiveStatus, digest: Digest, last: Digest, sent: float) -> Arrivals | None:
+def arrivals_of(status: LiveStatus | Traffic, digest: Digest, last: Digest, sent: float) -> Arrivals | None:
     """Return the last minute's arrivals. A status that has none leaves the earlier ones."""
     period = status.last_minute or status.recent
     rate = bounded(period.arrivals_per_second) if period else None

@@ -4,7 +4,7 @@ import secrets
 
 from sqlalchemy import Connection, delete, select, update
 
-from agent.control.storage.database import upsert
+from agent.control.storage.database import lock, upsert
 from agent.control.storage.schema import epochs, switches, workers
 
 # The id of a request that withdraws the one before begins with this.
@@ -39,6 +39,9 @@ def kind_of(request: str) -> str:
 
 
 def set_for_current_epoch(connection: Connection, name: str, **values: object) -> None:
+    lock(connection, "workers", [name])
     current = select(workers.c.epoch).where(workers.c.id == name).scalar_subquery()
     change = update(epochs).where(epochs.c.worker == name, epochs.c.epoch == current)
     connection.execute(change.values(values))
+    # Only a whole report is checked against these values.
+    connection.execute(update(workers).where(workers.c.id == name).values(base=None))

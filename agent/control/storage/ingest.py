@@ -1,7 +1,7 @@
 """Takes in many sidecars' reports in one transaction, with a few statements in all."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,12 +9,13 @@ import msgspec
 from sqlalchemy import Connection, Table, and_, bindparam, select, update
 
 from agent.control.fleet import figures
-from agent.control.fleet.clock import Outage, is_silent, server_time, silent_after
+from agent.control.fleet.clock import MAX_RETRY, is_silent, server_time, silent_after
 from agent.control.fleet.digest import Digest
 from agent.control.fleet.history import Event, Point
 from agent.control.ingest import events as timeline
+from agent.control.ingest.changes import changed_digest, changed_status
 from agent.control.ingest.digesting import carry_over_history, digest_of
-from agent.control.storage import blobs, commands, outages, rollups, tokens
+from agent.control.storage import blobs, changes, commands, outages, rollups, tokens
 from agent.control.storage.bookkeeping import Books
 from agent.control.storage.database import as_json, lock, storable, upsert
 from agent.control.storage.history import event_row, incident_row
@@ -25,18 +26,20 @@ from agent.control.storage.schema import (
     histograms,
     history,
     incidents,
+    statuses,
     workers,
 )
 from agent.schema.health import HealthState
-from agent.schema.report import Command, Receipt, Report
+from agent.schema.report import REPORT_VERSION, Command, Receipt, Report
 from parsers.events import Load
 
 _LATE_INCIDENT = 60.0
 _LATE_REPORTS = 32
+_WORKERS_PER_TRANSACTION = 100
 _KNOWN = (
     select(
         *epochs.c["worker", "epoch", "sequence", "digest", "recalibrate", "retired"],
-        *workers.c["sequence", "last_seen", "report_interval"],
+        *workers.c["sequence", "last_seen", "report_interval", "changes"],
     )
     .outerjoin(workers, and_(workers.c.id == epochs.c.worker, workers.c.epoch == epochs.c.epoch))
     .where(epochs.c.worker.in_(bindparam("names", expanding=True)))
@@ -52,6 +55,8 @@ class Batch(NamedTuple):
     token_hash: str | None = None
     # The JSON of the last report's status, if it is at hand.
     last_status: msgspec.Raw | None = None
+    # The fleet is so large that the sender is asked to post only changes from now on.
+    wants_changes: bool = False
 
 
 @dataclass(slots=True)
@@ -72,6 +77,9 @@ class _Known:
     shown_sequence: int = 0
     last_seen: float = 0.0
     interval: float = 0.0
+    # Its latest changes, while they are in no history and in no count.
+    changes: str | None = None
+    may_post_changes: bool = False
 
     def is_silent(self, now: float) -> bool:
         return self.current is not None and is_silent(self.last_seen, self.interval, now)
@@ -83,9 +91,7 @@ def add(connection: Connection, batches: Sequence[Batch], now: float) -> list[Re
     lock(connection, "workers", names)
     revoked = tokens.use(connection, {each.token_hash for each in batches if each.token_hash}, now)
     is_paused = commands.is_calibration_paused(connection)
-    intake = _Intake(
-        _load(connection, names), functools.cache(lambda: outages.latest(connection)), now
-    )
+    intake = _Intake(connection, names, now)
     answers: list[Receipt | None] = []
     for batch in batches:
         if batch.token_hash in revoked:
@@ -97,26 +103,56 @@ def add(connection: Connection, batches: Sequence[Batch], now: float) -> list[Re
         latest = {report.worker: report for report in batch.reports}.values()
         requests = [each for report in latest for each in intake.requests(report, is_paused)]
         runs = {report.worker: intake.stored_runs(report) for report in latest}
-        answers.append(Receipt(len(batch.reports), [], requests, runs))
-    intake.write(connection)
+        receipt = Receipt(len(batch.reports), [], requests, runs)
+        if batch.wants_changes and len(latest) == 1 and intake.make_base(last := batch.reports[-1]):
+            wait = changes.seconds_until_whole(last.worker, last.interval, now)
+            receipt.whole_after = round(batch.time + wait, 3)
+        answers.append(receipt)
+    intake.write()
     return answers
+
+
+def take_last_changes(connection: Connection, now: float) -> bool:
+    """Count the last changes of some workers that fell silent. Return whether there were any."""
+    if now < outages.latest(connection).ended + 2 * MAX_RETRY:
+        return False  # most will be back, with reports that include those changes
+    is_silent_now = and_(workers.c.retired.is_(None), workers.c.due <= now)
+    query = select(workers.c.id).where(is_silent_now, workers.c.changes.is_not(None))
+    if not (names := set(connection.scalars(query.limit(_WORKERS_PER_TRANSACTION)))):
+        return False
+    lock(connection, "workers", names)
+    intake = _Intake(connection, names, now)
+    for name in names:
+        intake.take_changes(name)
+    intake.write()
+    return True
 
 
 def _load(connection: Connection, names: set[str]) -> dict[str, _Known]:
     known = {name: _Known() for name in names}
     rows = connection.execute(_KNOWN, {"names": list(names)})
-    for name, epoch, sequence, digest, recalibrate, retired, shown, last_seen, interval in rows:
-        worker, decoded = known[name], _decode_digest(digest) if digest else None
-        worker.epochs[epoch] = _Epoch(epoch, sequence, decoded, recalibrate, retired)
-        if last_seen is not None:
-            worker.current, worker.shown_sequence = worker.epochs[epoch], shown
-            worker.last_seen, worker.interval = last_seen, interval
+    for name, epoch_name, sequence, digest, recalibrate, retired, *shown in rows:
+        worker = known[name]
+        decoded = _decode_digest(digest) if digest else None
+        epoch = worker.epochs[epoch_name] = _Epoch(
+            epoch_name, sequence, decoded, recalibrate, retired
+        )
+        if shown[0] is None:
+            continue
+        worker.current = epoch
+        worker.shown_sequence, worker.last_seen, worker.interval, worker.changes = shown
+        if worker.changes and decoded:
+            epoch.sequence = worker.shown_sequence
+            epoch.digest = changed_digest(decoded, worker.changes, worker.last_seen)
     return known
 
 
 class _Intake:
-    def __init__(self, known: dict[str, _Known], outage: Callable[[], Outage], now: float) -> None:
-        self._known, self._outage, self._now = known, outage, now
+    def __init__(self, connection: Connection, names: set[str], now: float) -> None:
+        self._connection = connection
+        self._known = _load(connection, names)
+        self._outage = functools.cache(lambda: outages.latest(connection))
+        self._now = now
         self._changed: dict[tuple[str, str], _Epoch] = {}
         self._latest: dict[str, tuple[Report, msgspec.Raw | None]] = {}
         self._minutes: set[int] = set()
@@ -140,6 +176,43 @@ class _Intake:
                 epoch.digest.rival_seen, self._changed[name, epoch.name] = now, epoch
                 self._rivalled.add(name)
             return
+        if known.changes and _ends_a_spell(report, epoch, known):
+            self.take_changes(name)
+        self._take_new(report, posted, status_json, now)
+
+    def take_changes(self, name: str) -> None:
+        """Take a worker's latest changes as the whole report that they stand for."""
+        known = self._known[name]
+        if not (known.changes and known.current and (digest := known.current.digest)):
+            return
+        stored = select(statuses.c.status).where(statuses.c.worker == name)
+        report = Report(
+            version=REPORT_VERSION,
+            worker=name,
+            epoch=known.current.name,
+            sequence=known.shown_sequence,
+            time=digest.time,
+            status=changed_status(self._connection.execute(stored).scalar_one(), known.changes),
+            interval=known.interval,
+            omitted_runs=digest.curve,
+            has_histograms=False,
+        )
+        self._take_new(report, report.time, None, known.last_seen)
+
+    def make_base(self, report: Report) -> bool:
+        """Let changes from this report be posted, unless its worker needs more attention."""
+        known = self._known[report.worker]
+        is_stored = self._latest.get(report.worker, (None,))[0] is report
+        has_orders = any(self.requests(report, is_paused=False))
+        known.may_post_changes = is_stored and bool(_due(known)) and not has_orders
+        return known.may_post_changes
+
+    def _take_new(
+        self, report: Report, posted: float, status_json: msgspec.Raw | None, now: float
+    ) -> None:
+        name = report.worker
+        known = self._known[name]
+        epoch = known.epochs[_epoch_of(report)]
         is_new, epoch.sequence = epoch.sequence < 0, report.sequence
         self._changed[name, epoch.name] = epoch
         previous = epoch.digest.sent if epoch.digest else None
@@ -167,6 +240,8 @@ class _Intake:
             self._rows[table][name] = row
         known.current, known.shown_sequence = epoch, report.sequence
         known.last_seen, known.interval = now, report.interval
+        known.changes = None
+        known.may_post_changes = False
         self._latest[name] = report, status_json
         if _is_point_due(report, digest, before):
             self._add_point(report, digest, sent)
@@ -191,7 +266,8 @@ class _Intake:
         digest = self._known[report.worker].epochs[_epoch_of(report)].digest
         return digest.curve if digest else None
 
-    def write(self, connection: Connection) -> None:
+    def write(self) -> None:
+        connection = self._connection
         changed = [
             {
                 "worker": name,
@@ -202,30 +278,38 @@ class _Intake:
             for (name, _), epoch in self._changed.items()
         ]
         upsert(connection, epochs, changed)
-        latest = [
-            {
-                "id": name,
-                "epoch": _epoch_of(report),
-                "sequence": report.sequence,
-                "first_seen": self._now,
-                "last_seen": self._now,
-                "report_interval": report.interval,
-                "status": blobs.stored_status(report, status_json),
-                # This brings back a worker that was retired for being gone.
-                "retired": self._known[name].epochs[_epoch_of(report)].retired,
-                "due": _due(self._known[name]),
-            }
+        latest = [self._worker_row(report) for report, _ in self._latest.values()]
+        upsert(connection, workers, latest, keep=("first_seen",))
+        stored = [
+            {"worker": name, "status": blobs.stored_status(report, status_json)}
             for name, (report, status_json) in self._latest.items()
         ]
-        upsert(connection, workers, latest, keep=("first_seen",))
+        upsert(connection, statuses, stored)
         if rivalled := self._rivalled - self._latest.keys():
-            connection.execute(update(workers).where(workers.c.id.in_(rivalled)).values(due=0))
+            change = update(workers).where(workers.c.id.in_(rivalled))
+            connection.execute(change.values(due=0, base=None))
         for table, rows in self._rows.items():
             upsert(
                 connection, table, list(rows.values()), keep=("time",) if table is incidents else ()
             )
         rollups.mark_changed(connection, self._minutes)
         self._books.write(connection)
+
+    def _worker_row(self, report: Report) -> dict[str, Any]:
+        known = self._known[report.worker]
+        return {
+            "id": report.worker,
+            "epoch": _epoch_of(report),
+            "sequence": report.sequence,
+            "first_seen": self._now,
+            "last_seen": known.last_seen,
+            "report_interval": report.interval,
+            # This brings back a worker that was retired for being gone.
+            "retired": known.epochs[_epoch_of(report)].retired,
+            "due": _due(known),
+            "base": report.sequence if known.may_post_changes else None,
+            "changes": None,
+        }
 
     def _note_rival(self, report: Report, current: _Epoch) -> None:
         if (digest := current.digest) is None:
@@ -294,11 +378,20 @@ def _due(known: _Known) -> float | None:
     return silent_after(known.last_seen, known.interval)
 
 
+def _ends_a_spell(report: Report, epoch: _Epoch, known: _Known) -> bool:
+    """Whether the time up to the worker's last changes must be counted apart from this report."""
+    if epoch is not known.current or epoch.digest is None or report.goodbye:
+        return True
+    # A stall is dated back to before those changes.
+    return report.status.health.state not in (epoch.digest.health.state, HealthState.STALLED)
+
+
 def _is_point_due(report: Report, digest: Digest, before: Digest | None) -> bool:
     """A minute's last report stands for it. Summaries before that are stored twice a minute."""
     sent = digest.sent or 0
     return (
         before is None
+        or digest.minute != before.minute
         or sent // 30 != (before.sent or 0) // 30
         or sent % 60 + 1.2 * report.interval >= 60
         or digest.health.state != before.health.state

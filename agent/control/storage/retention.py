@@ -16,6 +16,7 @@ from agent.control.storage.schema import (
     incidents,
     rollups,
     silences,
+    statuses,
     workers,
 )
 
@@ -44,6 +45,7 @@ def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS
         delete(episodes).where(episodes.c.ended < oldest_incident, episodes.c.is_minor),
         delete(silences).where(silences.c.until < now),
         delete(workers).where(workers.c.id.in_(names)),
+        delete(statuses).where(statuses.c.worker.in_(names)),
         delete(curves).where(curves.c.worker.in_(names)),
         delete(histograms).where(histograms.c.worker.in_(names)),
         delete(epochs).where(epochs.c.worker.in_(names)),

@@ -27,12 +27,22 @@ workers = Table(
     Column("first_seen", Double, nullable=False),
     Column("last_seen", Double, nullable=False),
     Column("report_interval", Double, nullable=False),
-    Column("status", Text, nullable=False),
     # By an operator, or for being gone. The index keeps retired workers from costing anything.
     Column("retired", Double),
     # From when the alerts must look at it, unless it reports again. Null if it was stopped.
     Column("due", Double),
+    # The sequence number of its last whole report, while it may post only the changes from that.
+    Column("base", BigInteger),
+    # The latest of those changes, which its digest and its stored status do not have.
+    Column("changes", Text),
     Index("ix_workers_due", "retired", "due", "last_seen", "id"),
+)
+# The status in each worker's last whole report.
+statuses = Table(
+    "statuses",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("status", Text, nullable=False),
 )
 # These two are apart from the status, since they are large and are written less often.
 curves = Table(

@@ -6,16 +6,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, and_, select
+from sqlalchemy import ColumnElement, Connection, Select, and_, case, select
 
+from agent.control.fleet.clock import Outage
 from agent.control.fleet.digest import Digest
 from agent.control.fleet.survey import Survey
 from agent.control.fleet.twins import compare
 from agent.control.fleet.views import WorkerView, view_of
 from agent.control.fleet.workers import Recalibration, Worker
+from agent.control.ingest.changes import changed_digest, changed_status
 from agent.control.ingest.digesting import digest_of
 from agent.control.storage import commands, outages
-from agent.control.storage.schema import curves, epochs, histograms, workers
+from agent.control.storage.schema import curves, epochs, histograms, statuses, workers
 from agent.schema.calibration import Run
 from agent.schema.health import HealthState
 from agent.schema.report import REPORT_VERSION, Report
@@ -24,11 +26,18 @@ from agent.schema.status import LiveStatus
 _CURRENT = workers.join(
     epochs, and_(workers.c.id == epochs.c.worker, workers.c.epoch == epochs.c.epoch)
 )
+_FULL = _CURRENT.join(statuses, statuses.c.worker == workers.c.id).outerjoin(
+    curves, curves.c.worker == workers.c.id
+)
 _IS_ACTIVE = workers.c.retired.is_(None)
 _IS_RETIRED = workers.c.retired >= 0
-_VIEW = select(
-    *workers.c["id", "last_seen", "report_interval"], *epochs.c["digest", "token_revoked"]
+_ROW = select(
+    *workers.c["id", "last_seen", "report_interval", "epoch", "base", "changes"],
+    epochs.c.token_revoked,
 ).select_from(_CURRENT)
+_VIEW = _ROW.add_columns(epochs.c.digest)
+# A digest does not change while its report is a base, so the last survey may have it.
+_VIEW_IF_CHANGED = _ROW.add_columns(case((workers.c.base.is_(None), epochs.c.digest)))
 _STOPPED = select(*workers.c["id", "last_seen"]).where(_IS_ACTIVE, workers.c.due.is_(None))
 _ROWS_AT_ONCE = 500
 _NAMES_PER_QUERY = 10_000
@@ -39,18 +48,37 @@ _decode_status = msgspec.json.Decoder(LiveStatus).decode
 def fleet(
     connection: Connection, now: float, earlier: Mapping[str, WorkerView] | None = None
 ) -> dict[str, WorkerView]:
-    """The workers that are not retired, by id. Stopped ones in `earlier` are not read again."""
-    views = _views(connection, now, and_(_IS_ACTIVE, workers.c.due >= 0), is_retired=False)
+    """The workers that are not retired, by id. What `earlier` has is not read again."""
+    earlier = earlier or {}
+    views = _reporting(connection, now, earlier)
     compare(list(views.values()))
     changed = []
     for name, last_seen in connection.execute(_STOPPED).all():
-        view = earlier.get(name) if earlier else None
+        view = earlier.get(name)
         if view and view.last_seen == last_seen and view.silent and not view.awaited:
             views[name] = view
         else:
             changed.append(name)
     views |= named(connection, now, changed)
     return {name: views[name] for name in sorted(views)}
+
+
+def _reporting(
+    connection: Connection, now: float, earlier: Mapping[str, WorkerView]
+) -> dict[str, WorkerView]:
+    """The workers that are neither retired nor stopped."""
+    outage = outages.latest(connection)
+    views = {}
+    unknown = []
+    for row in _rows(connection, _VIEW_IF_CHANGED.where(_IS_ACTIVE, workers.c.due >= 0)):
+        name, _, _, epoch, base, *_ = row
+        if base is None:
+            views[name] = _view(row, _digest(connection, row), outage, now)
+        elif (last := earlier.get(name)) and last.base == (epoch, base):
+            views[name] = _view(row, last.digest, outage, now)
+        else:
+            unknown.append(name)
+    return views | named(connection, now, unknown)
 
 
 def due(connection: Connection, now: float, retire_after: float) -> dict[str, WorkerView]:
@@ -114,11 +142,12 @@ def exists(connection: Connection, name: str) -> bool:
 
 def load_full(connection: Connection, views: Sequence[WorkerView]) -> list[Worker]:
     query = select(
-        *workers.c["id", "epoch", "sequence", "first_seen", "status", "retired"],
+        *workers.c["id", "epoch", "sequence", "first_seen", "changes", "retired"],
         *epochs.c["recalibrate", "recalibrate_time"],
         epochs.c.retired.label("retired_by_operator"),
+        statuses.c.status,
         curves.c.runs,
-    ).select_from(_CURRENT.outerjoin(curves, curves.c.worker == workers.c.id))
+    ).select_from(_FULL)
     named = query.where(workers.c.id.in_([worker.id for worker in views]))
     rows = {row.id: row for row in connection.execute(named)}
     return [_worker(worker, rows[worker.id]) for worker in views if worker.id in rows]
@@ -133,26 +162,46 @@ def latencies(connection: Connection) -> Iterable[Sequence[str]]:
 def _views(
     connection: Connection, now: float, condition: ColumnElement[bool], *, is_retired: bool
 ) -> dict[str, WorkerView]:
-    outage, views = outages.latest(connection), {}
-    rows = connection.execute(_VIEW.where(condition)).partitions(_ROWS_AT_ONCE)
-    for name, last_seen, interval, stored, revoked in itertools.chain.from_iterable(rows):
-        digest = _decode_digest(stored) if stored else _first_digest(connection, name, last_seen)
-        if digest.goodbye:
-            # No view of a gone worker shows these, and a survey holds thousands of such workers.
-            digest.recent, digest.calibrations = None, []
-        views[name] = view_of(name, last_seen, interval, is_retired, digest, revoked, outage, now)
-    return views
+    outage = outages.latest(connection)
+    return {
+        row[0]: _view(row, _digest(connection, row), outage, now, is_retired=is_retired)
+        for row in _rows(connection, _VIEW.where(condition))
+    }
+
+
+def _rows(connection: Connection, query: Select[Any]) -> Iterable[Sequence[Any]]:
+    return itertools.chain.from_iterable(connection.execute(query).partitions(_ROWS_AT_ONCE))
+
+
+def _view(
+    row: Sequence[Any], digest: Digest, outage: Outage, now: float, *, is_retired: bool = False
+) -> WorkerView:
+    name, last_seen, interval, epoch, base, changes, revoked, _ = row
+    if changes and digest.sent != last_seen:
+        digest = changed_digest(digest, changes, last_seen)
+    view = view_of(name, last_seen, interval, is_retired, digest, revoked, outage, now)
+    view.base = None if base is None else (epoch, base)
+    return view
+
+
+def _digest(connection: Connection, row: Sequence[Any]) -> Digest:
+    name, last_seen, *_, stored = row
+    digest = _decode_digest(stored) if stored else _first_digest(connection, name, last_seen)
+    if digest.goodbye:
+        # No view of a gone worker shows these, and a survey holds thousands of such workers.
+        digest.recent, digest.calibrations = None, []
+    return digest
 
 
 def _first_digest(connection: Connection, name: str, last_seen: float) -> Digest:
     """Return the digest of a worker that has not reported since revision 0001."""
-    stored = connection.execute(select(workers.c.status).where(workers.c.id == name)).scalar_one()
-    report = Report(REPORT_VERSION, name, "", 0, last_seen, _decode_status(stored))
-    return digest_of(report, None, last_seen)
+    query = select(statuses.c.status).where(statuses.c.worker == name)
+    status = _decode_status(connection.execute(query).scalar_one())
+    return digest_of(Report(REPORT_VERSION, name, "", 0, last_seen, status), None, last_seen)
 
 
 def _worker(worker: WorkerView, row: Any) -> Worker:
-    status = _decode_status(row.status)
+    status = changed_status(row.status, row.changes)
     if status.calibration and row.runs:  # a status of revision 0001 has its own
         status.calibration.runs = msgspec.json.decode(row.runs, type=list[Run])
     if worker.has_stopped_reporting:

@@ -9,7 +9,7 @@ import msgspec
 
 from agent.net.addresses import explain
 from agent.net.backoff import Backoff
-from agent.net.http import HttpClient, is_tls_error
+from agent.net.http import HttpClient, Reply, is_tls_error
 from agent.schema.report import Command, Receipt
 from parsers.redact import redact
 
@@ -43,6 +43,8 @@ class Reporter:
         self._changed = threading.Condition()
         self._last_try = threading.Event()
         self._gave_up = False
+        # The last report that was delivered whole, while the server takes changes from it.
+        self._base: bytes | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
     @property
@@ -86,7 +88,7 @@ class Reporter:
             is_last_try = self._last_try.is_set()
             self._wait_until = min(self._wait_until, time.monotonic() + _FIRST_ANSWER_WAIT)
             try:
-                self.problem = self._post([body for _, body in batch])
+                self.problem = self._deliver([body for _, body in batch])
                 self.delivered = batch[-1][0]
                 failures = 0
             except _NotDeliveredError as error:
@@ -98,16 +100,48 @@ class Reporter:
             with self._changed:
                 self._changed.notify_all()
 
-    def _post(self, bodies: list[bytes]) -> str | None:
-        """Returns why the server turned down a report, if it did. It is not sent again."""
-        server = f"The control server at {self._url}"
+    def _deliver(self, bodies: list[bytes]) -> str | None:
+        base, self._base = self._base, None
+        if base and self._post_changes(base, bodies):
+            self._base = base
+            return None
+        problem = self._post(bodies)
+        if self.receipt and self.receipt.whole_after is not None and not problem:
+            self._base = bodies[-1]
+        return problem
+
+    def _post_changes(self, base: bytes, bodies: list[bytes]) -> bool:
+        """Return whether the last report's changes were stored, and stand for all the reports."""
+        from agent.schema.changes import changes_between  # only a large fleet needs it
+
+        earlier = msgspec.json.decode(base)
+        changes = [changes_between(earlier, msgspec.json.decode(body)) for body in bodies]
+        if None in changes:
+            return False
+        reply = self._send("/api/v1/changes", msgspec.json.encode(changes[-1]))
+        # Whatever is wrong, the answer to the whole reports will show it.
         try:
-            body = b'{"reports":[%s],"time":%.3f}' % (b",".join(bodies), time.time())
-            reply = self._client.post("/api/v1/reports", body)
+            receipt = msgspec.json.decode(reply.body, type=Receipt)
+        except ValueError:
+            return False
+        if reply.status != 200 or not receipt.accepted:
+            return False
+        self._take_commands(receipt.requests)
+        return True
+
+    def _send(self, path: str, body: bytes) -> Reply:
+        try:
+            return self._client.post(path, body)
         except OSError as error:
             fix = " Check --control-url and --ca-file." if is_tls_error(error) else ""
             problem = f"Cannot reach the control server at {self._url}: {explain(error)}.{fix}"
             raise _NotDeliveredError(problem) from error
+
+    def _post(self, bodies: list[bytes]) -> str | None:
+        """Returns why the server turned down a report, if it did. It is not sent again."""
+        server = f"The control server at {self._url}"
+        body = b'{"reports":[%s],"time":%.3f}' % (b",".join(bodies), time.time())
+        reply = self._send("/api/v1/reports", body)
         status = reply.status
         if status in (401, 403):
             raise _NotDeliveredError(
