@@ -10,7 +10,6 @@ import functools
 import operator
 import os
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -122,7 +121,7 @@ def rates(folder: Path, own: Recording, earlier: Recording | None) -> _Rows:
     yield "ours, with the baseline's sidecars", f"{words}; {mixed / theirs:.2f}x the baseline"
 
 
-def _seconds(server: Program, path: str) -> float:
+def seconds_of(server: Program, path: str) -> float:
     began = time.monotonic()
     if server.get(path) is None:
         raise SystemExit(f"{path} did not answer")
@@ -149,7 +148,7 @@ def _add_stopped(path: Path, last: Report) -> None:
     database.dispose()
 
 
-def _alert_delay(name: str, server: Program) -> float:
+def alert_delay(name: str, server: Program) -> float:
     status = LiveStatus(
         phase="failed",
         health=Health(HealthState.FAILED),
@@ -171,7 +170,7 @@ def _alert_delay(name: str, server: Program) -> float:
     return time.monotonic() - began
 
 
-def _spread(seconds: list[float]) -> str:
+def spread(seconds: list[float]) -> str:
     return f"median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s"
 
 
@@ -190,18 +189,18 @@ def delays(folder: Path, recording: Recording) -> _Rows:
         began, sent = time.monotonic(), many.reports_sent
         many.longest_wait = 0.0
         pairs = [
-            list(pool.map(functools.partial(_alert_delay, f"failing-{number}"), (small, large)))
+            list(pool.map(functools.partial(alert_delay, f"failing-{number}"), (small, large)))
             for number in range(_ALERTS)
         ]
-        yield "an alert, 10 workers", _spread([pair[0] for pair in pairs])
+        yield "an alert, 10 workers", spread([pair[0] for pair in pairs])
         name = f"{WORKERS:,} workers and {_STOPPED:,} stopped"
-        yield f"an alert, {name}", _spread([pair[1] for pair in pairs])
+        yield f"an alert, {name}", spread([pair[1] for pair in pairs])
         for path in _PAGES:
             times = []
             for _ in range(25 if path in _PAGES[:2] else 3):
-                times.append(_seconds(large, path))
+                times.append(seconds_of(large, path))
                 time.sleep(0.5)
-            yield path, _spread(times)
+            yield path, spread(times)
         if loads[1].done():
             raise SystemExit("the reports ended before the last page was fetched")
         taken = (many.reports_sent - sent) / (time.monotonic() - began)

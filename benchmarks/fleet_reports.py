@@ -74,9 +74,10 @@ class Recording:
         status = document["status"]
         if form.omitted_runs is not None:
             status = status | {"calibration": status["calibration"] | {"runs": []}}
-        left_out = {} if form.has_histograms else {"histograms": {}, "scraped_histograms": {}}
+        if not form.has_histograms:
+            document = document | {"histograms": {}, "scraped_histograms": {}}
         marks = {"omitted_runs": form.omitted_runs, "has_histograms": form.has_histograms}
-        return document | left_out | marks | {"status": status}
+        return document | marks | {"status": status}
 
 
 class Senders:
@@ -109,7 +110,8 @@ class Senders:
         streams = await asyncio.open_connection(self._address.hostname, self._address.port)
         post = functools.partial(self._post, *streams, worker)
         abridger = Abridger()
-        receipt = base = None
+        receipt: Receipt | None = None
+        base: _Form | None = None
         first = worker % STARTING_PLACES
         for number in range(first, first + rounds):
             await asyncio.sleep(due - time.monotonic())
@@ -117,7 +119,7 @@ class Senders:
             whole.time = time.time()
             made = abridger.abridge(whole, receipt if self._abridges else None)
             form = _Form(number, made.omitted_runs, made.has_histograms)
-            changes = base and self._recording.changes(base, form)
+            changes = self._recording.changes(base, form) if base else None
             if not (changes and await post("changes", changes)):
                 receipt = await post("reports", self._recording.whole(form))
                 if not (receipt and receipt.accepted):

@@ -7,9 +7,9 @@ from aiohttp.typedefs import Handler
 from sqlalchemy import Engine
 from sqlalchemy.exc import DataError, DBAPIError
 
+from agent.control.api.inbox import INBOX, Inbox
 from agent.control.api.metrics import get_metrics
 from agent.control.api.openapi import OPERATIONS
-from agent.control.api.reports import INBOX, Inbox
 from agent.control.auth import AUTH_STATE, AuthState, refusal
 from agent.control.background_tasks import run_background_tasks
 from agent.control.context import CONTEXT, Context, ServerSettings

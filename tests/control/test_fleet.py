@@ -1,8 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.control import overview
 from agent.control.fleet.groups import by_cause, open_cases
+from agent.control.alerting import alerts
+from agent.control.incidents import listing
 from agent.schema.hardware import Gpu, GpuError
 from agent.schema.health import Health, HealthState
 from agent.schema.histogram import CoarseHistogram, Histogram
@@ -82,11 +83,12 @@ def test_the_same_fault_with_other_numbers_is_one_group(store):
         store.add(1000, worker=f"gpu-{number}", status=replace(OOM, failure=failure))
     store.add(1000, worker="other", status=replace(OOM, failure=Fault(kind="nccl")))
     store.add(900, worker="well", incidents=[Incident("cuda", number=1, fatal=True)])
+    store.review(alerts.Rules(5, []), 1000)
     store.add(1000, worker="well", incidents=[Incident("crash", number=2, historical=True)])
     views = list(store.fleet(1000).values())
     standing_now = ["9 workers, same OOM, all on vLLM 0.32", "other: nccl"]
     assert [group.summary for group in by_cause(open_cases(views))] == standing_now
-    recent = store.do(overview.incident_groups, views, 0, 1000)
+    recent = store.do(listing.by_cause_since, 0, 1000)
     assert [group.summary for group in recent] == [*standing_now, "well: cuda", "well: silent"]
 
 

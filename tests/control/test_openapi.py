@@ -33,7 +33,11 @@ def test_every_operation_takes_and_answers_as_documented(api, monkeypatch):
             report(status=serving(9, advertise_url="http://a", engine_url="http://a:8000"))
         ),
         "/changes": {
-            **{"worker": "worker", "epoch": "first", "sequence": 2, "time": 1, "base": 1},
+            "worker": "worker",
+            "epoch": "first",
+            "sequence": 2,
+            "time": 1,
+            "base": 1,
             "status": {"load": {"running": 1}, "recent": None, "last_minute": None},
         },
         "/tokens": {"worker": "worker"},

@@ -9,18 +9,19 @@ import msgspec
 from aiohttp import web
 from sqlalchemy import Connection
 
-from agent.control import overview, summary
+from agent.control import summary
 from agent.control.api.operations import Operations, query_of
 from agent.control.context import CONTEXT
 from agent.control.fleet.groups import Group
 from agent.control.fleet.verdicts import Verdicts
 from agent.control.fleet.views import WorkerView
+from agent.control.incidents import listing
 
 operations = Operations()
 
 
 class IncidentQuery(msgspec.Struct):
-    seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = overview.INCIDENT_SECONDS
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = 86400
 
 
 class IncidentGroups(msgspec.Struct):
@@ -52,8 +53,7 @@ async def list_incidents(request: web.Request) -> IncidentGroups:
     """Lists the fleet's recent incidents, grouped by cause."""
     context, now = request.app[CONTEXT], time.time()
     since = now - query_of(request, IncidentQuery).seconds
-    views = (await context.survey()).views
-    return IncidentGroups(await context.read(overview.incident_groups, views, since, now))
+    return IncidentGroups(await context.read(listing.by_cause_since, since, now))
 
 
 @operations.add("GET /targets", "read")

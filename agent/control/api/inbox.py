@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from aiohttp import web
 from sqlalchemy import Connection
 from sqlalchemy.exc import OperationalError
 
@@ -89,6 +90,9 @@ class Inbox:
             for waiting, receipt in zip(group, receipts, strict=True):
                 if not waiting.answer.cancelled():
                     waiting.answer.set_result(receipt)
+
+
+INBOX = web.AppKey("inbox", Inbox)
 
 
 def _add(

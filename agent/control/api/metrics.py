@@ -45,15 +45,17 @@ _MODEL_GAUGES = (
 
 async def get_metrics(request: web.Request) -> web.Response:
     await require(request, "read")
-    survey = await request.app[CONTEXT].survey()
-    body = await asyncio.to_thread(lambda: page(METRICS, {None: _Fleet(survey)}))
+    context = request.app[CONTEXT]
+    fleet = _Fleet(await context.survey(), context.settings.objective)
+    body = await asyncio.to_thread(lambda: page(METRICS, {None: fleet}))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 class _Fleet:
     """The workers that are not retired. Each method gives the samples of one metric."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, objective: float) -> None:
+        self._objective = objective
         self._survey = survey
         self._workers = workers = survey.views
         self._compared = {worker.id: worker.standing for worker in workers if worker.standing}
@@ -73,6 +75,9 @@ class _Fleet:
         counts = Counter(worker.health.state for worker in self._workers)
         return ((state, counts[state]) for state in HealthState)
 
+    def objective(self) -> Samples:
+        return [(self._objective,)]
+
     def slow(self) -> Samples:
         return [(sum(comparison.slow for comparison in self._compared.values()),)]
 
@@ -88,6 +93,7 @@ class _Fleet:
 
 METRICS: list[Metric[_Fleet]] = [
     Metric("fleet_workers", "Number of workers in each health state.", ("state",), _Fleet.states),
+    Metric("fleet_objective", "The share of requests that should be good.", (), _Fleet.objective),
     Metric(
         "fleet_slow_workers",
         "Number of workers well below their twins or their own past.",

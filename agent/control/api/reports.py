@@ -8,7 +8,7 @@ from aiohttp import web
 from sqlalchemy.exc import DataError
 
 from agent.control import limits
-from agent.control.api.inbox import Inbox
+from agent.control.api.inbox import INBOX, Inbox
 from agent.control.api.operations import CALLER, Operations, decoded, read_body
 from agent.control.auth import AUTH_STATE, Caller, refusal, unknown_token
 from agent.control.context import CONTEXT
@@ -42,9 +42,6 @@ class _LazyReports(msgspec.Struct):
 
 
 _decode_all = msgspec.json.Decoder(_LazyReports).decode
-
-
-INBOX = web.AppKey("inbox", Inbox)
 
 
 @operations.add("POST /reports", "report", body=Reports)

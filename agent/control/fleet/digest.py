@@ -32,6 +32,8 @@ class CalibrationSummary(_Part):
     makes_embeddings: bool = False
     spread: float | None = None
     limited_by: str = ""
+    # The sidecar says so for a reason that `limited_by` does not give, such as a busy host.
+    may_be_higher: bool = False
     time: float | None = None
     engine_version: str | None = None
     # Equal for results that can be compared.
@@ -53,7 +55,7 @@ class CalibrationSummary(_Part):
 
     @property
     def is_lower_bound(self) -> bool:
-        return is_lower_bound(self.limited_by)
+        return self.may_be_higher or is_lower_bound(self.limited_by)
 
     @property
     def is_full_capacity(self) -> bool:
@@ -200,6 +202,8 @@ class Digest(_Part):
     setup: str | None = None
     findings: list[Problem] = []
     fails_most_requests: bool = False
+    # The limits on the recent p95, by the latency's name.
+    latency_limits: dict[str, float] = {}
     restart_changes: list[str] = []
     # The minute of this report, and the total of errors when that minute began.
     minute: int | None = None

@@ -84,6 +84,11 @@ def digest_of(report: Report, before: Digest | None, sent: float) -> Digest:
         },
         findings=_findings(report, last, sent) if status.findings else [],
         fails_most_requests=status.fails_most_requests,
+        latency_limits={
+            name: limit
+            for name in ("ttft", "e2e")
+            if (limit := bounded(status.latency_limits.get(name)))
+        },
         restart_changes=[each[:MAX_TEXT] for each in status.restart_changes[:16]],
         minute=int(sent // 60),
         earlier_errors=last.earlier_errors,
@@ -198,6 +203,7 @@ def _calibration(status: LiveStatus, digest: Digest) -> CalibrationSummary | Non
         makes_images=held.images_per_second is not None,
         spread=bounded(held.spread),
         limited_by=held.limited_by[:32],
+        may_be_higher=held.lower_bound,
         time=result.time,
         engine_version=digest.engine_version,
         twins=_twin_key(status, digest, (result.workload, result.slo_ttft, result.slo_tpot)),

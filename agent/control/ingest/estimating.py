@@ -26,7 +26,9 @@ def estimate_of(
     return found if found and bounded(found.rate) and found.rate > _LEAST_RATE else None
 
 
-def arrivals_of(status: LiveStatus | Traffic, digest: Digest, last: Digest, sent: float) -> Arrivals | None:
+def arrivals_of(
+    status: LiveStatus | Traffic, digest: Digest, last: Digest, sent: float
+) -> Arrivals | None:
     """Return the last minute's arrivals. A status that has none leaves the earlier ones."""
     period = status.last_minute or status.recent
     rate = bounded(period.arrivals_per_second) if period else None
