@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.control.fleet.groups import by_cause, open_cases
 from agent.control.alerting import alerts
+from agent.control.fleet.groups import by_cause, open_cases
 from agent.control.incidents import listing
 from agent.schema.hardware import Gpu, GpuError
 from agent.schema.health import Health, HealthState
