@@ -89,7 +89,7 @@ def test_the_same_fault_with_other_numbers_is_one_group(store):
     standing_now = ["9 workers, same OOM, all on vLLM 0.32", "other: nccl"]
     assert [group.summary for group in by_cause(open_cases(views))] == standing_now
     recent = store.do(listing.by_cause_since, 0, 1000)
-    assert [group.summary for group in recent] == [*standing_now, "well: cuda", "well: silent"]
+    assert [group.summary for group in recent] == [*standing_now, "well: silent", "well: cuda"]
 
 
 def test_capacity_load_weights_and_workers_needed(api):
