@@ -156,7 +156,9 @@ def test_a_list_of_results_is_read_like_appended_ones(commands):
     [
         (saved.sglang(Load(model="acme/chat-70b")), "the model"),
         (saved.sglang(Load(), server={"tp_size": 4}), r"--tp-size \(2 and 4\)"),
+        (saved.sglang(Load(), server={"disable_radix_cache": True}), "--disable-radix-cache"),
     ],
+    ids=["model", "flag", "switch"],
 )
 def test_different_deployments_are_not_fitted_together(commands, other, difference):
     one = saved.sglang(Load())

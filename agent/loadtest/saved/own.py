@@ -4,7 +4,7 @@ import msgspec
 
 from agent.engines.fields import Json
 from agent.loadtest.generator.results import BenchResult, BenchRun, Level
-from agent.loadtest.saved.figures import mix_of
+from agent.loadtest.saved.figures import measured, mix_of
 from agent.loadtest.saved.result import SavedResult, SavedRun, Timing
 from agent.schema.calibration import Calibration, Run, Setup
 from agent.schema.capacity import Estimate, Mix
@@ -80,8 +80,8 @@ def _run(run: Run, mix: Mix | None) -> SavedRun:
         level=Level(concurrency=run.concurrency, rate=run.rate),
         succeeded=run.succeeded,
         failed=run.failed,
-        requests_per_second=run.requests_per_second,
-        output_tokens_per_second=run.output_tokens_per_second,
+        requests_per_second=measured(run.requests_per_second),
+        output_tokens_per_second=measured(run.output_tokens_per_second),
         images_per_second=run.images_per_second,
         embeddings_per_second=run.embeddings_per_second,
         mix=mix,

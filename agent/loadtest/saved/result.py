@@ -112,10 +112,18 @@ def difference_in_deployment(one: SavedResult, other: SavedResult) -> str | None
         return f"the model ({one.model} and {other.model})"
     if not (one.setup and other.setup):
         return None
-    flags, other_flags = one.setup.flags, other.setup.flags
-    for flag, value in flags.items():
-        if other_flags.get(flag, value) != value:
-            return f"{flag} ({value} and {other_flags[flag]})"
+    first, second = one.setup, other.setup
+    facts = {
+        "the engine": (first.backend, second.backend),
+        "the engine's version": (first.engine_version, second.engine_version),
+    }
+    # Only one tool's lists of flags are equally complete.
+    unset = "not set" if one.tool == other.tool and first.flags and second.flags else None
+    for flag in first.flags | second.flags:
+        facts[flag] = (first.flags.get(flag, unset), second.flags.get(flag, unset))
+    for name, (value, other_value) in facts.items():
+        if value and other_value and value != other_value:
+            return f"{name} ({value} and {other_value})"
     return None
 
 

@@ -43,12 +43,7 @@ class Source(msgspec.Struct, kw_only=True):
 
 def source_of(result: SavedResult) -> Source:
     setup = result.setup or Setup()
-    engine = (
-        ENGINES[setup.backend].title
-        if setup.backend and setup.backend in ENGINES
-        else setup.backend
-    )
-    has_time = result.time and result.time < _LATEST_TIME
+    time = result.time if 0 < (result.time or 0) < _LATEST_TIME else None
     limits = {CAPACITY_TITLES.get(name, name): limit for name, limit in setup.limits.items()}
     options = {
         name.replace("_", " "): value
@@ -59,9 +54,9 @@ def source_of(result: SavedResult) -> Source:
         file=result.file or None,
         tool=result.tool,
         model=result.model,
-        engine=" ".join(filter(None, (engine, setup.engine_version))) or None,
+        engine=_engine(setup),
         host=setup.host,
-        measured=timestamp(result.time or 0) if has_time else result.written_time,
+        measured=timestamp(time) if time else result.written_time,
         lengths=describe_lengths([run.mix for run in result.runs if run.mix]),
         latency_limits=_joined(_latency_limits(setup.options)),
         engine_limits=_joined(f"{name} {number(limit)}" for name, limit in limits.items()),
@@ -101,6 +96,12 @@ def length_difference(one: Mix | None, other: Mix | None) -> float:
     ratios = (one.input_tokens / other.input_tokens, one.output_tokens / other.output_tokens)
     difference = max(max(ratio, 1 / ratio) for ratio in ratios) - 1
     return difference if difference > _SIMILAR else 0.0
+
+
+def _engine(setup: Setup) -> str | None:
+    name = setup.backend or ""
+    title = ENGINES[name].title if name in ENGINES else name
+    return f"{title} {setup.engine_version or ''}".strip() or None
 
 
 def _span(lengths: list[float]) -> str:

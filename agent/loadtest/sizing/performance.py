@@ -41,7 +41,7 @@ def fit_results(results: Sequence[SavedResult], kv_tokens: int | None = None) ->
         if result is not fitted:
             points += _points_of(result, warnings)
         warnings += _doubts(result)
-    limits = _limits(results, known or PerformanceModel())
+    limits = _limits(results, known)
     if kv_tokens and limits.kv_tokens and kv_tokens != limits.kv_tokens:
         warnings.append(
             f"The results were measured with a KV cache of {limits.kv_tokens:,} tokens. "
@@ -66,21 +66,21 @@ def _check_deployment(results: Sequence[SavedResult]) -> Iterator[str]:
     yield from doubts.values()
 
 
-def _limits(results: Sequence[SavedResult], known: PerformanceModel) -> PerformanceModel:
+def _limits(results: Sequence[SavedResult], fitted: PerformanceModel | None) -> PerformanceModel:
     """Return the model with the limits that it lacks and that the engine stated in a result."""
 
     def stated(name: str) -> int | None:
         limits = (result.setup.limits.get(name, 0) for result in results if result.setup)
         return min((limit for limit in limits if limit > 0), default=None)
 
-    is_fitted = known != PerformanceModel()
+    known = fitted or PerformanceModel()
     return replace(
         known,
         slots=known.slots or stated("concurrency"),
         kv_tokens=known.kv_tokens or stated("kv_tokens"),
         context_tokens=known.context_tokens or stated("context_tokens"),
         # Fitted costs belong to the size of step that the fit assumed.
-        batch_tokens=known.batch_tokens if is_fitted else stated("prefill_tokens"),
+        batch_tokens=known.batch_tokens if fitted else stated("prefill_tokens"),
     )
 
 

@@ -134,9 +134,9 @@ def workload_of(
         return window.rate / (saturated_rate(model, window.mix) or math.inf)
 
     whole = traffic.whole()
-    peak = traffic.peak()._replace(mix=whole.mix)
-    own_lengths = [traffic.peak(), *traffic.windows(_PEAK_SECONDS)]
-    heaviest = max(own_lengths, key=busy_workers)
+    busiest = traffic.peak()
+    peak = busiest._replace(mix=whole.mix)
+    heaviest = max([busiest, *traffic.windows(_PEAK_SECONDS)], key=busy_workers)
     by_chance = _DEVIATIONS * deviation / math.sqrt(max(1.0, heaviest.requests))
     difference = abs(busy_workers(heaviest) - busy_workers(peak))
     kind = "busiest"
@@ -210,9 +210,7 @@ def _shared_share(samples: list[Sample]) -> float:
     seen: set[tuple[int, int]] = set()
     shared = 0
     for sample in samples:
-        repeated = sum(
-            tokens for _, tokens in itertools.takewhile(seen.__contains__, sample.blocks)
-        )
-        shared += min(repeated, sample.input_tokens or 0)
+        repeated = itertools.takewhile(seen.__contains__, sample.blocks)
+        shared += min(sum(tokens for _, tokens in repeated), sample.input_tokens or 0)
         seen.update(sample.blocks)
     return shared / sum(sample.input_tokens or 1 for sample in samples)
