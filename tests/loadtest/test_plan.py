@@ -228,3 +228,8 @@ def test_the_report_draws_several_fleets_and_names_its_source(commands, tmp_path
     assert f"{workers} workers (the plan)" in page
     for size in (workers - 1, workers):
         assert page.count(f'"name": "{size} workers"') == 3
+
+
+def test_a_calibration_on_a_busy_host_is_named(commands):
+    busy = commands.save(Calibration(performance=replace(MODEL, contention=1.5)))
+    assert "kept the host busy" in commands.run("plan", busy, *WORKLOAD)

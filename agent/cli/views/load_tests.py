@@ -10,7 +10,7 @@ from agent.loadtest.bench.compare import Comparison
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.results import BenchResult, Level, title_of
 from agent.render.describe import describe_sustained, percentile
-from agent.render.units import duration, number
+from agent.render.units import duration, number, percent
 from agent.schema.calibration import Calibration, Run
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,13 @@ def print_calibration(result: Calibration) -> None:
     _print_runs("Concurrency", [(number(run.concurrency), run) for run in result.runs])
     if summary := describe_sustained(result):
         console().print(f"The engine sustains {summary}.", style="bold")
-    if result.sustained and result.sustained.lower_bound:
+    if result.sustained and result.sustained.busy_host is not None:
+        console().print(
+            "This is a lower bound, because other programs kept the host busy, and the engine "
+            f"waited for a CPU {percent(result.sustained.busy_host)} of the time. "
+            "Calibrate again when the host is quiet."
+        )
+    elif result.sustained and result.sustained.lower_bound:
         console().print("This is a lower bound, because the test ended before the engine's limit.")
     if result.sustained and result.sustained.noisy:
         console().print("This result is noisy. Calibrate again when the host is quieter.")

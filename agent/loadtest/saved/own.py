@@ -76,6 +76,8 @@ def of_status(status: Status) -> SavedResult:
 
 def _run(run: Run, mix: Mix | None) -> SavedRun:
     latencies = {"ttft": run.ttft, "tpot": run.tpot, "itl": run.itl, "e2e": run.e2e}
+    if min(run.succeeded, run.failed) < 0:
+        raise msgspec.ValidationError("A count of requests is negative")
     return SavedRun(
         level=Level(concurrency=run.concurrency, rate=run.rate),
         succeeded=run.succeeded,

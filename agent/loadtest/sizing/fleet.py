@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from agent.analysis.capacity.caveats import caveats_of
 from agent.analysis.capacity.prediction import Prediction, latency_at, predict
 from agent.errors import UsageError
 from agent.loadtest.saved.source import Source
@@ -103,10 +104,14 @@ class Planner(NamedTuple):
             mean_requests_per_second=_rounded(rate * workload.mean_share),
             target_utilization=policy.target_utilization,
             spare=policy.spare,
-            warnings=[*workload.warnings, *self._assumptions()],
+            warnings=[
+                *caveats_of(self.model, workload.mix),
+                *workload.warnings,
+                *self._assumptions(),
+            ],
         )
         if not found.is_reliable:
-            sizing.note = _too_little_known(sizing)
+            sizing.note = _too_little_known(sizing, was_busy=self.model.contention > 1)
             return sizing
         sizing.requests_per_second_per_worker = found.requests_per_second
         sizing.high, sizing.limited_by = found.high, found.limited_by
@@ -182,29 +187,29 @@ class Planner(NamedTuple):
                 f"The engine runs at most {model.slots:,} requests at once, "
                 f"so --concurrency {concurrency} gains nothing."
             )
-        if not (model.slots or concurrency):
+        if not (model.slots or model.default_slots or concurrency):
             yield (
                 "The results do not show how many requests the engine can run at once, only that "
                 f"it is at least {model.largest_batch:,}. Give its limit with --concurrency."
             )
-        if not model.kv_tokens:
+        if not (model.kv_tokens or model.least_kv_tokens):
             yield (
                 "The results do not give the size of the KV cache, so it is taken to be large "
                 "enough. Give --kv-tokens, since a full cache lowers the capacity."
             )
 
 
-def _too_little_known(sizing: Sizing) -> str:
+def _too_little_known(sizing: Sizing, *, was_busy: bool) -> str:
     bound = ""
     if most := sizing.workers_needed_at_most:
         bound = (
             f" One worker sustains at least {number(sizing.low)} requests/s, so the workers needed "
             f"are at most {most:,}."
         )
-    return (
-        f"The measurements say too little about this workload.{bound} For an estimate, add results "
-        "at other loads and lengths, or calibrate with a larger --budget."
-    )
+    advice = "add results at other loads and lengths, or calibrate with a larger --budget"
+    if was_busy:
+        advice = "calibrate again when the host is quiet"
+    return f"The measurements say too little about this workload.{bound} For an estimate, {advice}."
 
 
 def _rounded(value: float) -> float:

@@ -116,7 +116,7 @@ def _point(run: SavedRun) -> Point | None:
     level = run.level or Level()
     rate = run.requests_per_second * (1 + run.unfinished / run.succeeded)
     concurrency = _concurrency(run, run.mix, rate)
-    if concurrency is None:
+    if not (concurrency and concurrency > 0):
         return None
     ttft, itl = run.timings.get("ttft"), run.timings.get("itl")
     tpot = _time_per_token(run, run.mix)
