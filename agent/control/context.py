@@ -56,6 +56,7 @@ class Context:
         self.settings, self._database = settings, database
         # One writer, so that transactions never compete for SQLite's one write lock.
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(3)
+        self._slow_reader = ThreadPoolExecutor(1)
         self.surveyor = Surveyor()
 
     async def survey(self) -> Survey:
@@ -85,6 +86,15 @@ class Context:
     ) -> _Result:
         return await self._transact(self._readers, lambda each: query(each, *args, **kwargs))
 
+    async def read_at_length(
+        self,
+        query: Callable[Concatenate[Connection, _Arguments], _Result],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        """Such queries take turns on a thread of their own, so that no other waits for them."""
+        return await self._transact(self._slow_reader, lambda each: query(each, *args, **kwargs))
+
     async def write(
         self,
         change: Callable[Concatenate[Connection, _Arguments], _Result],
@@ -97,6 +107,7 @@ class Context:
     def close(self) -> None:
         self._writer.shutdown()
         self._readers.shutdown()
+        self._slow_reader.shutdown()
         self._database.dispose()
 
     async def _transact(

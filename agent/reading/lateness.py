@@ -36,6 +36,8 @@ class Lateness(msgspec.Struct):
     # From the engine's metrics, in the present round: the misses of each limit, and the requests.
     scraped: dict[str, Late] = {}
     scraped_requests: int = 0
+    # The metrics give a latency that has a limit, so they may count a miss that the log has too.
+    is_scraped: bool = False
 
     @property
     def total(self) -> Late:
@@ -53,7 +55,7 @@ class Lateness(msgspec.Struct):
             ttft, e2e = event.ttft and event.ttft + delay, event.e2e and event.e2e + delay
             is_late = self.misses(ttft, event.tpot, e2e)
         if is_late:
-            self.settled = self.settled.plus(Late(1, 1, 1))
+            self._add_logged(Late(1, 1, 1))
 
     def add_requests(self, event: Successes) -> None:
         delay = event.delay / 1e6 / (event.count or 1)
@@ -65,21 +67,30 @@ class Lateness(msgspec.Struct):
                 late = (index for index, seconds in enumerate(column) if seconds > longest)
                 by_length.setdefault(len(column), set()).update(late)
         counts = [Late(len(late), len(late), len(late)) for late in by_length.values()]
-        self.settled = self.settled.plus(_of_any_limit(counts, event.count))
+        self._add_logged(_of_any_limit(counts, event.count))
 
     def add_scraped(self, gain: Scrape, whole: Scrape, names: set[str]) -> None:
         """Take the `names` among the histograms that a scrape has gained."""
         counts = {name: sum(buckets.counts) for name, buckets in gain.histograms.items()}
         ended = counts.get("e2e", counts.get("ttft", 0))
         self.scraped_requests += ended
-        for name, limit in self.limits._asdict().items():
-            if limit and name in names and counts.get(name):
+        limits = self.limits._asdict().items()
+        scraped_limits = {name: limit for name, limit in limits if limit and name in names}
+        self.is_scraped = bool(scraped_limits)
+        for name, limit in scraped_limits.items():
+            if counts.get(name):
                 late = _above(gain.histograms[name], limit)
                 if name == "tpot" and _counts_tokens(whole.histograms):
                     late = _of_tokens(late, gain.histograms[name], limit, ended)
                 self.scraped[name] = self.scraped.get(name, Late()).plus(late)
         if whole.load.running == 0 or self.scraped_requests >= _REQUESTS_PER_ROUND:
             self.settled, self.scraped, self.scraped_requests = self.total, {}, 0
+
+    def _add_logged(self, late: Late) -> None:
+        if self.is_scraped:
+            self.scraped["log"] = self.scraped.get("log", Late()).plus(late)
+        else:
+            self.settled = self.settled.plus(late)
 
 
 def _of_any_limit(by_limit: Sequence[Late], requests: int) -> Late:

@@ -79,7 +79,7 @@ class Status(Facts):
     failure: Fault | None = None  # The cause, while the engine is `failed`.
     lines: Lines = msgspec.field(default_factory=Lines)  # How the log was read.
     settings: dict[str, Setting] = {}  # The options in the engine's log that change its speed.
-    # Sentences about what the log shows to be slow or unintended.
+    # Sentences about what is slow or unintended, and about which flag to change.
     advice: list[str] = []
     # The options on the engine's command line that change its speed.
     flags: dict[str, Setting] | None = None

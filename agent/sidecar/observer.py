@@ -186,7 +186,8 @@ class Observer:
 
     @property
     def findings(self) -> list[Problem]:
-        found = (*self._gpu_faults.findings, *self.traffic.watch.findings)
+        estimated = self.traffic_watch.estimator.findings
+        found = (*self._gpu_faults.findings, *self.traffic.watch.findings, *estimated)
         return sorted(found, key=lambda finding: FINDING_IDS.index(finding.id))
 
     @property
@@ -212,6 +213,7 @@ class Observer:
         traffic = self.traffic
         estimator = self.traffic_watch.estimator
         estimator.update(self.calibrator.current, traffic.recent, is_usual=traffic.watch.is_quiet)
+        logged = replace(logged, advice=[*logged.advice, *estimator.advice])
         health = self.health
         if self.is_settled:
             is_of_traffic = health.reason == traffic.degradation

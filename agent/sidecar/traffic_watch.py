@@ -9,12 +9,12 @@ from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.recent import RecentTraffic
 from agent.analysis.traffic.waits import Timed
 from agent.engines.client import TIMEOUT
+from agent.host.cpu_wait import CpuWait
 from agent.reading.inputs import LimitsSet
 from agent.reading.outcomes import Outcomes
 from agent.reading.reader import Reader
 from agent.schema.hardware import Gpu, engine_gpus, gpu_slowdown, own_gpus
 from agent.schema.usage import Usage
-from agent.sidecar.collectors.cpu_wait import CpuWait
 from agent.sidecar.collectors.schedule import ProbeResult
 from agent.sidecar.estimator import Estimator
 from agent.sidecar.settings import Settings

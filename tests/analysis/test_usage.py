@@ -119,6 +119,12 @@ def test_a_request_that_misses_two_limits_in_different_scrapes_is_not_surely_two
     assert (usage.late_at_least, usage.late, usage.late_at_most) == (1, 1, 2)
 
 
+def test_a_request_that_is_late_in_the_log_and_in_the_metrics_is_not_surely_two():
+    worker = Worker(scraped(ttft=[0.1]), ttft=0.5, e2e=2.5)
+    usage = worker.see(Finished(e2e=4), Finished(e2e=1), scraped(ttft=[0.1, 0.1, 2]))
+    assert (usage.late_at_least, usage.late, usage.late_at_most) == (1, 1, 2)
+
+
 def test_slow_tokens_are_not_counted_as_late_requests():
     worker = Worker(scraped(ttft=[], tpot=[]), tpot=0.25)
     usage = worker.see(scraped(ttft=[0.1] * 4, tpot=[0.05] * 380 + [0.4] * 20))

@@ -152,6 +152,21 @@ def test_a_restart_of_the_sidecar_does_not_cut_a_stall_in_two(store):
     assert [each.duration for each in incidents(store)] == [100]
 
 
+def test_a_recovery_that_shows_while_a_new_sidecar_reads_its_log_ends_the_incident(store):
+    store.add(NOW, status=OOM)
+    store.add(NOW + 30, epoch="fresh", status=serving(catching_up=True))
+    store.add(NOW + 31, epoch="fresh", status=serving())
+    assert [each.duration for each in incidents(store)] == [31]
+
+
+def test_a_crash_loop_counts_each_crash_once(store):
+    looping = replace(OOM, health=Health(HealthState.CRASH_LOOPING))
+    for number, status in enumerate((OOM, OOM, looping)):
+        store.add(NOW + 40 * number, status=status, incidents=[replace(CRASH, number=number)])
+        store.add(NOW + 40 * number + 20, status=serving())
+    assert [(each.count, each.duration) for each in incidents(store)] == [(2, 60), (1, 20)]
+
+
 def test_an_incident_while_the_server_was_down_keeps_its_times(store):
     store.add(NOW)
     store.add_backlog(NOW + 500, [NOW + 100], NOW + 500, status=OOM)

@@ -69,7 +69,7 @@ def test_two_workers_add_up_from_their_first_reports(store):
     assert found.usd == 900
     assert found.usd_per_million_tokens == 3000
     assert found.notes == []
-    part = model(store, NOW + 310, NOW + 330)
+    part = model(store, NOW + 310, NOW + 330, NOW + 600)
     assert part.requests == 40
     assert part.usd == 20
     assert part.peak_requests_per_second == 2
@@ -275,7 +275,9 @@ def test_the_budget_alert_needs_both_windows_and_ends_with_the_short_one(store):
     assert traffic.told_in(60, late=0) == []
     assert traffic.told_in(8, late=100) == []
     (firing,) = traffic.told_in(2, late=100)
-    assert firing.startswith("Model chat has high burn rate: 17% of its requests in the last hour")
+    assert firing.startswith(
+        "Model chat has a high burn rate: 17% of its requests in the last hour"
+    )
     assert traffic.told_in(8, late=0) == ["Resolved: chat: high burn rate."]
     (incident,) = store.do(listing.between, NOW, traffic.now, traffic.now).incidents
     assert incident.state == "high_burn_rate"

@@ -9,11 +9,11 @@ from unittest import mock
 from agent.analysis.traffic.interval import Mean
 from agent.analysis.traffic.waits import Timed
 from agent.engines.dialect import Description
+from agent.host.cpu_wait import CpuWait
 from agent.loadtest.calibrate.plan import Options
 from agent.reading.inputs import FlagsRead, Scraped
 from agent.schema.hardware import Gpu
 from agent.schema.scrape import Scrape
-from agent.sidecar.collectors.cpu_wait import CpuWait
 from agent.sidecar.collectors.schedule import ProbeResult, ProbeTarget
 from agent.sidecar.settings import Settings
 from agent.sidecar.state.checkpoint import Checkpoint

@@ -15,6 +15,7 @@ from agent.schema.health import urgency
 _MAX_GROUPS = 10
 _MAX_EVIDENCE = 5
 _MAX_DETAILS = 200
+_OF_MODELS = {"high_burn_rate": "a high burn rate"}
 Status = Literal["firing", "resolved"]
 
 
@@ -61,7 +62,9 @@ def notice_of(
 
 def headline(detail: AlertDetail) -> str:
     state = detail.state.replace("_", " ")
-    return f"{detail.worker} is {state}" if detail.worker else f"Model {detail.model} has {state}"
+    if detail.worker:
+        return f"{detail.worker} is {state}"
+    return f"Model {detail.model} has {_OF_MODELS.get(detail.state, state)}"
 
 
 def _firing(group: Group, first: AlertDetail) -> Iterator[str]:

@@ -31,4 +31,5 @@ async def get_report(request: web.Request) -> PeriodReport:
         start, end = period_of(query.since, query.start, query.end, now)
     except ValueError as error:
         raise refusal(web.HTTPBadRequest, str(error)) from error
-    return await context.read(report_of, start, end, now, context.settings.objective, query.model)
+    objective = context.settings.objective
+    return await context.read_at_length(report_of, start, end, now, objective, query.model)

@@ -12,15 +12,14 @@ class OpenEpisode(msgspec.Struct, array_like=True, gc=False):
     """The row in which a worker's present trouble is recorded."""
 
     began: float
-    cause: str
-    state: str
+    # As it was last described. Once that was with the engine's stacks, it stays with them.
+    trouble: Trouble
     lost: int | None
+    has_stacks: bool = False
     # When the row was last written.
-    written: float
+    written: float = 0.0
     # The sidecar was shut down then. It may come back to the same trouble.
     left: float | None = None
-    # The trouble as it was last described with the engine's stacks, which a later report may lack.
-    with_stacks: Trouble | None = None
 
 
 class Counted(msgspec.Struct, array_like=True, gc=False):
@@ -37,3 +36,5 @@ class Counted(msgspec.Struct, array_like=True, gc=False):
     # The latest requests that were lost outside an incident, as times and counts.
     losses: tuple[tuple[float, int], ...] = ()
     episode: OpenEpisode | None = None
+    # When the last episode ended. The next may be dated back, but no further.
+    recovered: float = 0.0

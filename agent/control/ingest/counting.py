@@ -17,7 +17,9 @@ from agent.schema.usage import Usage
 _RESTART = 600.0
 # A worker that was silent for longer is taken to have been switched off.
 _LONGEST_SILENCE = 86400.0
+# For how long counts may wait for a log to be read or a model to load, and for a stall to show.
 _LONGEST_WAIT = 900.0
+_LONGEST_DOUBT = 180.0
 _NOTHING = (0,) * len(Usage.__struct_fields__)
 
 
@@ -34,7 +36,7 @@ def count(report: Report, digest: Digest, last: Counted | None) -> tuple[Counted
         return now, ()
     if _must_wait(report, digest, last, now):
         return replace(last, waiting_since=last.waiting_since or sent), ()
-    now.losses, now.episode = last.losses, last.episode
+    now.losses, now.episode, now.recovered = last.losses, last.episode, last.recovered
     gains: Sequence[int] = _NOTHING
     if totals is None:
         now.totals = last.totals
@@ -64,7 +66,8 @@ def in_new_epoch(last: Counted, sent: float) -> Counted:
 
 def _must_wait(report: Report, digest: Digest, last: Counted, now: Counted) -> bool:
     """Whether a later report will tell better what has happened since the last counted one."""
-    if digest.goodbye or now.time - (last.waiting_since or now.time) > _LONGEST_WAIT:
+    waited = now.time - (last.waiting_since or now.time)
+    if digest.goodbye or waited > _LONGEST_WAIT:
         return False
     state = digest.health.state
     if digest.catching_up or state == HealthState.UNKNOWN:
@@ -72,9 +75,16 @@ def _must_wait(report: Report, digest: Digest, last: Counted, now: Counted) -> b
     if state == HealthState.LOADING:
         # The name that clients will ask for is often known only once the model has loaded.
         return digest.served_model is None
-    # Clients wait and nothing ends. That may turn out to be a stall, which is dated back.
-    is_quiet = now.totals is not None and now.totals == last.totals
-    return is_quiet and now.is_serving and last.is_serving and bool(report.status.requests.open)
+    # Clients wait and none is served. That may turn out to be a stall, which is dated back.
+    if not (report.status.requests.open and now.totals and last.totals) or digest.trouble:
+        return False
+    is_quiet = _progress(now.totals) == _progress(last.totals)
+    return is_quiet and now.is_serving and last.is_serving and waited < _LONGEST_DOUBT
+
+
+def _progress(totals: Sequence[int]) -> tuple[int, int]:
+    requests, failed, *_, tokens = totals
+    return requests - failed, tokens
 
 
 def _paid_from_and_served_until(

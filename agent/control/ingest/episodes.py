@@ -30,15 +30,12 @@ _LATE_FAULT = 60.0
 _MAX_EVIDENCE = 10
 
 
-def follow(
-    report: Report, digest: Digest, shown: Digest | None, counted: Counted, lost: int | None
-) -> Iterator[Episode]:
+def follow(report: Report, digest: Digest, counted: Counted, lost: int | None) -> Iterator[Episode]:
     """Yield the episodes that this report begins, changes or ends, and note them in `counted`.
 
     `lost` is the number of requests that have been lost since the last report, if that is known.
     """
     sent, trouble, known = digest.sent or 0.0, digest.trouble, counted.episode
-    earlier = shown.trouble if shown else None
     if digest.catching_up or (digest.health.state == HealthState.UNKNOWN and not trouble):
         return
     if known and known.left and not _is_resumed(known, trouble, sent):
@@ -47,28 +44,20 @@ def follow(
         known = replace(known, lost=(known.lost or 0) + lost)
     elif lost or counted.losses:
         counted.losses = _with_loss(counted.losses, sent, lost or 0)
-    began = trouble and min(trouble.since or sent, sent)
+    since = min(trouble.since or sent, sent) if trouble else sent
     if known and not (trouble and _is_same(known, trouble, sent)):
-        # The next trouble may be dated back, but not to before this one.
-        ended = began if began and began > known.began else sent
-        if earlier:
-            yield _episode(report, shown or digest, earlier, known, ended)
+        counted.recovered = since if since > known.began else sent
+        yield _episode(report, digest, known, counted.recovered)
         counted.episode = replace(known, left=sent) if digest.goodbye else None
-        known, began = None, ended
+        known = None
     if trouble is None:
         return
-    if known is None:
-        known = _begin(counted, trouble, began or sent, is_counted=lost is not None)
-    is_changed = (known.cause, known.state) != (trouble.id, trouble.state)
-    if is_changed:
-        known = replace(known, cause=trouble.id, state=trouble.state, with_stacks=None)
-    has_first_stacks = report.status.hang is not None and known.with_stacks is None
-    if report.status.hang:
-        known = replace(known, with_stacks=trouble)
-    if is_changed or has_first_stacks or lost or known.left or sent - known.written >= _REFRESH:
-        known = replace(known, written=sent, left=None)
-        yield _episode(report, digest, trouble, known, None)
-    counted.episode = known
+    known = known or _begin(counted, trouble, since, is_counted=lost is not None)
+    counted.episode = _described(known, trouble, has_stacks=report.status.hang is not None)
+    is_news = _outline(counted.episode) != _outline(known)
+    if is_news or lost or sent - known.written >= _REFRESH:
+        counted.episode.written = sent
+        yield _episode(report, digest, counted.episode, None)
 
 
 def faults(report: Report, digest: Digest, previous: float | None) -> Iterator[Episode]:
@@ -98,23 +87,36 @@ def faults(report: Report, digest: Digest, previous: float | None) -> Iterator[E
 
 
 def _is_resumed(known: OpenEpisode, trouble: Trouble | None, sent: float) -> bool:
-    is_soon = sent - (known.left or 0) <= _RESTART
-    is_as_old = trouble is not None and (trouble.since or sent) <= (known.left or 0)
-    return trouble is not None and trouble.state == known.state and (is_soon or is_as_old)
+    if trouble is None or trouble.state != known.trouble.state:
+        return False
+    left = known.left or 0.0
+    return sent - left <= _RESTART or (trouble.since or sent) <= left
 
 
 def _is_same(known: OpenEpisode, trouble: Trouble, sent: float) -> bool:
     # Why a worker is degraded may become known later, or change.
-    is_degraded = known.state == trouble.state == HealthState.DEGRADED
-    return trouble.id == known.cause or is_degraded or sent - known.began < _REFINED_WITHIN
+    is_degraded = known.trouble.state == trouble.state == HealthState.DEGRADED
+    return trouble.id == known.trouble.id or is_degraded or sent - known.began < _REFINED_WITHIN
 
 
-def _begin(counted: Counted, trouble: Trouble, began: float, *, is_counted: bool) -> OpenEpisode:
+def _begin(counted: Counted, trouble: Trouble, since: float, *, is_counted: bool) -> OpenEpisode:
+    began = max(since, counted.recovered)
     is_degraded = trouble.state == HealthState.DEGRADED
     oldest = began - (_LOST_BEFORE_VERDICT if is_degraded else _LOST_BEFORE_OUTAGE)
     lost = sum(count for time, count in counted.losses if time >= oldest)
     counted.losses = ()
-    return OpenEpisode(began, "", "", lost if is_counted else None, 0.0)
+    return OpenEpisode(began, trouble, lost if is_counted else None)
+
+
+def _described(known: OpenEpisode, trouble: Trouble, *, has_stacks: bool) -> OpenEpisode:
+    if known.has_stacks and not has_stacks and trouble.id == known.trouble.id:
+        return replace(known, left=None)
+    return replace(known, trouble=trouble, has_stacks=has_stacks, left=None)
+
+
+def _outline(known: OpenEpisode) -> tuple[object, ...]:
+    """Return what is stored at once when it changes. A reason changes with every report."""
+    return known.trouble.id, known.trouble.state, known.has_stacks, known.left
 
 
 def _with_loss(
@@ -126,13 +128,11 @@ def _with_loss(
     return (*kept, (round(sent, 1), lost)) if lost else tuple(kept)
 
 
-def _episode(
-    report: Report, digest: Digest, trouble: Trouble, known: OpenEpisode, ended: float | None
-) -> Episode:
+def _episode(report: Report, digest: Digest, known: OpenEpisode, ended: float | None) -> Episode:
     return Episode(
         source=HEALTH,
         subject=_subject(report, digest),
-        trouble=known.with_stacks or trouble,
+        trouble=known.trouble,
         began=known.began,
         ended=ended,
         lost=known.lost,

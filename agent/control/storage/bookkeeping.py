@@ -52,7 +52,7 @@ class Books:
         if lost or digest.trouble or counted.episode or counted.losses:
             usage = report.status.usage
             is_known = lost > 0 or (usage is not None and usage.requests is not None)
-            self._episodes += follow(report, digest, shown, counted, lost if is_known else None)
+            self._episodes += follow(report, digest, counted, lost if is_known else None)
         if report.incidents:
             previous = shown.sent if shown and is_same_epoch else None
             self._faults += faults(report, digest, previous)

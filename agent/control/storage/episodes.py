@@ -36,9 +36,16 @@ _Key = tuple[str, str]
 
 
 def store(connection: Connection, changed: Iterable[Episode]) -> None:
-    """Store new episodes, and replace those of the same worker, source and start."""
-    rows = {(*_key(episode), episode.began): _row(episode) for episode in changed}
-    upsert(connection, episodes, [rows[key] for key in sorted(rows)])
+    """Store new episodes, and update those of the same worker, source and start.
+
+    An episode keeps the engine's version and so on from its start, since a repair may change them.
+    Its model is the latest, since a start that fails may not yet have shown the model's name.
+    """
+    rows: dict[object, dict[str, Any]] = {}
+    for episode in changed:
+        key, row = (*_key(episode), episode.began), _row(episode)
+        rows[key] = row | {"subject": rows.get(key, row)["subject"]}
+    upsert(connection, episodes, list(rows.values()), keep=("subject",))
 
 
 def add_faults(connection: Connection, reported: Sequence[Episode]) -> None:
@@ -106,14 +113,13 @@ def _latest(connection: Connection, faults: Iterable[Episode]) -> dict[_Key, Epi
     by_worker = defaultdict(set)
     for worker, source in map(_key, faults):
         by_worker[worker].add(source)
-    found = {}
+    found: dict[_Key, Episode] = {}
     for worker, sources in by_worker.items():
         listed = list(sources)
         for at in range(0, len(listed), _SOURCES_PER_QUERY):
             chosen = {"name": worker, "sources": listed[at : at + _SOURCES_PER_QUERY]}
-            found |= {
-                (worker, row.source): _episode(row) for row in connection.execute(_LATEST, chosen)
-            }
+            rows = connection.execute(_LATEST, chosen)
+            found |= {(worker, row.source): _episode(row) for row in rows}
     return found
 
 
@@ -139,10 +145,10 @@ def _row(episode: Episode) -> dict[str, Any]:
 
 
 def _episode(row: Sequence[Any]) -> Episode:
-    _, source, began, ended, _, _, count, total, lost, trouble, subject = row
+    _, source, began, ended, model, _, count, total, lost, trouble, subject = row
     return Episode(
         source=source,
-        subject=_decode_subject(subject),
+        subject=replace(_decode_subject(subject), model=model),
         trouble=_decode_trouble(trouble),
         began=began,
         ended=ended,

@@ -112,7 +112,10 @@ counts = Table(
     Column("watched", BigInteger, nullable=False),
     Column("served", BigInteger, nullable=False),
     *(Column(name, Double, nullable=False) for name in Counts._fields),
-    Index("ix_counts_summed", "is_summed", "start"),
+)
+_IS_UNSUMMED = ~counts.c.is_summed
+Index(
+    "ix_counts_unsummed", counts.c.start, sqlite_where=_IS_UNSUMMED, postgresql_where=_IS_UNSUMMED
 )
 hourly_counts = Table(
     "hourly_counts",

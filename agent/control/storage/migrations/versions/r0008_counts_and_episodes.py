@@ -52,7 +52,10 @@ def upgrade() -> None:
         sa.Column("served", sa.BigInteger, nullable=False),
         *(sa.Column(name, sa.Double, nullable=False) for name in _COUNTS),
     )
-    op.create_index("ix_counts_summed", "counts", ["is_summed", "start"])
+    unsummed = ~sa.column("is_summed", sa.Boolean)
+    op.create_index(
+        "ix_counts_unsummed", "counts", ["start"], sqlite_where=unsummed, postgresql_where=unsummed
+    )
     op.create_table(
         "hourly_counts",
         sa.Column("start", sa.BigInteger, primary_key=True),
