@@ -106,7 +106,7 @@ def test_one_fault_on_several_workers_is_one_incident_and_its_return_is_another(
         store.add(NOW + 40 + second, worker=name, status=serving())
     store.add(NOW + 50, worker="a", status=OOM, incidents=[replace(CRASH, number=3)])
     again, first = incidents(store)
-    assert first.summary == "2 workers, same OOM, all on vLLM 0.32"
+    assert first.summary == "2 workers, same OOM, all on vLLM 0.32, all serving chat"
     assert first.count == 4
     assert first.duration == 41
     assert again.workers == ["a"]
