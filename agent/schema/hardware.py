@@ -6,7 +6,8 @@ from agent.schema.problems import Problem
 
 RESET = (
     "Stop the engine and the sidecar, then reset the GPU or reboot. "
-    "On NVIDIA, 'nvidia-smi --gpu-reset' resets it. If the error returns, have the GPU inspected."
+    "On NVIDIA, 'nvidia-smi --gpu-reset' resets it, and on AMD 'amd-smi reset --gpureset'. "
+    "If the error returns, have the GPU inspected."
 )
 REBOOT = "Reboot the machine. If the error returns, have its power, cooling and GPU inspected."
 # A limit or a clock counts as lowered below this share of the usual one.
@@ -61,11 +62,11 @@ class GpuError(msgspec.Struct):
 
 
 class Gpu(msgspec.Struct):
-    uuid: str | None = None  # Its UUID. Ascend NPUs have none, and no measurements.
+    uuid: str | None = None  # Its UUID. Ascend NPUs and some AMD cards have none.
     name: str | None = None  # The product's name.
     memory_total: int | None = None
     power_limit: float | None = None
-    # The UUID, or HOST:INDEX for a device that has none.
+    # The UUID. A device that has none has HOST:INDEX, or on AMD HOST:PCI-ADDRESS.
     id: str | None = None
     # The driver's index, which may differ from that in any process.
     index: int | None = None
@@ -106,7 +107,7 @@ class Gpu(msgspec.Struct):
     memory_reserved: int | None = None
     # True if it reports no memory of its own, as when it shares the host's.
     unified_memory: bool | None = None
-    # The clock of the streaming multiprocessors in MHz.
+    # The clock of its compute units in MHz.
     clock: int | None = None
     clock_max: int | None = None  # The highest value of that clock in MHz.
 

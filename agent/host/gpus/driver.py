@@ -24,7 +24,7 @@ class GpuDriver:
         """Collect the driver's errors without waiting, and return True if one of them is new."""
         return False
 
-    def pids_on(self, gpu: Gpu, among: Iterable[int] = ()) -> set[int]:
+    def pids_on(self, gpu: Gpu, among: Iterable[int]) -> set[int]:
         """Return those of some processes that run on a GPU."""
         return set()
 

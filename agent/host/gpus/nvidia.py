@@ -130,14 +130,14 @@ class Driver(GpuDriver):
             gpus.append(self._remembered(uuid, errors))
         return sorted([*gpus, *silent.values()], key=lambda gpu: (gpu.index, gpu.id))
 
-    def pids_on(self, gpu: Gpu, among: Iterable[int] = ()) -> set[int]:
+    def pids_on(self, gpu: Gpu, among: Iterable[int]) -> set[int]:
         """NVML numbers the processes as the host does."""
         if gpu.uuid is None:
             return set()
         with contextlib.suppress(pynvml.NVMLError):
             device = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
             running = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
-            return {each.pid for each in running if not among or each.pid in among}
+            return {each.pid for each in running}.intersection(among)
         return set()
 
     def visible_to(

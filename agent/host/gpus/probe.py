@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from parsers.redact import redact
 TIME_LIMIT = 120.0
 # A CUDA context and the probe's tensors, with as much again to spare.
 NEEDED_MEMORY = 3 * 2**30
+_AMD_UUID = re.compile(r"GPU-[0-9a-f]{16}")
 _CHILD = "agent.host.gpus.probe_child"
 
 
@@ -29,7 +31,7 @@ def probe(gpus: Sequence[Gpu], time_limit: float = TIME_LIMIT) -> list[Probe]:
 
 
 def _refusal(gpu: Gpu) -> Probe | None:
-    if gpu.uuid is None or gpu.lost:
+    if gpu.uuid is None or gpu.lost or _AMD_UUID.fullmatch(gpu.uuid):
         why = "Only an NVIDIA GPU that responds can be probed."
     elif gpu.mig_uuids:
         why = "The GPU is split into MIG instances, whose free memory is not known."

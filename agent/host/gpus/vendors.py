@@ -17,6 +17,12 @@ VENDORS = {
         "usr/bin/nvidia-modprobe",
     ),
     "ascend": ("dev/davinci*",),
+    # It comes last, since many processors have such a GPU built in.
+    "amd": (
+        "sys/module/amdgpu",
+        "sys/class/drm/card*/device/mem_info_*",
+        "sys/class/drm/card*/device/gpu_busy_percent",
+    ),
 }
 
 
