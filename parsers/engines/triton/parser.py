@@ -17,8 +17,9 @@ from parsers.patterns import regex
 _PREFIX = regex(
     # I0304 10:00:00.100000 149 model_lifecycle.cc:472] "loading: chat:1"
     r"(?:(?P<level>[IWE])(?P<month>\d\d)(?P<day>\d\d) (?P<time>\d\d:\d\d:\d\d)\.\d{6}"
+    # With --log-format=ISO8601 the stamp looks like Docker's, and may have been taken off:
     # 2026-03-04T10:00:00Z I 149 model_lifecycle.cc:472] "loading: chat:1"
-    r"|\d{4}-(?P<date>\d\d-\d\dT\d\d:\d\d:\d\d)Z (?P<iso_level>[IWE]))"
+    r"|(?:[\d-]{10}T[\d:]{8}Z )?(?P<bare_level>[IWE]))"
     r" \d{1,9} (?P<file>[\w.]{1,80}):\d{1,6}\] ?"
 )
 _OWN_FILES = (
@@ -41,6 +42,8 @@ _VERSION = regex(r"\| server_version +\| (\d[\w.]{0,30}) ")
 _NOT_LOADED = regex(r"(?:failed to load|Poll failed for model directory) '([\w.-]{1,100})'")
 # error: creating server: Internal - failed to load all models
 _EXIT = regex(r"error: creating server: ")
+# tritonserver: unrecognized option '--port'   The value of a flag may be a key.
+_WRONG_FLAG = regex(r"\S{0,300}tritonserver: unrecognized option '(--[\w-]{1,60})")
 # Signal (15) received.
 _SIGNAL = regex(r"Signal \((\d{1,2})\) received")
 _STOP_SIGNALS = ("2", "15")
@@ -54,13 +57,15 @@ class TritonParser(Parser):
     # A start's first line is repeated for each NUMA node.
     is_at_banner: bool = False
 
-    opening: ClassVar[str] = r"[IWE]\d{4} \d\d:|[\d-]{10}T[\d:]{8}Z [IWE] |error: creating server"
+    opening: ClassVar[str] = (
+        r"(?:\S{19}Z )?[IWE](?:\d{4})? \d|error: creating server|\S{0,300}tritonserver: "
+    )
 
     @staticmethod
     def is_signature(line: str) -> bool:
         prefix = _PREFIX.match(line)
         if prefix is None:
-            return _EXIT.match(line) is not None
+            return bool(_EXIT.match(line) or _WRONG_FLAG.match(line))
         return prefix["file"] in _OWN_FILES or _SERVICE.search(line, 0, 200) is not None
 
     @staticmethod
@@ -82,20 +87,21 @@ class TritonParser(Parser):
         elif signal := _SIGNAL.match(line):
             _signalled(signal[1], lifecycle)
         elif _EXIT.match(line):
-            if not lifecycle.is_starting or lifecycle.has_certainly_failed:
-                lifecycle.start(None)
-            lifecycle.fail(line.removeprefix("error: "), None, "config")
+            _exited(line.removeprefix("error: "), lifecycle)
+        elif flag := _WRONG_FLAG.match(line):
+            _exited(f"The flag {flag[1]} is unknown", lifecycle)
         else:
             lifecycle.read(line)
 
     def _record(self, prefix: re.Match[str], message: str, lifecycle: Lifecycle) -> None:
-        self.clock.advance(prefix["date"] or f"{prefix['month']}-{prefix['day']} {prefix['time']}")
+        if prefix["time"]:
+            self.clock.advance(f"{prefix['month']}-{prefix['day']} {prefix['time']}")
         time = self.clock.now
         is_banner = message.startswith(_BANNERS)
         if is_banner and not self.is_at_banner:
             lifecycle.start(time)
         self.is_at_banner = is_banner
-        if (prefix["level"] or prefix["iso_level"]) == "E":
+        if (prefix["level"] or prefix["bare_level"]) == "E":
             self._error(message, lifecycle)
         elif service := _SERVICE.match(message):
             port = int(service[2]) if service[1] == "HTTP" else None
@@ -123,6 +129,12 @@ class TritonParser(Parser):
             lifecycle.fail(first_line, time, "config", own=refusal[0])
         else:
             lifecycle.read(first_line, time, "ERROR")
+
+
+def _exited(reason: str, lifecycle: Lifecycle) -> None:
+    if lifecycle.phase != "loading" or lifecycle.has_certainly_failed:
+        lifecycle.start(None)
+    lifecycle.fail(reason, None, "config")
 
 
 def _signalled(number: str, lifecycle: Lifecycle) -> None:
