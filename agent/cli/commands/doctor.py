@@ -1,6 +1,7 @@
 """The `doctor` command."""
 
 import logging
+import os
 import socket
 import tempfile
 from typing import Annotated, Literal, NamedTuple
@@ -27,6 +28,8 @@ from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.loop import Preview, Sidecar
 from agent.sidecar.main import read_secrets
 from agent.sidecar.settings import Secrets, Settings
+from agent.sidecar.sinks.otlp.settings import read_settings as read_otlp_settings
+from agent.sidecar.sinks.otlp.sink import Receiver
 from agent.sidecar.sinks.reporter import Reporter
 from agent.sidecar.sinks.sink import Sink
 from agent.sidecar.sinks.vast.messages import Message
@@ -124,6 +127,7 @@ def _examine(settings: Settings, command: list[str]) -> Diagnosis:
     except CommandError as error:
         checks = [Outcome("logs", "failed", str(error))]
     checks += [_server(settings, known), _gpus(preview.report.status if preview else None)]
+    checks += filter(None, [_otlp()])
     if vast := settings.vast:
         urls = {"control": vast.control_url, "auth": vast.auth_url}
         posts = [
@@ -216,6 +220,18 @@ def _server(settings: Settings, known: Secrets) -> Outcome:
     if problem := Reporter(settings.control_url, known.token, settings.ca_file).check():
         return Outcome("server", "failed", problem)
     return Outcome("server", "ok", f"{settings.control_url} accepts the token.")
+
+
+def _otlp() -> Outcome | None:
+    try:
+        otlp = read_otlp_settings(os.environ)
+    except UsageError as error:
+        return Outcome("otlp", "warning", f"No metrics would be exported. {error}")
+    if otlp is None:
+        return None
+    if problem := Receiver(otlp).check():
+        return Outcome("otlp", "warning", problem)
+    return Outcome("otlp", "ok", f"The receiver at {otlp.receiver} accepts an empty export.")
 
 
 def _vast_receivers(vast: VastSettings) -> Outcome:

@@ -1,10 +1,12 @@
 """The sinks that the settings ask for."""
 
+import os
 from collections.abc import Callable
 
+from agent.errors import UsageError
 from agent.sidecar.calibration.calibrator import Calibrator
 from agent.sidecar.settings import Secrets, Settings
-from agent.sidecar.sinks.sink import Sink
+from agent.sidecar.sinks.sink import Sink, UnusableSink
 from agent.sidecar.state.store import StateStore
 
 OpenSinks = Callable[[Settings, Secrets, StateStore, Calibrator, Callable[[], None]], list[Sink]]
@@ -31,4 +33,21 @@ def open_sinks(
 
         sender = VastSender(settings.vast, str(secrets.master_token))
         sinks.append(VastSink(settings.vast, store.checkpoint.engine, calibrator, sender))
+    # The demo's figures are simulated, and must not reach a real receiver.
+    if any(name.startswith("OTEL_") for name in os.environ) and not settings.simulated_gpus:
+        sinks += _open_otlp(settings)
     return sinks
+
+
+def _open_otlp(settings: Settings) -> list[Sink]:
+    from agent.sidecar.sinks.otlp.settings import read_settings
+
+    try:
+        otlp = read_settings(os.environ)
+    except UsageError as error:  # the variables may be meant for the engine
+        return [UnusableSink(f"No metrics are exported over OTLP. {error}")]
+    if otlp is None:
+        return []
+    from agent.sidecar.sinks.otlp.sink import OtlpSink
+
+    return [OtlpSink(otlp, settings)]

@@ -1,0 +1,1 @@
+"""Exports the sidecar's metrics to an OpenTelemetry receiver, over OTLP/HTTP."""
