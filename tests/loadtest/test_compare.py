@@ -6,6 +6,7 @@ import random
 import msgspec
 import pytest
 from msgspec.structs import replace
+from playwright.sync_api import sync_playwright
 
 from agent.errors import UsageError
 from agent.loadtest.bench import compare as comparing
@@ -17,6 +18,9 @@ from agent.loadtest.generator.statistics import summarise
 from agent.loadtest.saved import own
 from agent.schema.calibration import Calibration, Setup, Sustained
 from agent.schema.capacity import Slo
+from tests.support.programs import PATIENCE, outside_program
+
+LONG_NAME = "acme/Chat_70B_Instruct_FP8_dynamic_with_a_very_long_name"
 
 
 def compare(before, after, max_regression):
@@ -121,16 +125,39 @@ def test_compare_shows_the_set_up_draws_charts_and_fails_a_build(programs, tmp_p
     assert (same.returncode, json.loads(same.stdout)["setup_differences"]) == (0, [])
 
 
-def test_every_report_says_what_was_measured_where_and_when(commands, tmp_path):
+@pytest.fixture
+def reports(commands, tmp_path):
+    """The HTML of bench, compare and plan."""
     setup = Setup(backend="vllm", engine_version="0.32", host="gpu-7", options={"slo_ttft": "0.5"})
-    result = bench(model="chat", setup=setup, time=1_796_076_900)
+    result = bench(model=LONG_NAME, setup=setup, time=1_796_076_900)
     path, page = commands.save(result), tmp_path / "r.html"
     pages = [export.as_html(result)]
-    workload = ("--input-tokens", 200, "--output-tokens", 9, "--rate", 3)
+    workload = ("--input-tokens", 200, "--output-tokens", 9, "--rate", 3, "--price-per-hour", 2)
     for arguments in (("compare", path, path), ("plan", path, *workload)):
         commands.run(*arguments, "--html", page)
         pages.append(page.read_text())
-    facts = ("chat", "vLLM 0.32", "gpu-7", "2026-11-30 22:15:00 UTC", "200 tokens in, 9 out")
-    for text in pages:
+    return pages
+
+
+def test_every_report_says_what_was_measured_where_and_when(reports):
+    facts = (LONG_NAME, "vLLM 0.32", "gpu-7", "2026-11-30 22:15:00 UTC", "200 tokens in, 9 out")
+    for text in reports:
         assert [fact for fact in facts if f"<td>{fact}</td>" not in text] == []
         assert "first token within 0.5 s" in text
+
+
+@pytest.mark.slow
+def test_no_report_is_cut_off_on_a_phone_or_a_laptop(reports):
+    chromium = outside_program("chromium", "CHROMIUM", "apt-get install chromium")
+    too_wide = """[...document.querySelectorAll("html, .scroll")]
+        .filter(box => box.scrollWidth > box.clientWidth).length"""
+    with sync_playwright() as playwright:
+        offline = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+        page.set_default_timeout(PATIENCE * 1000)
+        for text in reports:
+            # The charts take long to load, and fit any width.
+            page.set_content(text.partition("<script>")[0])
+            for width in (360, 1280):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate(too_wide) == 0
