@@ -12,16 +12,8 @@ from agent.engines.catalog import ENGINES
 from agent.errors import UsageError
 from agent.tail.text import read_text
 from agent.user_patterns import TIME_LIMIT, TimedPattern
-from parsers.rules import (
-    MAX_RULES_SIZE,
-    SHARED_FILES,
-    RuleError,
-    RuleFile,
-    Rules,
-    Table,
-    parse_user_rules,
-    size_of,
-)
+from parsers.rules import EXCEPTION_FILES, SHARED_FILES, RuleError, RuleFile, Rules, Table
+from parsers.rules.user import MAX_RULES_SIZE, parse_user_rules, size_of
 
 MAX_FILE_SIZE = 1024 * 1024
 # Any line may call for advice, but few need the shared fault rules, which take a while to load.
@@ -56,12 +48,20 @@ class Rulebook:
     def __call__(self, backend: str) -> Rules:
         own = functools.partial(_own_table, backend)
         return Rules(
-            self._user, own, _shared_table, keeps_whole_messages=self._keeps_whole_messages
+            self._user,
+            own,
+            _shared_table,
+            _exception_table,
+            keeps_whole_messages=self._keeps_whole_messages,
         )
 
 
 def shared_file(name: str) -> RuleFile:
     return _shipped(_PARSERS / "rules" / f"{name}.toml")
+
+
+def exception_file(name: str) -> RuleFile:
+    return shared_file(f"exceptions/{name}")
 
 
 def engine_file(backend: str) -> RuleFile:
@@ -100,6 +100,11 @@ def _shipped(path: Path) -> RuleFile:
 @functools.cache
 def _shared_table() -> Table:
     return Table([shared_file(name) for name in SHARED_FILES if name != _ADVICE])
+
+
+@functools.cache
+def _exception_table(*own: str) -> Table:
+    return Table([exception_file(name) for name in (*own, *EXCEPTION_FILES)])
 
 
 @functools.cache

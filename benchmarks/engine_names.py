@@ -41,6 +41,9 @@ _RULES_OF_SOME_VERSIONS = (
     "vllm.swap-space-too-large",
     "vllm.v1-unsupported-feature",
     "vllm.no-front-end",
+    "vllm.flag-replaced",
+    "vllm.no-uva",
+    "vllm.hybrid-cache-disabled",
 )
 # Only older versions publish these, and they are read where the newer name is missing.
 _OLDER_METRICS = frozenset(
@@ -79,7 +82,7 @@ def _declared_flags(tree: ast.AST) -> Iterator[str]:
 def hints_of(backend: str, version: str) -> Iterator[tuple[str, str]]:
     """Each hint that this version can be given, with its rule's id."""
     rules = Rulebook()(backend)
-    templates = [(rule.id, rule.hint) for rule in (*rules.own.faults, *rules.shared.faults)]
+    templates = [(rule.id, rule.hint) for rule in rules.faults]
     templates += [(rule.id, rule.hint) for rule in rules.fallbacks]
     templates += [(rule.id, rule.text) for rule in rules.own.advice]
     for name, template in (*templates, *rules.remedies.items()):

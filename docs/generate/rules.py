@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from agent.engines.catalog import ENGINES
-from agent.rulebook import Rulebook, engine_file, shared_file
-from parsers.rules import PLACEHOLDER, SHARED_FILES, RuleFile
+from agent.rulebook import Rulebook, engine_file, exception_file, shared_file
+from parsers.rules import EXCEPTION_FILES, PLACEHOLDER, SHARED_FILES, RuleFile
 
 MAX_EXAMPLE = 110
 INTRODUCTION = """\
@@ -29,18 +29,20 @@ TITLES = {
     "host": "Ports, disks and permissions",
     "endings": "Signals and exits",
     "advice": "Slow set-ups of any engine",
+    "packages": "Packages that do not fit one another",
+    "checkpoints": "Checkpoints that do not fit the model",
+    "kernels": "Kernels",
+    "serving": "Requests that end an engine",
     "ggml": "Engines that are built on llama.cpp",
 }
 
 
 def render() -> str:
     """Return the page, with a section for each rule file that has rules to show."""
-    general = Rulebook()("generic").shared.remedies
-    sections = [
-        _section(TITLES[name], shared_file(name), general)
-        for name in (*SHARED_FILES, "ggml")
-        if name not in ("fallbacks", "parts")
-    ]
+    general = Rulebook()("generic").remedies
+    files = {name: shared_file(name) for name in (*SHARED_FILES, "ggml")}
+    files |= {name: exception_file(name) for name in EXCEPTION_FILES if name in TITLES}
+    sections = [_section(TITLES[name], file, general) for name, file in files.items()]
     sections += [
         _section(backend.title, engine_file(name), Rulebook()(name).remedies)
         for name, backend in ENGINES.items()
@@ -49,7 +51,8 @@ def render() -> str:
 
 
 def _section(title: str, file: RuleFile, remedies: Mapping[str, str]) -> str:
-    rows = "".join(f"| {' | '.join(row)} |\n" for row in _rows(file, remedies))
+    files = (file, *map(exception_file, file.exceptions))
+    rows = "".join(f"| {' | '.join(row)} |\n" for each in files for row in _rows(each, remedies))
     header = "| Rule | Kind | Example | What to try |\n|---|---|---|---|"
     return rows and f"## {title}\n\n{header}\n{rows}"
 

@@ -10,18 +10,14 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from parsers.events import Certainty, Diagnosis
+from parsers.events import Certainty
 from parsers.faults import frames
 from parsers.faults.aborts import ABORTS
-from parsers.faults.quoting import checksums
+from parsers.faults.tracebacks import MAX_FRAMES, Traceback
 from parsers.patterns import regex
-from parsers.redact import redact_failure
 from parsers.rules import Rules
 
-MAX_FRAMES = 3
 _MAX_WRITERS = 32
-_MAX_SOURCE_WORDS = 80
-_MAX_ASSERTION = 160
 # The lines after an exception that may still be part of its message.
 _MAX_MESSAGE_LINES = 40
 
@@ -52,17 +48,20 @@ _EXCEPTION_NAME = regex(r"\w+(?:Error|Exit|Interrupt|Iteration|Group)|\w*Excepti
 # RuntimeError: Worker failed with error 'CUDA out of memory.', please check the stack trace above
 _WRAPPING = regex(
     r"(?:Worker failed with error ['\"]|Error in model execution[^:]{0,200}: |Call to \w+ method failed: "
-    r"|Capture [\w ]{0,40}graph failed: |(?:\[[\d:]{8}\] \S+ )?(?:\w+Error: )?Check failed: .{0,300}? is false: |(?<=\()['\"](?=[A-Z])"
+    r"|\[[\d:]{8}\] \S{1,200}:\d+: (?!Check failed)"
+    r"|Capture [\w ]{0,40}graph failed: |(?:\[[\d:]{8}\] \S+ )?(?:\w+Error: )?Check failed: .{0,300}? is false: |(?<=\()['\"]"
     r"|Engine loop is not running\. Inspect the stacktrace to find the original error: \w+\(['\"])+"
 )
+_RAISED_AGAIN = ("Error in model execution", "Capture ")
+# A crash can be written straight after a progress bar, which does not end its line.
+#  13%|███       | 3/23 [00:11<00:55,  2.79s/it]Fatal Python error: Segmentation fault
+_PROGRESS_BAR = regex(r".{0,600}\| \d+/\d+ \[[\d:<?]{3,30}, +[\d.?]+ ?(?:it/s|s/it)\] ?(?=\S)")
 # A library's list of what may have happened. It is the same whatever did happen.
 # ... End of file. There are some potential root causes. (1) The process is killed by SIGKILL ...
 _GUESSES = regex(
     r" (?:There are some potential root causes|(?:Some )?[Pp]ossible (?:root )?(?:causes|reasons)"
     r"|Some common causes|This (?:is|can be|could be|may be) (?:most likely |often |usually )?due to (?:either|one of))"
 )
-# Rich and loguru draw the values of local variables beside the source:   │ prompt = 'text'
-_DRAWN = regex(r"[│└╰╭](?! ❱)|-> ")
 # The reason is on the lines that follow.
 _UNFINISHED = regex(r"(?:^|:|validation errors? for \w+)$")
 # These come before tracebacks that the process survives.
@@ -107,7 +106,7 @@ _TROUBLE = regex(
     r"insufficient|kill|terminat|die[ds]|dead|lost|sig|\bfault|except|panic|denied|unsupp|missing|"
     r"time(?:out|d out)|interrupt|cancel|exit|illegal|unknown|mismatch|stop|crash|must|requires|"
     r"alloc|duplicate|what\(\)|hangup|deactivated|oom|exceed|less than|at least|ended|"
-    r"double free|corrupt|unaligned|detected \*|core dumped|wrong"
+    r"double free|corrupt|unaligned|detected \*|core dumped|wrong|hang detected"
 )
 
 Form = Literal["exception", "reason", "abort", "device", "arguments", "native", "line", "frame"]
@@ -117,48 +116,6 @@ Form = Literal["exception", "reason", "abort", "device", "arguments", "native", 
 def mentions_trouble(text: str) -> bool:
     """A cheap test that spares most lines the rules."""
     return _TROUBLE.search(text.lower()) is not None
-
-
-class Traceback(msgspec.Struct, omit_defaults=True):
-    """A chain of Python exceptions. It is stored, so it holds no message that is not masked."""
-
-    # Tells this chain from others.
-    number: int
-    indent: int = 0
-    tags: list[str] = []
-    frames: list[str] = []
-    # Checksums of the words in the innermost frame's source lines.
-    source: list[int] = []
-    # That source line, if it is an assert statement.
-    assertion: str = ""
-    # The ids of the features and libraries that the frames show.
-    parts: list[str] = []
-    # The latest exception's type, and the lines since. None while its frames are being read.
-    raised: str | None = None
-    further_lines: int = 0
-    # The next header goes on with this chain.
-    chained: bool = False
-    # The message goes on in the next line.
-    unfinished: bool = False
-    best: Diagnosis | None = None
-
-    def has(self, *tags: str) -> bool:
-        return any(tag in self.tags for tag in tags)
-
-    def tag(self, *tags: str | None) -> None:
-        self.tags += [tag for tag in tags if tag and tag not in self.tags]
-
-    def add_parts(self, parts: tuple[str, ...]) -> None:
-        self.parts += [part for part in parts if part not in self.parts]
-
-    def add_source(self, line: str) -> None:
-        if _DRAWN.match(line):
-            return
-        is_statement = bool(self.frames) and not (self.source or self.has(*frames.CLIENT_TEXT))
-        if is_statement and line.startswith(("assert ", "assert(")):
-            self.assertion = redact_failure(line, _MAX_ASSERTION)
-        self.source = [*self.source, *checksums(line)][:_MAX_SOURCE_WORDS]
-        self.tag("import" if line.startswith(("import ", "from ")) else None)
 
 
 class Finding(NamedTuple):
@@ -200,10 +157,15 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
 
     def read(self, line: str, writer: str, rules: Rules) -> Finding | None:
         """None for a line that is only part of a traceback's structure."""
+        whole_line = line
+        if (chain := self.tracebacks.get(writer)) is not None:
+            line = chain.without_prefix(line)
         margin = _MARGIN.match(line)
         assert margin is not None  # every part is optional
         writer += margin["rank"].rstrip()
         text = line[margin.end() :].rstrip()
+        if "]" in text and (bar := _PROGRESS_BAR.match(text)):
+            text = text[bar.end() :]
         if guesses := _GUESSES.search(text):
             text = text[: guesses.start()]
         body = text.lstrip()
@@ -214,22 +176,29 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
         if "Traceback " in body and (header := _HEADER.search(body)):
             is_new = chain is None or not (chain.chained or chain.unfinished or "Script" in body)
             chain = self._begin(writer, None if is_new else chain, indent)
+            if not margin[0]:
+                chain.note_prefix(
+                    whole_line[: len(whole_line) - len(line) + indent + header.start()]
+                )
             before = body[: header.start()].strip("╭─ ").removesuffix("Exception Group")
             chain.tag("handled" if was_handled else None, "nested" if margin["rank"] else None)
             return self._line(before) if before else None
         if frame := _FRAME.match(text):
+            if chain is not None and line == whole_line:
+                chain.prefix = None  # those words were the header's alone
             return self._frame(frame, writer, chain, indent, rules)
         if chain is None:
             return self._outside(text, body, rules)
         if body.startswith(_CHAINED):
             chain.chained = True
             return None
-        if chain.raised is None and (indent > chain.indent or body[0] in "│╰❱"):
+        # A log that was pasted somewhere may have lost its indentation.
+        is_source = indent > chain.indent or body.startswith(("│", "╰", "❱", "raise ", "assert "))
+        if chain.raised is None and is_source:
             chain.add_source(body)
             return None
         if chain.raised is None or chain.chained:
-            for place in chain.frames:
-                chain.add_parts(rules.parts_in(place, innermost=True))
+            chain.add_innermost_parts(rules)
             return _exception(body, chain) or self._interleaved(text, body, writer, rules)
         return self._reason(text, body, writer, chain, rules)
 
@@ -240,9 +209,7 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
             chain = self.tracebacks[writer] = Traceback(self.chains)
             if len(self.tracebacks) > _MAX_WRITERS:
                 del self.tracebacks[next(iter(self.tracebacks))]
-        chain.indent, chain.frames, chain.source, chain.raised = indent, [], [], None
-        chain.further_lines, chain.chained, chain.unfinished = 0, False, False
-        chain.assertion = ""
+        chain.begin_exception(indent)
         return chain
 
     def _frame(
@@ -256,15 +223,7 @@ class CrashReader(msgspec.Struct, omit_defaults=True):
         if chain is None or chain.raised:
             # The log has lost the header, or Ray has put the remote frames inside the message.
             chain = self._begin(writer, chain, max(0, indent - 2))
-        if not chain.frames:
-            chain.tag(frames.outermost_tag(path, function))
-        chain.tag(*frames.tags_of(path, function), "own" if rules.is_own_program(path) else None)
-        chain.tag("client" if "bench" in path.rpartition("/")[2] and not chain.has("own") else None)
-        # The path is whole here, since a part may show in one of its outer folders.
-        chain.add_parts(rules.parts_in(f"{path}:0 in {function}", innermost=False))
-        chain.frames = [*chain.frames, described][-MAX_FRAMES:]
-        chain.source = []
-        chain.assertion = ""
+        chain.add_frame(path, described, function, rules)
         return None
 
     def _dumped(self, frame: str) -> Finding | None:
@@ -359,6 +318,8 @@ def _exception(body: str, chain: Traceback | None) -> Finding | None:
         chain.unfinished = is_colon_only or bool(body[start:] and _UNFINISHED.search(body[-60:]))
     if wrapping := _WRAPPING.match(body, start):
         start = wrapping.end()
+        if chain is not None and wrapping[0].startswith(_RAISED_AGAIN):
+            chain.place = chain.earlier_place or chain.place
     skipped = found.start("type")
     name = found["type"]
     return Finding(

@@ -1,17 +1,18 @@
 """Names the cause that a finding shows, in words that may leave the machine."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from parsers.events import DEVICE_KINDS, Certainty, Diagnosis, ErrorKind
 from parsers.faults import frames, hints, quoting
-from parsers.faults.crashes import Finding, Traceback, mentions_trouble
+from parsers.faults.crashes import Finding, mentions_trouble
+from parsers.faults.tracebacks import Traceback
 from parsers.patterns import regex
-from parsers.redact import redact_failure, redact_quotation
-from parsers.rules import Advice, Fault, Hit, Rules
+from parsers.redact import MAX_LENGTH, redact_failure, redact_quotation
+from parsers.rules import Advice, Fault, Hit, Rules, compiled
 
 # Libraries raise these with their own words. A ValueError's or a template's may be a client's.
 _RAISED_BY_LIBRARIES = regex(
@@ -27,6 +28,10 @@ _TAGS_BEFORE = regex(
 )
 # vllm/v1/executor/multiproc_executor.py:123 in collective_rpc
 _RELAY = regex(r" in (?:collective_rpc|get_response)$")
+# No process raises these because another has died. An engine may kill its processes because of one.
+_MISTAKE_IN_CODE = regex(
+    r"(?:Name|UnboundLocal|Index|NotImplemented|ZeroDivision|Type|Attribute)Error(?!.*NoneType)"
+)
 _MAX_WHOLE = 2000
 _QUOTE = regex(r"""(?<!\w)['"]""")
 
@@ -41,6 +46,7 @@ class Situation(NamedTuple):
     line: int | None
     # The kind of a fault that nothing else classifies.
     default: ErrorKind | None = None
+    settings: Mapping[str, str] = {}
 
 
 class Verdict(NamedTuple):
@@ -62,11 +68,14 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
             return None
         hits = [hit for hit in rules.own.search(finding.text) if hit[0].severity != "suspect"]
     else:
-        hits = [*rules.own.search(finding.text), *rules.shared.search(finding.text)]
+        is_raised = finding.form not in ("line", "native") or finding.traceback is not None
+        tables = (rules.own, *([rules.for_exceptions] if is_raised else ()), rules.shared)
+        hits = [hit for table in tables for hit in table.search(finding.text)]
     hits = [
         hit
         for hit in hits
-        if _applies(hit[0], situation, stages) and _is_credible(hit, finding, situation, rules)
+        if _applies(hit[0], finding, situation, stages)
+        and _is_credible(hit, finding, situation, rules)
     ]
     if not hits:
         is_known_form = bool(finding.own) or finding.form == "reason" or situation.default
@@ -99,7 +108,8 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
         if finding.form == "arguments" or (is_within_own and finding.raised == "assertion"):
             message = finding.own
         group = lambda name: masked(found.span(name)).split(" (")[0][: len(found[name])]  # noqa: E731
-    hint = hints.filled(rule.hint or "{unknown_cause}", found, group, rules, finding.traceback)
+    circumstances = hints.Circumstances(finding.traceback, situation.settings)
+    hint = hints.filled(rule.hint or "{unknown_cause}", found, group, rules, circumstances)
     diagnosis = _diagnosis(rule.kind, message, hint, rule, finding, situation, rules)
     return Verdict(
         diagnosis,
@@ -122,7 +132,11 @@ def advise(text: str, situation: Situation, rules: Rules) -> Iterator[tuple[str,
 def outranks(new: Diagnosis, old: Diagnosis, rules: Rules) -> bool:
     """The earliest specific cause wins. A later line can only say the same more exactly."""
     if old.certainty == Certainty.DEATH and new.certainty < Certainty.CAUSE:
-        return False  # other processes raise exceptions because one has died
+        # Other processes raise exceptions because one has died.
+        is_independent = new.kind == "model_load" or _MISTAKE_IN_CODE.match(new.message)
+        return new.certainty >= Certainty.CLUE and bool(new.frames and is_independent)
+    if old.frames and not new.frames and old.message.startswith(f"{new.message} (at "):
+        return False  # the same error again, without its traceback
     if new.certainty == old.certainty and _is_relayed(old, new):
         return True
     if new.certainty == old.certainty and new.kind == old.kind:
@@ -134,8 +148,13 @@ def _is_relayed(old: Diagnosis, new: Diagnosis) -> bool:
     """Whether a process raised a worker's error again, without the frames that the worker has."""
     if not (old.frames and new.frames) or _RELAY.search(new.frames[-1]):
         return False
-    words = new.message.partition(" (at ")[0].partition(": ")[2][:60]
+    words = _words_of(new)
     return bool(words) and words in old.message and _RELAY.search(old.frames[-1]) is not None
+
+
+def _words_of(diagnosis: Diagnosis) -> str:
+    """Return the start of a message, without the exception's type or place."""
+    return diagnosis.message.partition(" (at ")[0].partition(": ")[2][:60]
 
 
 def best_in_chain(chain: Traceback, new: Diagnosis, finding: Finding, rules: Rules) -> Diagnosis:
@@ -150,10 +169,11 @@ def best_in_chain(chain: Traceback, new: Diagnosis, finding: Finding, rules: Rul
         text = new.message.removeprefix(finding.raised).lstrip(": ")
         rest = new.whole.removeprefix(finding.raised).lstrip(": ")
         whole = old.whole and f"{old.whole} {rest}"[:_MAX_WHOLE]
-        chain.best = replace(old, message=redact_failure(f"{old.message} {text}"), whole=whole)
+        message = redact_failure(f"{old.message} {text}")
+        chain.best = replace(old, message=message, whole=whole)
     elif finding.form == "exception" and new.certainty == old.certainty == Certainty.DETAIL:
         # Either may be the one that explains it. The outer frames say more about the stage.
-        is_repeat = old.message.partition(": ")[2][:60] in new.message
+        is_repeat = _words_of(old) in new.message
         message = new.message if is_repeat else f"{new.message[:220]} (after {old.message[:160]})"
         whole = new.whole if is_repeat else new.whole and f"{new.whole} (after {old.whole})"
         is_vaguer = not new.rule and bool(old.rule or new.kind == "crash" != old.kind)
@@ -171,13 +191,16 @@ def _stages(chain: Traceback | None, situation: Situation) -> set[str]:
     return tags
 
 
-def _applies(rule: Fault, situation: Situation, stages: set[str]) -> bool:
+def _applies(rule: Fault, finding: Finding, situation: Situation, stages: set[str]) -> bool:
     is_time = rule.during in (None, "startup" if situation.starting else "serving")
-    return is_time and (not rule.stages or not stages.isdisjoint(rule.stages))
+    is_stage = not rule.stages or not stages.isdisjoint(rule.stages)
+    innermost = finding.traceback.innermost if finding.traceback else ()
+    is_place = not rule.frames or any(map(compiled(rule.frames).search, innermost))
+    return is_time and is_stage and is_place
 
 
 def _has_client_frames(finding: Finding) -> bool:
-    return finding.traceback is not None and finding.traceback.has(*frames.CLIENT_TEXT)
+    return finding.traceback is not None and finding.traceback.may_quote_a_client
 
 
 def _is_credible(hit: Hit, finding: Finding, situation: Situation, rules: Rules) -> bool:
@@ -211,7 +234,7 @@ def _by_user_rule(
 ) -> Verdict | None:
     is_private = _has_client_frames(finding) and not situation.quotable
     for rule, found in rules.user.search(finding.raised if is_private else finding.text):
-        if not _applies(rule, situation, stages):
+        if not _applies(rule, finding, situation, stages):
             continue
         if situation.quotable and rule.quote and finding.form != "arguments":
             message = _excerpt(finding, found)
@@ -231,26 +254,44 @@ def _unclassified(
     finding: Finding, situation: Situation, stages: set[str], rules: Rules
 ) -> Diagnosis:
     chain = finding.traceback
-    if finding.form == "arguments":
-        message = finding.own
-    elif situation.quotable:
-        message = _excerpt(finding, None)
-    elif chain is None or _has_client_frames(finding):
-        rest = "" if chain else quoting.by_source(finding.text[finding.start :], ())
-        has_message = finding.form == "exception" or finding.raised == "terminate"
-        message = _joined(finding.own or finding.raised, rest if has_message else "")
-    else:
-        rest = quoting.by_source(finding.text[finding.start :], chain.source)
-        message = _joined(finding.own or finding.raised, rest)
+    is_quoted = situation.quotable and finding.form != "arguments"
+    message = _excerpt(finding, None) if is_quoted else _own_words(finding, rules)
     if chain and chain.frames and not chain.unfinished and finding.form == "exception":
         if message == "AssertionError" and chain.assertion:
             message = f"{message}: {chain.assertion}"
-        message = f"{redact_failure(message)[:230]} (at {chain.frames[-1]})"
+        elif message == finding.raised and chain.statement:
+            message = f"{message} from `{chain.statement}`"
+        frame = chain.place.frame if chain.place else chain.frames[-1]
+        message = f"{redact_failure(message)[: MAX_LENGTH - len(frame) - 6]} (at {frame})"
     fallback = hints.fallback_for(finding, stages, rules, starting=situation.starting)
     kind = situation.default if situation.default and not finding.raised else fallback.kind
-    hint = hints.filled(fallback.hint, None, str, rules, chain)
+    circumstances = hints.Circumstances(chain, situation.settings)
+    hint = hints.filled(fallback.hint, None, str, rules, circumstances)
+    if is_quoted and finding.raised:
+        hint = f"{hints.instruction_in(finding)} {hint}".lstrip()
     message = message or "The engine reported an error"
     return _diagnosis(kind, message, hint, None, finding, situation, rules)
+
+
+def _own_words(finding: Finding, rules: Rules) -> str:
+    """Return as much of a message as no client can have written."""
+    chain = finding.traceback
+    text = finding.text[finding.start :]
+    if finding.form == "arguments":
+        return finding.own
+    if chain is None:
+        has_message = finding.form == "exception" or finding.raised == "terminate"
+        rest = quoting.by_source(text, ()) if has_message else ""
+    elif chain.may_quote_a_client:
+        # A template's source is the client's, and so may be all that follows a client's text.
+        source = () if chain.has("text", "quoted") else chain.source
+        rest = quoting.fixed_words(text, source)
+    else:
+        rest = quoting.by_source(text, chain.source)
+        if chain.sees_only_tensors and finding.raised != "KeyError":
+            by_terms = quoting.by_terms(text, chain.source, rules.for_exceptions.terms)
+            rest = max(rest, by_terms, key=len)
+    return _joined(finding.own or finding.raised, rest)
 
 
 def _excerpt(finding: Finding, found: re.Match[str] | None) -> str:

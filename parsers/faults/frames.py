@@ -17,7 +17,7 @@ _TAGS = {
     "tokenizer": r"(?:/tokeniz|/process|tiktoken|harmony)\S* (?:_?from_pretrained|load\w*)$"
     r"| (?:get_tokenizer|get_processor|init_tokenizer\w*)$",
     "weights": r" (?:\w*load_weights|\w*weight_loader\w*|load_\w*weight|_?load_state_dict|_?load_model\w*"
-    r"|get_model|create_weights|_?initialize_model|process_weights_after_loading|load_checkpoint)$"
+    r"|get_model|get_quant_method|create_weights|_?initialize_model|process_weights_after_loading|load_checkpoint)$"
     r"|/model_loader/|/modeling_utils\.py from_pretrained",
     "profile": r" (?:profile_run|determine_available_memory|determine_num_available_blocks"
     r"|_dummy_sampler_run|kernel_warmup|[Ww]armup)$",
@@ -27,23 +27,25 @@ _TAGS = {
     "distributed": r" (?:init_process_group|init_\w*distributed\w*|init_model_parallel_group"
     r"|initialize_ray_cluster|_init_workers_ray)$|/rendezvous\.py",
     "startup": r" (?:init_device|init_app_state|_initialize_kv_caches|_launch_subprocesses"
-    r"|wait_for_engine_startup|from_engine_args|from_vllm_config|prepare_environment|lifespan)$",
+    r"|wait_for_engine_startup|from_engine_args|from_vllm_config|prepare_environment|lifespan)$"
+    r"|/(?:managers/(?:scheduler|tp_worker)|engine/(?:core|async_llm|llm_engine))\.py __init__$",
     # Kernels are also compiled while serving.
     "compile": r"/triton/(?:compiler|backends|language|runtime/build)|/_inductor/(?:compile_fx|codecache|scheduler|graph)"
     r"|/_dynamo/(?:convert_frame|symbolic_convert|output_graph)|/jit/(?:core|cpp_ext)\.py"
     r"|/cpp_extension\.py|neuron_cc_wrapper",
     # Work that only a serving engine does.
-    "step": r" (?:step\w*|(?:exposed|forward|engine)_step|event_loop\w*|run_busy_loop|run_batch|_?generate\w*|add_request|predict)$",
+    "step": r" (?:step\w*|(?:exposed|forward|engine)_step|event_loop\w*|run_busy_loop|run_batch|_?generate\w*|add_request|predict"
+    r"|forward_batch_generation|process_batch_result\w*|get_next_batch_to_run)$",
     "handler": r"/(?:uvicorn/protocols|gradio/(?:routes|blocks|queueing))|/fastapi/routing\.py (?:app|run_endpoint)"
     r"|/serving\w*\.py (?!__init__)|/tokenizer_manager\.py (?!__init__|init_)|/protocol\.py",
     "text": r"/(?:jinja2|xgrammar|outlines\w*|llguidance|lmformatenforcer|structured_output|guided_decoding"
     r"|constrained|tool_parsers|function_call|reasoning|mistral_common|tokenizers)/"
-    r"|/(?:\w*tokeniz(?:ation|er)_?(?!manager)\w*|detokenizer\w*|chat_utils|\w*chat_template\w*|prompt_parser"
+    r"|/(?:\w*tokeniz(?:ation|er)(?!_manager)\w*|detokenizer\w*|chat_utils|\w*chat_template\w*|prompt_parser"
     r"|\w*grammar\w*|sampling_params)\.py"
     r"| (?:_?tokenize\w*|\w*chat_template|_?(?:batch_)?encode_plus|compile_grammar)$",
     # An exception that reaches one of these ends the engine.
-    "loop": r" (?:run_mp_engine|run_engine_core|run_engine_loop|run_scheduler_process|_background_\w*loop)$"
-    r"|RunBackground\w*Loop",
+    "loop": r" (?:run_mp_engine|run_engine_core|run_engine_loop|run_scheduler_process|_background_\w*loop"
+    r"|print_exception_wrapper)$|RunBackground\w*Loop",
 }
 _PATTERNS = {tag: regex(pattern) for tag, pattern in _TAGS.items()}
 STARTUP = frozenset(_TAGS) - {"compile", "step", "handler", "text", "loop"}
@@ -53,6 +55,19 @@ MODEL_WORK = frozenset({"weights", "profile", "kv_cache", "graphs"})
 CLIENT_TEXT = frozenset({"handler", "text"})
 _MAX_PATH = 100
 _INSTALLED_IN = regex(r".*/(?:site|dist)-packages/")
+_PACKAGE = regex(r".*/(?:site|dist)-packages/(\w{1,40})")
+# Calls pass through these on their way, so the frame before them says more.
+_MACHINERY = regex(
+    r"^<|/python3\.\d+/(?!.*-packages/)|/(?:pydantic\w*|uvloop|typing_extensions|nvtx)\b"
+    r"|/torch/(?:_\w+\.py|(?:nn|utils|_library|_dynamo|_functorch|fx|overrides)\b)"
+    r"|/triton/runtime/(?:jit|autotuner)\.py|/ray/util/tracing/| (?:_?wrapper|__getattr\w*)$"
+)
+# The model, its kernels and its cache are given token ids, and never a request's text.
+_TENSOR_CODE = regex(
+    r"(?:^|/)(?:model_executor|layers|attention|mem_cache|distributed|spec_decode|speculative"
+    r"|fused_moe\w*|quantization|flashinfer|sgl_kernel|deep_gemm|deep_ep|aiter|triton|ops)/"
+    r"|(?:^|/)(?:srt|vllm\w*)/models/|(?:_custom_ops|model_runner\w*|block_table|block_pool|kv_cache_\w+)\.py:"
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,6 +84,20 @@ def outermost_tag(path: str, function: str) -> str | None:
     if path == "<string>" or path.endswith("multiprocessing/process.py"):
         return "child"
     return "main" if function in ("<module>", "_run_module_as_main") else None
+
+
+def is_machinery(path: str, function: str) -> bool:
+    return _MACHINERY.search(f"{path} {function}") is not None
+
+
+def sees_only_tensors(described: str) -> bool:
+    return _TENSOR_CODE.search(described) is not None
+
+
+def package_of(path: str) -> str:
+    """Return the name of the installed package that holds a file. It is empty for any other file."""
+    package = _PACKAGE.match(path)
+    return package[1] if package else ""
 
 
 def describe(path: str, line: str, function: str) -> str:

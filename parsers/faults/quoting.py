@@ -4,6 +4,7 @@ docs/concepts/privacy.md states the rule.
 """
 
 import functools
+import itertools
 import re
 import zlib
 from collections.abc import Callable, Collection
@@ -20,6 +21,12 @@ _PUNCTUATION = regex(r"""[ .,:;()\[\]<>='"`/*!#+-]{0,6}""")
 _CONSTANT = regex(
     r"lib[\w+-]+\.so(?:\.\d+)*|(?:CUBLAS|CUDNN|CUSOLVER|HIPBLAS|HSA|CUDA|UR_RESULT|PI)_[A-Z_]+|SIG[A-Z]+"
 )
+# The words of a name, such as num_kv_heads or FlashAttention3.
+_PIECE = regex(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_QUOTATION = regex(r"""(?<!\w)['"{]""")
+_VARIABLE = regex(r"\d|\(\)|(?<!\w)'|unpack non-|Object of type|PathLike|scalar type")
+_QUOTED_NAME = regex(r"'(\w+)'")
+_FEWEST_TERMS = 3
 _NAME = r"'[\w.<>]{1,80}'"
 _SHAPE = r"\[[\d, -]{0,60}\]"
 # The interpreter's and PyTorch's own messages, in which only the program's names and sizes vary.
@@ -56,7 +63,12 @@ _TEMPLATE = regex(
     r"|Trying to create tensor with negative dimension -\d+"
     r"|Sizes of tensors must match except in dimension \d+"
     r"|view size is not compatible with input tensor's size and stride"
-    r"|Expected all tensors to be on the same device|expected scalar type \w{1,20} but found \w{1,20}"
+    r"|invalid literal for int\(\) with base 10|Expecting value: line \d+ column \d+ \(char \d+\)"
+    r"|Out of range float values are not JSON compliant|Object of type \w{1,60} is not JSON serializable"
+    r"|There is no current event loop in thread|Remote end closed connection without response"
+    rf"|(?:argument {_NAME}: )?{_NAME} object cannot be (?:converted to {_NAME}|interpreted as an integer)"
+    rf"|argument of type {_NAME} is not iterable|can't set attribute(?: {_NAME})?"
+    r"|None$|Expected all tensors to be on the same device|expected scalar type \w{1,20} but found \w{1,20}"
 )
 
 
@@ -75,6 +87,38 @@ def by_source(message: str, source: Collection[int]) -> str:
         return template[0]
     kept = _masked(message, lambda word: _checksum(word) in source, numbers=True)
     return kept if re.search("[A-Za-z]", kept) else ""
+
+
+def fixed_words(message: str, source: Collection[int]) -> str:
+    """The interpreter's template for a message, if all that varies in it is in the source line."""
+    template = _TEMPLATE.match(message)
+    if template is None:
+        return ""
+    unproven = _QUOTED_NAME.sub(
+        lambda name: "" if name[1] == "NoneType" or _checksum(name[1]) in source else name[0],
+        template[0],
+    )
+    return "" if _VARIABLE.search(unproven) else template[0]
+
+
+def by_terms(message: str, source: Collection[int], terms: Collection[str]) -> str:
+    """The start of a message from code that is given no text, as far as it has the field's terms.
+
+    It ends before any quotation, which could be a name that a client has chosen.
+    """
+
+    def is_known(word: str) -> bool:
+        pieces = _PIECE.findall(word)
+        is_term = bool(pieces) and all(len(each) < 2 or each.lower() in terms for each in pieces)
+        return word.isascii() and (is_term or _checksum(word) in source)
+
+    message = _QUOTATION.split(message, maxsplit=1)[0]
+    words = [word for word in _WORD.finditer(message) if not _is_number(word)]
+    known = list(itertools.takewhile(lambda word: is_known(word[0]), words))
+    if len(known) < min(_FEWEST_TERMS, len(words)) or not known:
+        return ""
+    end = words[len(known)].end() if len(known) < len(words) else len(message)
+    return _masked(message[:end], is_known, numbers=True)
 
 
 def proven_words(message: str, source: Collection[int]) -> frozenset[int]:

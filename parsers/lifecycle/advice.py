@@ -1,9 +1,19 @@
 """The advice that a start has collected, and how long each piece holds."""
 
+from collections.abc import Sequence
+
 from parsers.events import Advised
 from parsers.lifecycle.state import AdviceScope, State
+from parsers.rules import Rules
 
 _MAX_ADVICE = 32
+
+
+def worded(hint: str, state: State, rules: Rules, parts: Sequence[str] = ()) -> str:
+    """Return a hint for the version, the settings and the traceback's parts that the log shows."""
+    facts = [f"{name}={value}" for name, value in state.settings.items()]
+    facts += [f"part={part}" for part in parts]
+    return rules.worded_for(state.version, rules.without_what_is_set(facts, hint))
 
 
 def keep(state: State, rule: str, text: str) -> bool:

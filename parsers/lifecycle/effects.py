@@ -4,8 +4,9 @@ from typing import Literal
 
 from parsers.events import Certainty, Diagnosis, ErrorKind
 from parsers.faults import frames
-from parsers.faults.crashes import Finding, Traceback
+from parsers.faults.crashes import Finding
 from parsers.faults.diagnosis import Situation, Verdict
+from parsers.faults.tracebacks import Traceback
 from parsers.lifecycle.state import Effect, State
 from parsers.lifecycle.writers import Writers
 
@@ -31,7 +32,7 @@ def situation_of(
     elif chain is not None and chain.has(*frames.STARTUP) and state.phase != "serving":
         starting = True
         quotable = quotable or _frames_prove_a_start(chain, state.writers, process)
-    return Situation(quotable, starting, state.stage, line, kind)
+    return Situation(quotable, starting, state.stage, line, kind, state.settings)
 
 
 def _frames_prove_a_start(chain: Traceback, writers: Writers, process: str) -> bool:
@@ -83,6 +84,9 @@ def effect_of(
     # With no sign that it lives on, an engine that failed in the middle of a step has ended.
     is_step = chain.has("own") and chain.has("step") and not chain.has(*frames.CLIENT_TEXT)
     if is_step and state.phase == "unknown":
+        return "inferred"
+    is_own_work = chain.has("own") and not chain.has(*frames.CLIENT_TEXT, *frames.STARTUP, "thread")
+    if level is not None and is_own_work and state.phase == "unknown":
         return "inferred"
     if level is not None or (chain.has("thread") and not chain.has("weights")):
         return "suspect"

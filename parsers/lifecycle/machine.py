@@ -15,8 +15,9 @@ from msgspec.structs import replace
 
 from parsers import events
 from parsers.events import DEVICE_KINDS, Certainty, Diagnosis, ErrorKind, Event
-from parsers.faults.crashes import Finding, Traceback
+from parsers.faults.crashes import Finding
 from parsers.faults.diagnosis import Situation, Verdict, advise, best_in_chain, diagnose
+from parsers.faults.tracebacks import Traceback
 from parsers.lifecycle import advice, effects, recording
 from parsers.lifecycle.effects import Level, situation_of
 from parsers.lifecycle.state import Effect, Fault, Phase, State
@@ -79,13 +80,6 @@ class Lifecycle:
         """An ordinary line that no shipped rule matches would change nothing here."""
         crashes, user = self.state.crashes, self.rules.user
         return not (crashes.tracebacks or crashes.handled_for or user.faults or user.advice)
-
-    def worded(self, hint: str, chain: Traceback | None = None) -> str:
-        """The hint for the version, the settings and the frames that the log shows."""
-        facts = [f"{name}={value}" for name, value in self.state.settings.items()]
-        facts += [f"part={part}" for part in (chain.parts if chain else ())]
-        hint = self.rules.without_what_is_set(facts, hint)
-        return self.rules.worded_for(self.state.version, hint)
 
     def banner(
         self, name: str, time: float | None, *, may_be_late: bool = False, process: str = ""
@@ -286,7 +280,7 @@ class Lifecycle:
         self._record(diagnosis, "request", None, time)
 
     def advise(self, rule: str, text: str) -> None:
-        if advice.keep(self.state, rule, self.worded(text)):
+        if advice.keep(self.state, rule, advice.worded(text, self.state, self.rules)):
             self.emit(advice.advised(self.state))
 
     def read_settings(self, settings: Mapping[str, object]) -> None:
@@ -319,7 +313,7 @@ class Lifecycle:
             return bool(text.strip())
         assert finding is not None
         if finding.form == "frame":
-            if error := recording.add_frame(state, finding.text):
+            if error := recording.add_frame(state, finding.text, self.rules):
                 self.emit(error)
             return True
         chain = finding.traceback
@@ -360,6 +354,8 @@ class Lifecycle:
                 return
         elif finding.form == "line" and verdict.severity == "fatal":
             chain, finding = None, finding._replace(traceback=None)
+            if diagnosis.certainty == Certainty.DEATH:
+                state.crashes.end_messages()
         if chain is not None:
             diagnosis = best_in_chain(chain, diagnosis, finding, self.rules)
         effect = effects.effect_of(verdict, finding, situation, level, state)
@@ -388,7 +384,6 @@ class Lifecycle:
     def _record(
         self, diagnosis: Diagnosis, effect: Effect, chain: Traceback | None, time: float | None
     ) -> None:
-        diagnosis = replace(diagnosis, hint=self.worded(diagnosis.hint, chain))
         if error := recording.record(self.state, diagnosis, effect, chain, self.rules, time):
             self.emit(error)
 

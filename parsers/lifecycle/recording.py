@@ -3,8 +3,10 @@
 from msgspec.structs import replace
 
 from parsers.events import Certainty, Diagnosis, Error
-from parsers.faults.crashes import MAX_FRAMES, Traceback
 from parsers.faults.diagnosis import outranks
+from parsers.faults.hints import for_dumped_frame
+from parsers.faults.tracebacks import MAX_FRAMES, Traceback
+from parsers.lifecycle.advice import worded
 from parsers.lifecycle.state import Effect, Fault, State
 from parsers.rules import Rules
 
@@ -18,7 +20,8 @@ def record(
     time: float | None,
 ) -> Error | None:
     """Take in a finding. Return the event for the fault, if it is new or has changed."""
-    new = Fault(diagnosis, effect, state.lines, chain.number if chain else None)
+    hint = worded(diagnosis.hint, state, rules, chain.parts if chain else ())
+    new = Fault(replace(diagnosis, hint=hint), effect, state.lines, chain.number if chain else None)
     new.is_own = chain is not None and chain.has("own")
     new.is_uncaught = chain is None or chain.has("main", "child")
     if effect == "suspect" and not state.failed:
@@ -61,12 +64,18 @@ def _opened(state: State, new: Fault) -> Fault:
     return replace(suspect, effect=new.effect, evidence=[suspect.diagnosis.message])
 
 
-def add_frame(state: State, frame: str) -> Error | None:
+def add_frame(state: State, frame: str, rules: Rules) -> Error | None:
     """Take in a frame of the stack dump that follows an abort."""
     fault = state.fault
     if fault is None or fault.chain is not None or len(fault.diagnosis.frames) >= MAX_FRAMES:
         return None
-    fault.diagnosis = replace(fault.diagnosis, frames=(frame, *fault.diagnosis.frames))
+    diagnosis = fault.diagnosis
+    hint = diagnosis.hint
+    # A signal says nothing about the cause, so the innermost frame has to.
+    if diagnosis.certainty <= Certainty.DEATH and not diagnosis.frames:
+        advice = worded(f" {for_dumped_frame(frame, rules)}", state, rules)
+        hint = f"{hint}{advice}".rstrip()
+    fault.diagnosis = replace(diagnosis, frames=(frame, *diagnosis.frames), hint=hint)
     return error_of(fault, None, new=False)
 
 

@@ -5,12 +5,10 @@ docs/guides/own-rules.md describes the format.
 
 import functools
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
 
 import msgspec
-from msgspec.structs import replace
 
 from parsers.events import Certainty, ErrorKind
 from parsers.patterns import any_of
@@ -26,15 +24,15 @@ SHARED_FILES = (
     "models",
     "host",
     "endings",
-    "fallbacks",
-    "parts",
     "advice",
 )
+# These are in the folder "exceptions". They are read only once a log has an exception or an abort,
+# so a healthy engine's sidecar never pays for them. Their rules come before the other shared ones.
+EXCEPTION_FILES = ("packages", "checkpoints", "kernels", "serving", "fallbacks", "parts", "terms")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-# The sidecar gets the user's rules in one environment variable, which Linux limits to 128 KiB.
-MAX_RULES_SIZE = 100_000
-_ID = re.compile(r"[A-Za-z0-9][\w.:/-]{0,99}")
 
+# Whose code raised an exception: the engine's, an installed package's, or any other.
+Origin = Literal["engine", "library", "other"]
 During = Literal["startup", "serving"]
 # The engines' stages, and the activities that a traceback's frames show (see parsers.faults.frames).
 StageName = Literal[
@@ -79,6 +77,9 @@ class Fault(_Rule, frozen=True, kw_only=True):
     inferred: bool = False
     # False for a line that holds a command or its arguments.
     quote: bool = True
+    # A pattern for a frame, as "path/file.py:57 in function". One of the innermost must match.
+    frames: str = ""
+    sample_frame: str = ""
 
     @property
     def certainty(self) -> Certainty:
@@ -97,6 +98,11 @@ class Fallback(_Rule, frozen=True, kw_only=True):
     match: str = ""
     # The ids of parts, one of which the traceback must show.
     parts: tuple[str, ...] = ()
+    origin: Origin | None = None
+    # The exception comes from a raise or an assert statement, and not from a failed operation.
+    deliberate: bool | None = None
+    # A pattern for the frame in which it was raised.
+    frames: str = ""
 
 
 class Part(_Rule, frozen=True, kw_only=True):
@@ -107,6 +113,14 @@ class Part(_Rule, frozen=True, kw_only=True):
     hint: str
     # Every request passes through it, so it counts only where the exception was raised.
     innermost: bool = False
+
+
+class Feature(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An optional feature, which is worth turning off if the frames point to nothing."""
+
+    # A pattern for a whole setting, as "name=value".
+    when: str
+    flag: str
 
 
 class Advice(_Rule, frozen=True, kw_only=True):
@@ -150,14 +164,19 @@ class RuleFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     advice: tuple[Advice, ...] = ()
     fallback: tuple[Fallback, ...] = ()
     part: tuple[Part, ...] = ()
+    feature: tuple[Feature, ...] = ()
     # Sentences for the placeholders in shared hints, which an engine words with its own flags.
     remedies: dict[str, str] = {}
     older: tuple[OlderWording, ...] = ()
     already: tuple[AlreadySet, ...] = ()
+    # Words of the field, which may be quoted from code that is given no text.
+    terms: str = ""
     # A pattern for the engine's own files in a traceback, and for its name in a usage error.
     program: str | None = None
     # Further files beside this module that apply to the engine.
     include: tuple[str, ...] = ()
+    # The same for files in the folder "exceptions".
+    exceptions: tuple[str, ...] = ()
 
 
 class Pattern(Protocol):
@@ -179,6 +198,9 @@ class Table:
         self.advice = [rule for file in files for rule in file.advice]
         self.fallbacks = [rule for file in files for rule in file.fallback]
         self.parts = [part for file in files for part in file.part]
+        self.features = [feature for file in files for feature in file.feature]
+        self.exceptions = tuple(name for file in files for name in file.exceptions)
+        self.terms = frozenset(term for file in files for term in file.terms.split())
         self.already = [words for file in files for words in file.already]
         self.older = [wording for file in files for wording in file.older]
         self.remedies = {k: v for file in reversed(files) for k, v in file.remedies.items()}
@@ -205,12 +227,14 @@ class Rules:
         user: Table,
         own: Callable[..., Table],
         shared: Callable[[], Table],
+        exceptions: Callable[..., Table],
         *,
         keeps_whole_messages: bool = False,
     ) -> None:
         self.user = user
         self._load_own = own
         self._load_shared = shared
+        self._load_exceptions = exceptions
         # Only for a terminal. Nothing that is read with this set may be stored.
         self.keeps_whole_messages = keeps_whole_messages
         # The shared files that apply as the engine's own, besides those that it includes.
@@ -227,16 +251,26 @@ class Rules:
         return self._load_shared()
 
     @functools.cached_property
+    def for_exceptions(self) -> Table:
+        return self._load_exceptions(*self.own.exceptions)
+
+    @property
     def remedies(self) -> dict[str, str]:
-        return self.shared.remedies | self.own.remedies
+        return self.own.remedies
 
-    @functools.cached_property
+    @property
     def fallbacks(self) -> list[Fallback]:
-        return [*self.own.fallbacks, *self.shared.fallbacks]
+        return self.for_exceptions.fallbacks
 
-    @functools.cached_property
+    @property
     def parts(self) -> list[Part]:
-        return [*self.own.parts, *self.shared.parts]
+        return self.for_exceptions.parts
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Every fault rule, in the order in which they are tried."""
+        tables = (self.user, self.own, self.for_exceptions, self.shared)
+        return [rule for table in tables for rule in table.faults]
 
     def _parts_in(self, frame: str, *, innermost: bool) -> tuple[str, ...]:
         if frame.endswith("<module>"):
@@ -266,6 +300,7 @@ class Rules:
             self.user,
             self._load_own,
             self._load_shared,
+            self._load_exceptions,
             keeps_whole_messages=self.keeps_whole_messages,
         )
         rules.further = (*self.further, name)
@@ -288,8 +323,7 @@ class Rules:
 
     def precedes(self, first: str | None, second: str | None) -> bool:
         """Whether the first of two rules comes earlier, which means that it is more specific."""
-        rules = (*self.user.faults, *self.own.faults, *self.shared.faults)
-        earlier = next((rule.id for rule in rules if rule.id in (first, second)), None)
+        earlier = next((rule.id for rule in self.faults if rule.id in (first, second)), None)
         return first != second and first is not None and earlier == first
 
     def is_own_program(self, text: str) -> bool:
@@ -300,83 +334,3 @@ class Rules:
 
 def _numbers_of(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", version)[:3]))
-
-
-def parse_user_rules(
-    document: Mapping[str, Any], compile: Compiler = compiled, room: int = MAX_RULES_SIZE
-) -> RuleFile:
-    """Checks everything about a user's file, so that no rule can fail while a log is read.
-
-    `room` is the number of bytes that earlier files have left of the limit.
-    """
-    if unknown := document.keys() - {"fault", "advice"}:
-        raise RuleError(f"'{min(unknown)}' is unknown; rules begin with [[fault]] or [[advice]].")
-    faults = list(_converted(document, "fault", Fault))
-    advice = list(_converted(document, "advice", Advice))
-    rules: list[Fault | Advice] = [*faults, *advice]
-    if not rules:
-        raise RuleError("it has no rule; rules begin with [[fault]] or [[advice]].")
-    file = RuleFile(
-        fault=tuple(replace(rule, samples=()) for rule in faults),
-        advice=tuple(replace(rule, samples=()) for rule in advice),
-    )
-    # This comes first, since compiling the patterns takes most of the time.
-    if size_of(file) > room:
-        raise RuleError(
-            f"all rules together take more than the limit of {MAX_RULES_SIZE:,} bytes, "
-            "not counting samples and comments."
-        )
-    ((commonest, count),) = Counter(rule.id for rule in rules).most_common(1)
-    if count > 1:
-        raise RuleError(f"rule '{commonest}': another rule has the same id.")
-    for rule in rules:
-        try:
-            _check(rule, compile)
-        except (re.error, RecursionError, OverflowError) as error:
-            message = f"rule '{rule.id}': its regular expression is invalid: {error}."
-            raise RuleError(message) from error
-        except RuleError as error:
-            raise RuleError(f"rule '{rule.id}': {error}") from error
-    return file
-
-
-def size_of(file: RuleFile) -> int:
-    return len(msgspec.json.encode(file))
-
-
-_Shape = TypeVar("_Shape", Fault, Advice)
-
-
-def _converted(document: Mapping[str, Any], name: str, shape: type[_Shape]) -> Iterator[_Shape]:
-    tables = document.get(name, [])
-    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
-        raise RuleError(f"write [[{name}]], with double brackets, above each rule.")
-    for number, table in enumerate(tables, 1):
-        try:
-            yield msgspec.convert(_lower_case(table), shape)
-        except msgspec.ValidationError as error:
-            title = f"rule '{table['id']}'" if "id" in table else f"[[{name}]] number {number}"
-            raise RuleError(f"{title}: {error}.") from error
-
-
-def _lower_case(table: dict[str, Any]) -> dict[str, Any]:
-    choices = ("kind", "severity", "during", "rank")
-    return {k: v.lower() if k in choices and isinstance(v, str) else v for k, v in table.items()}
-
-
-def _check(rule: Fault | Advice, compile: Compiler) -> None:
-    if not _ID.fullmatch(rule.id):
-        raise RuleError("an id is 1 to 100 letters, digits, dots, dashes or underscores.")
-    groups = compiled(rule.match).groupindex
-    pattern = compile(rule.match)
-    if pattern.search(""):
-        raise RuleError("'match' also matches an empty line, so it would match every line.")
-    if isinstance(rule, Advice) and rule.unless:
-        compiled(rule.unless)
-        compile(rule.unless)
-    for name in PLACEHOLDER.findall(rule.hint if isinstance(rule, Fault) else rule.text):
-        if name not in groups:
-            raise RuleError(f"it uses {{{name}}}, but 'match' has no group (?P<{name}>...).")
-    for number, sample in enumerate(rule.samples, 1):
-        if not pattern.search(sample):
-            raise RuleError(f"'match' does not match its sample number {number}.")

@@ -2,12 +2,14 @@
 
 import pytest
 
+from agent import rulebook
+from agent.reading.reader import Batch
 from agent.rulebook import Rulebook
 from parsers.faults.hints import filled
 from parsers.formats.envelopes import Envelopes
 from parsers.rules import PLACEHOLDER
-from tests.support.engines import loading, serving, traceback
-from tests.support.logs import status_of
+from tests.support.engines import each_engine, loading, serving, traceback
+from tests.support.logs import new_reader, status_of
 
 LOOP = ("/env/vllm/core.py run_engine_core", "/env/vllm/core.py step")
 SUCCESS = 'INFO:     192.0.2.5:4000 - "POST /v1/completions HTTP/1.1" 200 OK'
@@ -44,6 +46,9 @@ def test_a_part_that_every_request_uses_counts_only_where_the_error_was_raised()
         ("vllm", "enable_prefix_caching=False", "Try --no-enable-prefix-caching"),
         ("vllm", "disable_custom_all_reduce=True", "--disable-custom-all-reduce"),
         ("vllm", "trust_remote_code=True", "--trust-remote-code"),
+        ("vllm", "tensor_parallel_size=1", "Try a lower --tensor-parallel-size"),
+        ("vllm", "kv_cache_dtype=auto", "--kv-cache-dtype auto"),
+        ("sglang", "tp_size=1", "Try a lower --tp-size"),
         ("sglang", "disable_cuda_graph=True", "--disable-prefill-cuda-graph"),
         ("sglang", "attention_backend=triton", "such as triton"),
         ("sglang", "dtype=half", "--dtype half"),
@@ -55,7 +60,7 @@ def test_a_part_that_every_request_uses_counts_only_where_the_error_was_raised()
 )
 def test_no_hint_recommends_what_is_set(backend, setting, words):
     rules = Rulebook()(backend)
-    sources = (*rules.own.faults, *rules.shared.faults, *rules.fallbacks, *rules.parts)
+    sources = (*rules.faults, *rules.fallbacks, *rules.parts)
     # A rule's groups have no value without a line.
     templates = [
         PLACEHOLDER.sub(lambda name: name[0] * (name[1] in rules.remedies), each.hint)
@@ -158,3 +163,102 @@ def test_only_the_core_s_wait_is_a_hang_and_it_counts_once():
 )
 def test_each_short_format_of_journalctl_is_read(stamp, host):
     assert Envelopes().unwrap(f"{stamp} {host}vllm[812]:   text") == "  text"
+
+
+def failure_of(*lines, head=None):
+    return status_of([*(loading("vllm") if head is None else head), *lines])["failure"]
+
+
+def arguments(text):
+    return [f"INFO 04-14 09:10:02 [args.py:3] non-default args: {{{text}}}"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("'speculative_config': {'model': 'a'}", "This start uses --speculative-config"),
+        ("'enable_lora': True, 'kv_cache_dtype': 'fp8'", "--enable-lora and --kv-cache-dtype, so"),
+    ],
+)
+def test_where_the_frames_show_nothing_the_hint_names_the_optional_features(flags, words):
+    error = traceback("IndexError: list index out of range", *LOOP)
+    assert words in failure_of(*error, head=arguments(flags))["hint"]
+    assert (
+        "This start uses" not in failure_of(*error, head=arguments("'enable_lora': False"))["hint"]
+    )
+
+
+def test_the_place_is_the_last_frame_before_pytorch_s_own_machinery():
+    frames = ("/env/vllm/layers/norm.py scale", "/env/torch/_ops.py __call__")
+    failure = failure_of(*traceback("RuntimeError: odd", *LOOP, *frames))
+    assert failure["message"].endswith("norm.py:57 in scale)")
+    assert "scale (layers/norm.py:57)" in failure["hint"]
+
+
+def test_a_library_is_named_even_in_an_environment_that_is_named_after_the_engine():
+    frame = "/envs/vllm/lib/site-packages/heron/api.py setup"
+    hint = failure_of(*traceback("KeyError: 'a'", LOOP[0], frame), head=arguments(""))["hint"]
+    assert "Install the version of heron" in hint
+
+
+@pytest.mark.parametrize(("source", "is_quoted"), [("raise ValueError(", True), ("view()", False)])
+def test_the_hint_repeats_what_a_check_s_own_message_says_to_do(source, is_quoted):
+    error = f"ValueError: {'The cache is odd. ' * 20}Please set block_size to 16."
+    hint = failure_of(*traceback(error, *LOOP, source=source))["hint"]
+    assert hint.startswith('The message says: "Please set block_size to 16".') == is_quoted
+
+
+def test_pydantic_s_reason_chooses_the_hint():
+    def hint(reason):
+        error = f"ValidationError: 1 validation error for Config\n  Value error, {reason}"
+        note = " [type=value_error, input_value=ArgsKwargs((), {}), input_type=ArgsKwargs]"
+        return failure_of(*traceback(error + note, "/env/vllm/arg_utils.py check"))["hint"]
+
+    assert "that the message names" in hint("block_size is odd")
+    assert "names no flag" in hint("too many values")
+
+
+def test_an_import_error_that_was_logged_beats_the_error_that_only_refers_to_it():
+    cause = traceback("ModuleNotFoundError: No module named 'heron'", "/env/vllm/registry.py run")
+    referral = traceback(
+        "ValidationError: 1 validation error for ModelConfig\n"
+        "  Value error, Model architectures ['Heron'] failed to be inspected.",
+        "/env/vllm/main.py <module>",
+    )
+    logged = [f"ERROR 04-14 09:10:02 [registry.py:9] {line}" for line in cause]
+    assert "No module named 'heron'" in failure_of(*logged, *referral)["message"]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_cause"),
+    [("NameError: name 'plan' is not defined", True), ("RuntimeError: lost the worker", False)],
+)
+def test_only_an_error_that_no_death_can_cause_beats_an_earlier_kill(error, is_cause):
+    failure = failure_of("Killed", *traceback(error, *LOOP), head=serving("vllm"))
+    assert failure["message"].startswith("Killed") != is_cause
+
+
+def test_a_traceback_is_read_behind_any_logger_s_prefix():
+    error = traceback("RuntimeError: No CUDA GPUs are available", "/env/vllm/main.py <module>")
+    lines = [f"<10:00:0{number}> [main] >>> {line}" for number, line in enumerate(error)]
+    assert status_of(lines)["failure"]["rule"] == "cuda.no-device"
+
+
+def test_a_crash_after_a_progress_bar_is_read_and_its_innermost_frame_gives_a_hint():
+    failure = failure_of(
+        " 13%|██   | 3/23 [00:11<00:55,  2.79s/it]Fatal Python error: Segmentation fault",
+        "Current thread 0x00007f (most recent call first):",
+        '  File "/env/aiter/ops/gemm.py", line 40 in gemm',
+    )
+    assert "Segmentation fault" in failure["message"]
+    assert "VLLM_ROCM_USE_AITER=0" in failure["hint"]
+
+
+@each_engine
+def test_a_healthy_start_reads_none_of_the_rules_for_exceptions(backend, monkeypatch):
+    read = []
+    monkeypatch.setattr(rulebook, "_exception_table", lambda *names: read.append(names))
+    reader = new_reader()
+    reader.feed(Batch(serving(backend)))
+    assert reader.remedies["upgrade"]
+    assert read == []

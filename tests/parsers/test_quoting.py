@@ -5,13 +5,15 @@ import pytest
 
 from agent.reading.incidents import IncidentHistory
 from agent.reading.reader import Batch
-from parsers.rules import parse_user_rules
+from parsers.rules.user import parse_user_rules
 from tests.support.engines import each_engine, serving, traceback
 from tests.support.logs import new_reader, status_of
 
 WORDS = ("zebra", "Quokka", "4111111111111111")
 PROMPT = "my zebra and Quokka 4111111111111111"
 LOOP = ("/env/app/core.py run_engine_core", "/env/app/core.py step")
+MODEL = (*LOOP, "/env/app/worker.py execute_model", "/env/vllm/layers/norm.py forward")
+HANDLER = "/env/vllm/serving_chat.py create"
 ABORT = "terminate called after throwing an instance of 'std::runtime_error'"
 PLACES = {
     "an exception": traceback(f"ValueError: bad input {PROMPT}", *LOOP),
@@ -37,6 +39,16 @@ PLACES = {
     "an assert statement in a request": traceback(
         "AssertionError", "/env/jinja2/runtime.py call", source=f"assert {PROMPT}"
     ),
+    "the model's exception": traceback(f"RuntimeError: expected a tensor of {PROMPT}", *MODEL),
+    "token ids": traceback("RuntimeError: invalid token ids 5 4111111111111111", *MODEL),
+    "a line in place of the source": traceback("KeyError: 3", *MODEL, source=f"ask({PROMPT})"),
+    "a handler's attribute": traceback(
+        "AttributeError: 'NoneType' object has no attribute 'zebra'", HANDLER, *LOOP
+    ),
+    "a traceback that a client has pasted": [
+        *traceback("ValueError: bad prompt:", HANDLER, *LOOP),
+        *traceback("AssertionError", *MODEL, source="assert zebra"),
+    ],
     "a C++ exception": [ABORT, f"  what():  {PROMPT}"],
     "a Go panic": [f"panic: {PROMPT}"],
     "a Rust panic": ["thread 'main' panicked at src/main.rs:2:1:", PROMPT],
@@ -115,3 +127,22 @@ def test_a_prompt_that_imitates_a_fault_fails_nothing(backend):
     text = "ValueError: bad prompt: CUDA error: an illegal memory access was encountered\nKilled"
     frames = ("/env/app/serving_chat.py create", "/env/app/chat_utils.py parse")
     assert status_of(serving(backend) + traceback(text, *frames))["phase"] == "ready"
+
+
+@pytest.mark.parametrize(
+    ("exception", "frames", "shown"),
+    [
+        ("RuntimeError: num_heads must be 128, but got 16", MODEL, "must be 128, but got 16 (at"),
+        ("RuntimeError: num_heads must be 128, but got 16", LOOP, "RuntimeError (at"),
+        ("ValueError: unknown adapter name", MODEL, "ValueError from `scale(x)` (at"),
+        ("ValueError: invalid request id 'first draft'", MODEL, "invalid request id (at"),
+        ("ValueError: invalid ids: [1, 2, 3, 4, 5]", MODEL, "invalid ids: […] (at"),
+        ("IndexError: list index out of range", (HANDLER, *LOOP), "list index out of range"),
+        ("ValueError: shapes do not match", (HANDLER, *MODEL), "shapes do not match (at"),
+    ],
+)
+def test_code_that_is_given_no_text_is_quoted_as_far_as_it_uses_the_field_s_terms(
+    exception, frames, shown
+):
+    lines = serving("vllm") + traceback(exception, *frames, source="scale(x)")
+    assert shown in status_of(lines)["failure"]["message"]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsers.redact import MAX_LENGTH, redact, redact_quotation
-from parsers.rules import parse_user_rules
+from parsers.rules.user import parse_user_rules
 from tests.support.logs import status_of
 
 START = "(APIServer pid=1) INFO 03-04 10:00:00 [api.py:1] vLLM API server version 0.11.0"

@@ -6,16 +6,20 @@ import pytest
 
 from agent.analysis.checks.registry import FINDING_IDS
 from agent.engines.catalog import ENGINES
-from agent.rulebook import Rulebook, engine_file, shared_file
+from agent.rulebook import Rulebook, engine_file, exception_file, shared_file
 from parsers.faults.crashes import CrashReader, Finding
 from parsers.faults.diagnosis import Situation, advise, diagnose
-from parsers.rules import PLACEHOLDER, SHARED_FILES, compiled
+from parsers.faults.tracebacks import Traceback
+from parsers.rules import EXCEPTION_FILES, PLACEHOLDER, SHARED_FILES, compiled
 from tests.support.engines import each_engine, serving
 
 # Each file with an engine that it applies to.
 FILES = [
     *(("generic", shared_file(name)) for name in SHARED_FILES),
+    *(("generic", exception_file(name)) for name in EXCEPTION_FILES),
     ("ooba", shared_file("ggml")),
+    ("ooba", exception_file("ggml")),
+    *((backend, exception_file(backend)) for backend in ("vllm", "sglang")),
     *((backend, engine_file(backend)) for backend in ENGINES if ENGINES[backend].has_own_parser),
 ]
 FAULTS = [(backend, rule) for backend, file in FILES for rule in file.fault]
@@ -33,6 +37,8 @@ def test_each_sample_selects_its_fault_rule(backend, rule):
     assert rule.samples
     for sample in rule.samples:
         finding = CrashReader().read(sample, "", rules)
+        if rule.frames or rule in rules.for_exceptions.faults:
+            finding = finding._replace(traceback=Traceback(1, frames=[rule.sample_frame]))
         verdict = diagnose(finding, situation_for(rule), rules)
         assert verdict is not None, sample
         assert verdict.diagnosis.rule == rule.id, sample
@@ -62,8 +68,8 @@ def test_ids_are_unique():
 @pytest.mark.parametrize("backend", ENGINES)
 def test_every_placeholder_has_words_for_every_engine(backend):
     rules = Rulebook()(backend)
-    assert rules.own.remedies.keys() <= {*rules.shared.remedies, *FINDING_IDS}
-    for rule in (*rules.own.faults, *rules.shared.faults):
+    assert rules.own.remedies.keys() <= {*shared_file("advice").remedies, *FINDING_IDS}
+    for rule in rules.faults:
         names = set(PLACEHOLDER.findall(rule.hint))
         assert names <= {*rules.remedies, *compiled(rule.match).groupindex}, rule.id
     for each in (*rules.fallbacks, *rules.parts):
@@ -72,7 +78,7 @@ def test_every_placeholder_has_words_for_every_engine(backend):
         assert set(fallback.parts) <= {part.id for part in rules.parts}
 
 
-@pytest.mark.parametrize("part", shared_file("parts").part, ids=lambda part: part.id)
+@pytest.mark.parametrize("part", exception_file("parts").part, ids=lambda part: part.id)
 def test_each_sample_shows_its_part(part):
     (frame,) = part.samples
     assert part.id in Rulebook()("generic").parts_in(frame, innermost=part.innermost)
