@@ -126,3 +126,15 @@ def test_a_process_that_does_not_exist_is_an_error(programs):
     done = programs.run("stacks", "--pid", 2**22 + 1)
     assert done.returncode == 2
     assert "There is no process" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_start_that_compiles_is_called_slow_but_working(programs):
+    script = programs.folder / "cpp_extension.py"
+    script.write_text("def build():\n    while True:\n        pass\nbuild()\n")
+    sidecar = programs.sidecar(
+        "--stuck-after", 2, "--backend", "vllm", "--", sys.executable, script
+    )
+    status = sidecar.until(lambda status: "compil" in (status["health"]["reason"] or ""))
+    assert (status["hang"] is None) == (status["health"]["state"] == "loading")
+    assert "cpp_extension.py" in status["health"]["reason"]
