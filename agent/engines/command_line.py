@@ -9,6 +9,7 @@ from parsers.events import Setting
 
 # No such value can hold a key, a path or a prompt template.
 _VALUE = re.compile(r"-?[\w.,:+]{1,24}")
+_OFF = ("false", "0", "off")
 
 
 def performance_flags(
@@ -42,7 +43,7 @@ def flag_value(arguments: Sequence[str], flags: Sequence[str]) -> str | None:
 def metrics_port(backend: str, command: Sequence[str]) -> int | None:
     """Return the port that a command gives to its metrics, if they have one of their own."""
     metrics = ENGINES[backend].metrics
-    if metrics is None:
+    if metrics is None or (flag_value(command, metrics.enabling_flags) or "").lower() in _OFF:
         return None
     given = flag_value(command, metrics.port_flags) or ""
     return int(given) if re.fullmatch(r"[0-9]{1,5}", given) else metrics.port

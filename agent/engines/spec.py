@@ -64,6 +64,8 @@ class MetricNames(Totals, frozen=True, kw_only=True):
     # The default port of the metrics, if it is not that of the API, and the flags that change it.
     port: Port | None = None
     port_flags: tuple[str, ...] = ()
+    # Flags whose value "false" closes that port, which another instance may then have.
+    enabling_flags: tuple[str, ...] = ()
     # Gauges add up over these labels' values. Under any other label, ranks repeat one figure.
     replica_labels: tuple[str, ...] = ("engine", "dp_rank")
     # Names that the engine publishes without its prefix.

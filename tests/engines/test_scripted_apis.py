@@ -130,6 +130,8 @@ def test_triton_s_metrics_port_is_not_guessed_for_an_api_that_has_moved():
     assert ENGINES["triton"].usual_metrics_port(8000) == 8002
     assert ENGINES["triton"].usual_metrics_port(9000) is None
     assert metrics_port("triton", ["tritonserver", "--metrics-port=9002"]) == 9002
+    assert metrics_port("triton", ["tritonserver", "--http-port=9000"]) == 8002
+    assert metrics_port("triton", ["tritonserver", "--allow-metrics", "False"]) is None
     assert metrics_port("vllm", ["vllm", "--metrics-port=9002"]) is None
 
 
