@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import random
 import resource
 import signal
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks import logs
 from benchmarks.programs import Worker, running_worker
@@ -93,6 +95,13 @@ class _IdleVllm(BaseHTTPRequestHandler):
         if self.worker is not None and self.worker.log.exists():
             self.worker.append(f'INFO:     127.0.0.1:1 - "GET {self.path} HTTP/1.1" 200 OK')
 
+    def do_POST(self) -> None:
+        """Take an export of metrics."""
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
     def log_message(self, format: str, *args: object) -> None:
         pass
 
@@ -114,6 +123,19 @@ def _idle(*options: object) -> str:
         time.sleep(_IDLE_SECONDS)
         share = (worker.sidecar.cpu_seconds - before) / _IDLE_SECONDS
         return f"{share:.2%} of a core, {worker.sidecar.peak_mebibytes:.1f} MiB at peak"
+
+
+def _exporting(*options: object) -> str:
+    with _Engine(("127.0.0.1", 0), _IdleVllm) as receiver:
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{receiver.server_port}",
+            "OTEL_METRIC_EXPORT_INTERVAL": "1000",
+        }
+        with mock.patch.dict(os.environ, variables):
+            result = _idle(*options)
+        receiver.shutdown()
+        return result
 
 
 @contextlib.contextmanager
@@ -186,6 +208,7 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
         threading.Thread(target=engine.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{engine.server_port}"
         yield "idle, with probes and scrapes (simulated engine)", _idle("--engine-url", url)
+        yield "the same with an OTLP export each second", _exporting("--engine-url", url)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         for kind in ("idle", "waiting"):

@@ -56,7 +56,7 @@ class HttpClient:
 
     def post(self, path: str, json_body: bytes) -> Reply:
         request = self._prepare("POST", path).copy()
-        request.headers["Content-Type"] = "application/json"
+        request.headers.setdefault("Content-Type", "application/json")
         request.prepare_body(json_body, None)
         return self._send(request)
 
