@@ -132,7 +132,9 @@ def _share(ratio: float | None) -> str:
 
 
 def _budget(left: float | None) -> str:
-    return f"none; spent {number(1 - left)} times" if left and left < 0 else percent(left)
+    if left is None or left >= 0:
+        return percent(left)
+    return f"none ({number(1 - left)}\N{MULTIPLICATION SIGN} used)"
 
 
 def _cost(usd: float | None) -> str:
