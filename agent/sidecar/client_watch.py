@@ -1,6 +1,7 @@
 """Watches what the engine's clients get, and keeps the account of their requests."""
 
 from agent.analysis.account.bookkeeper import Bookkeeper
+from agent.analysis.account.cut_streams import CutStreams
 from agent.analysis.connections.tracker import ConnectionTracker, News
 from agent.analysis.health.stall import Clients
 from agent.analysis.traffic.waits import Timed, WaitMatcher
@@ -32,6 +33,7 @@ class ClientWatch:
         self._connections: Connections | None = None
         self._watched: tuple[object, ...] = ()
         self._waits = WaitMatcher()
+        self._cut_streams = CutStreams(self._state, settings.scrape_interval + _GAUGE_LAG)
         self._own_sent = self._successes = self._most_successes = self._unseen_successes = 0
         self._read_at = self._active_at = self._left_at = self._now = 0.0
         self.clients = Clients()
@@ -88,6 +90,8 @@ class ClientWatch:
         waiting = tracker.waiting if tracker and is_witnessed else []
         books.settle_streams(len(waiting), now)
         state.apply(self._witnessed(tracker if is_witnessed else None, books))
+        if tracker and is_witnessed:
+            self._count_cut_streams(tracker, probe, now)
         self._time_waits(tracker if is_witnessed else None, news, now)
         self.clients = Clients(len(waiting), min((each.arrived for each in waiting), default=None))
         if not books.departures.is_waiting and (news or not is_witnessed):
@@ -140,6 +144,16 @@ class ClientWatch:
         ):
             queue = max(0, still_open - slots)
         return Witnessed(max(still_open, streams), streams, queue, sees_departures=True)
+
+    def _count_cut_streams(
+        self, tracker: ConnectionTracker, probe: ProbeResult | None, now: float
+    ) -> None:
+        run = self._state.run
+        running = run.logged_load.running if self._measures_waits else run.load.running
+        # Without the engine's own count, a reply that has just ended looks like one under way.
+        streams = 0 if running is None else tracker.count_streams(now, running)
+        is_refusing = probe is not None and probe.problem is not None and not probe.hangs
+        self._cut_streams.update(streams, now, is_refusing=is_refusing)
 
     @property
     def _measures_waits(self) -> bool:

@@ -23,7 +23,7 @@ MISTAKES = [
     ("inspect empty.log", 2, "empty"),
     ("inspect -", 2, "standard input is empty"),
     ("inspect other.log", 1, "name it with --backend"),
-    ("inspect good.log --backend triton", 2, "Choose one of auto, tgi"),
+    ("inspect good.log --backend tritan", 2, "Choose one of auto, tgi"),
     ("inspect good.log --jsno", 2, "--json"),
     ("inspect", 2, "FILE"),
     ("watch", 2, "No such command"),
