@@ -13,7 +13,8 @@ from agent.control.api.openapi import OPERATIONS
 from agent.control.auth import AUTH_STATE, AuthState, refusal
 from agent.control.background_tasks import run_background_tasks
 from agent.control.context import CONTEXT, Context, ServerSettings
-from agent.control.dashboard import actions, pages, session, snapshots, worker_page
+from agent.control.dashboard import snapshots
+from agent.control.dashboard.routes import ROUTES
 from agent.control.limits import MAX_BODY
 from agent.control.storage.database import first_line
 
@@ -37,7 +38,7 @@ def make_app(database: Engine, settings: ServerSettings) -> web.Application:
     app[AUTH_STATE], app[INBOX] = AuthState(), Inbox(context)
     app.add_routes([web.route(each.method, each.path, each.handler) for each in OPERATIONS])
     app.add_routes([web.get("/metrics", get_metrics), web.get("/healthz", _healthz)])
-    app.add_routes([*session.routes, *actions.routes, *pages.routes, *worker_page.routes])
+    app.add_routes(ROUTES)
     app.on_response_prepare.append(_add_headers)
     app[snapshots.SNAPSHOTS] = snapshots.Snapshots(context.surveyor)
     app.cleanup_ctx.extend((run_background_tasks, snapshots.keep_fresh))

@@ -17,6 +17,9 @@ def all_reduce() -> None:
 
 
 if __name__ == "__main__":
+    # All the simulated engines run in the demo's process, so its children would count as theirs.
+    if os.fork():
+        sys.exit()
     # Many systems let only a process's ancestors read its stack, unless it allows others.
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, _ANY_PROCESS)
     if os.environ["RANK"] == "1":

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from agent.demo.profile import Profile, StepCosts
 from agent.schema.hardware import Gpu
 
+LABELS = {"simulated": "true"}
 _GIB = 2**30
 
 
@@ -15,6 +16,9 @@ class DemoWorker(NamedTuple):
     power_limit: float = 400.0
     price_per_hour: float = 0.9
     slo_e2e: float | None = None
+    # For its simulated past, in requests per second. They are about what the live demo shows.
+    usual_rate: float = 2.3
+    capacity: float = 4.6
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -39,18 +43,29 @@ class DemoWorker(NamedTuple):
 _CHAT = Profile("tgi", slots=8, ttft=0.12, tpot=0.02)
 _CODE = Profile("vllm", "simulated/code-34b", slots=4, ttft=0.08, tpot=0.016)
 _SEARCH = Profile("vllm", "simulated/search-13b", 8, 8192, costs=StepCosts(prefill_token=1.5e-4))
+_CODER = DemoWorker("sim-201", _CODE, usual_rate=0.9, capacity=3.1)
 WORKERS = (
     DemoWorker("sim-101", _CHAT),
     DemoWorker("sim-102", _CHAT._replace(tpot=0.0197)),
     DemoWorker("sim-103", _CHAT._replace(tpot=0.0205)),
-    DemoWorker("sim-117", _CHAT._replace(ttft=0.24, tpot=0.04), power_limit=250.0),
-    DemoWorker("sim-120", _CHAT, "hangs"),
-    DemoWorker("sim-201", _CODE),
-    DemoWorker("sim-202", _CODE, "runs out of memory"),
-    DemoWorker("sim-203", _CODE, "runs out of memory"),
-    DemoWorker("sim-204", _CODE, "stalls"),
     DemoWorker(
-        "sim-301", Profile("llamacpp", "simulated/small-3b.gguf", slots=2), price_per_hour=0.2
+        "sim-117",
+        _CHAT._replace(ttft=0.24, tpot=0.04),
+        power_limit=250.0,
+        usual_rate=1.4,
+        capacity=2.4,
     ),
-    DemoWorker("sim-401", _SEARCH, "prompts grow", slo_e2e=1.5),
+    DemoWorker("sim-120", _CHAT, "hangs"),
+    _CODER,
+    _CODER._replace(name="sim-202", scenario="runs out of memory"),
+    _CODER._replace(name="sim-203", scenario="runs out of memory"),
+    _CODER._replace(name="sim-204", scenario="stalls"),
+    DemoWorker(
+        "sim-301",
+        Profile("llamacpp", "simulated/small-3b.gguf", slots=2),
+        price_per_hour=0.2,
+        usual_rate=1.5,
+        capacity=2.6,
+    ),
+    DemoWorker("sim-401", _SEARCH, "prompts grow", slo_e2e=1.5, usual_rate=4, capacity=11),
 )

@@ -1,63 +1,124 @@
-"""The dashboard in real Chromium."""
+"""The dashboard in real Chromium. The tests share one browser, and one server with a past.
 
+A test that changes the fleet uses workers of its own. None waits for time to pass.
+"""
+
+import itertools
 import re
-import signal
+import time
+from datetime import datetime
+from urllib.parse import parse_qs, urlsplit
+from zoneinfo import ZoneInfo
 
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from tests.control.reports import (
-    DEGRADED,
-    OOM,
-    post_of,
-    report,
-    serving,
-    traffic,
-)
-from tests.support.logs import append, tgi_start
-from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, bearer, http, outside_program
+from agent.control.app import make_app
+from agent.control.context import ServerSettings, Tokens
+from agent.control.replay import replay
+from agent.control.storage.database import open_database
+from agent.demo import past
+from agent.render.units import rfc3339
+from agent.schema.health import Health, HealthState
+from agent.schema.problems import Fault, Incident
+from tests.control.conftest import Api
+from tests.control.reports import DEGRADED, OOM, not_serving, report, serving, traffic
+from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, outside_program
+from tests.support.servers import Servers
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = "<script>window.ran = true</script>"
+LAPTOP = {"width": 1280, "height": 740}
+PHONE = {"width": 360, "height": 740}
+LONG_ID = "inference-us-east-1-pool-b-7d9f8-xk2lp"
+CHAT = "/model?name=simulated/chat-7b"
+HOUR = 3600
+# The simulated past ends then, so a period that is named by its times always shows the same.
+END = int(time.time()) // 300 * 300
+LAST_HOURS = f"from={rfc3339(END - 3 * HOUR)}&to={rfc3339(END)}"
 expect.set_options(timeout=PATIENCE * 1000)
+sequence = itertools.count(1)
 
 
-@pytest.fixture
-def page():
+def post(server, worker, status, **fields):
+    """The long interval keeps the worker from falling silent."""
+    made = report(next(sequence), worker=worker, interval=24 * HOUR, status=status, **fields)
+    assert server.post(made).ok
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dashboard")
+    database = open_database(str(folder / "server.db"))
+    *earlier, (_, latest) = past.reports(END, hours=3)
+    replay(database, [*earlier, (END, [replace(each, interval=24 * HOUR) for each in latest])])
+    servers = Servers(folder)
+    settings = ServerSettings(Tokens(TOKEN, ADMIN_TOKEN), retire_after=24 * HOUR)
+    server = Api(servers.app(make_app(database, settings)), database)
+    for name, rate in {"gpu-1": 1000, "gpu-2": 1000, "gpu-117": 610}.items():
+        post(server, name, serving(rate, labels={"rack": name[4]}))
+    wide = replace(
+        DEGRADED,
+        labels={"note": "x" * 200},
+        model="/models/meta-llama/Llama-3.3-70B-Instruct-AWQ-v2",
+        recent=traffic(12.3, 0.123, seconds=300, error_ratio=0.12),
+        latency_limits={"ttft": 0.1},
+    )
+    post(server, LONG_ID, wide)
+    yield server
+    servers.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
     chromium = outside_program("chromium", "CHROMIUM", "apt-get install chromium")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
-        problems = []
-        page.on("pageerror", problems.append)
-        page.on(
-            "console", lambda said: "Security Policy" in said.text and problems.append(said.text)
-        )
-        yield page
-        assert problems == []
-
-
-def post(server, *reports):
-    http.post(f"{server.url}/api/v1/reports", json=post_of(*reports), headers=bearer(TOKEN))
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet, timeout=0)
 
 
 @pytest.fixture
-def server(programs):
-    server = programs.server()
-    rates = {"gpu-1": 1000, "gpu-2": 1000, "gpu-117": 610}
-    reports = [
-        report(worker=name, interval=600, status=serving(rate, labels={"rack": name[4]}))
-        for name, rate in rates.items()
-    ]
-    post(server, *reports)
-    return server
+def page(browser, server):
+    """A signed-in page. Plotly takes long to load, so it is left out unless a test uses `drawn`."""
+    context = browser.new_context(base_url=server.url, viewport=LAPTOP, timezone_id="Asia/Tokyo")
+    context.set_default_timeout(PATIENCE * 1000)
+    context.request.get(f"/manage?token={ADMIN_TOKEN}")
+    context.route(re.compile(r"/static/(plotly|charts)\.js"), lambda route: route.abort())
+    page, problems = context.new_page(), []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda said: "Security Policy" in said.text and problems.append(said.text))
+    yield page
+    context.close()
+    assert problems == []
 
 
-def test_sign_in_filter_and_open_a_worker_by_keyboard(page, server):
-    page.goto(f"{server.url}/?label=rack%3D1")
-    for token in ("wrong", ADMIN_TOKEN):
+@pytest.fixture
+def drawn(page):
+    page.context.unroute_all()
+    return page
+
+
+def update(page):
+    """Wait for an update of the page that began after this call."""
+    page.evaluate("new Promise(done => { addEventListener('updated', () => done()); refresh(); })")
+
+
+def of_chart(page, name, expression):
+    """Wait until an expression about a drawn `chart` is true, and return its value."""
+    function = f"() => {{ const chart = document.getElementById('{name}'); return chart?._fullLayout && ({expression}); }}"
+    return page.wait_for_function(function).json_value()
+
+
+def top(locator):
+    return locator.bounding_box()["y"]
+
+
+def test_sign_in_with_a_pasted_link_filter_and_open_a_worker_by_keyboard(page, server):
+    page.context.clear_cookies()
+    page.goto("/workers?label=rack%3D1")
+    for token in ("wrong", f"{server.url}/?token={ADMIN_TOKEN}"):
         page.get_by_label("admin token").fill(token)
         with page.expect_navigation():
             page.keyboard.press("Enter")
@@ -66,188 +127,248 @@ def test_sign_in_filter_and_open_a_worker_by_keyboard(page, server):
     page.keyboard.press("/")
     page.keyboard.type("117")
     expect(rows).to_have_count(1)
-    expect(page).to_have_url(re.compile(r"\?q=117&label=rack%3D1$"))
+    expect(page).to_have_url(re.compile(r"\?label=rack%3D1&q=117$"))
     rows.get_by_role("link", name="gpu-117").focus()
-    # The focus must outlast a refresh.
-    page.evaluate("new Promise(done => addEventListener('updated', () => done()))")
+    update(page)
     page.keyboard.press("Enter")
-    expect(page.get_by_text("gpu-117 gives 61% of its 2 twins")).to_be_visible()
-    expect(page.locator("#curve .scatterlayer .trace")).to_have_count(3)
+    expect(page.locator("#state li").first).to_contain_text("gpu-117 gives 61% of its 2 twins")
 
 
-def test_a_crash_appears_live_and_its_script_tag_is_text(page, programs, tmp_path):
-    server, log = programs.server(), tmp_path / "engine.log"
-    page.goto(f"{server.url}/?token={ADMIN_TOKEN}")
-    expect(page.get_by_text(f"--control-url {server.url}")).to_be_visible()
+def test_a_crash_appears_by_itself_and_its_script_tag_is_text(page, server):
+    page.goto(f"/?token={ADMIN_TOKEN}")
     assert ADMIN_TOKEN not in page.url
     page.evaluate("window.sameDocument = true")
-    append(log, tgi_start()[:1])
-    programs.sidecar("--log", log, "--id", "worker", "--control-url", server.url)
-    expect(page.locator("#table")).to_contain_text("loading")
-    append(log, [f"Error: ArgumentValidation({SCRIPT})"])
-    expect(page.locator("#need-action")).to_contain_text(SCRIPT)
+    before = int(re.match(r"\((\d+)\) Fleet", page.title())[1])
+    failure = Fault("config", SCRIPT, "Lower --gpu-memory-utilization.", [SCRIPT])
+    status = not_serving(health=Health(HealthState.FAILED, SCRIPT), failure=failure)
+    post(server, "crashed", status, incidents=[Incident("config", SCRIPT, number=1, fatal=True)])
+    problems = page.locator("#need-action")
+    expect(problems).to_contain_text(SCRIPT)
+    expect(page).to_have_title(f"({before + 1}) Fleet · enginewatch")
     assert page.evaluate("[window.sameDocument, window.ran]") == [True, None]
-    page.locator("#need-action").get_by_role("link", name="worker").click()
-    expect(page.get_by_label("Evidence")).to_contain_text(SCRIPT)
+    assert top(problems) < top(page.locator("#totals"))
+    problems.get_by_role("link", name="crashed").click()
+    expect(page.locator("#state").get_by_label("Evidence")).to_contain_text(SCRIPT)
     assert page.evaluate("window.ran") is None
-    server.kill()
-    expect(page.get_by_role("alert")).to_contain_text("out of date")
+    # A flag is one box, so it cannot have been broken over two lines.
+    page.set_viewport_size(PHONE)
+    assert page.locator("#state code").evaluate("flag => flag.getClientRects().length") == 1
 
 
 def test_managing_the_fleet(page, server):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.goto(f"{server.url}/manage?token={ADMIN_TOKEN}")
+    page.goto("/manage")
     page.get_by_role("button", name="Pause calibration").click()
-    expect(page.get_by_role("button", name="Resume calibration")).to_be_visible()
-    for match, button in (("RACK=1", "Silence"), ("rack=1", "Try again")):
+    page.get_by_role("button", name="Resume calibration").click()
+    expect(page.get_by_role("button", name="Pause calibration")).to_be_visible()
+    for match, button in ((" ", "Silence"), ("RACK=1", "Silence"), ("rack=1", "Try again")):
         page.get_by_label("Workers").fill(match)
-        page.get_by_role("button", name=button).click()
+        with page.expect_navigation():
+            page.get_by_role("button", name=button).click()
     expect(page.locator("#silences")).to_contain_text("Matches gpu-1 gpu-117")
     page.get_by_label("Worker's id").fill("new-worker")
-    page.get_by_role("button", name="Issue a token").click()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Issue a token").click()
     page.get_by_role("button", name="Copy").click()
     assert page.evaluate("navigator.clipboard.readText()").strip().endswith("--id new-worker")
     page.reload()
+    expect(page.locator("#tokens").get_by_role("link")).to_have_text(["Revoke…"])
     page.get_by_role("link", name="Revoke…").click()
     assert len(server.get("/api/v1/tokens").json()["tokens"]) == 1
-    page.get_by_role("button", name="Revoke").click()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Revoke").click()
     expect(page.locator("#tokens li")).to_have_count(0)
-    page.goto(f"{server.url}/workers/gpu-2")
-    page.get_by_role("button", name="Recalibrate").click()
-    expect(page.locator("#remark-recalibration")).to_contain_text("waiting")
+
+
+def test_what_is_begun_on_a_worker_s_page_can_be_undone_there(page, server):
+    post(server, "managed", serving())
+    page.goto("/workers/managed")
+    for begin, undo in (("Recalibrate", "Cancel"), ("Silence for an hour", "End the silence")):
+        for name in (begin, undo):
+            with page.expect_navigation():
+                page.get_by_role("button", name=name).click()
+        expect(page.locator("#state li")).to_have_count(1)
     page.get_by_role("link", name="Retire…").click()
     page.get_by_role("button", name="Retire").click()
     expect(page.get_by_role("button", name="Restore")).to_be_visible()
-    assert len(server.get("/api/v1/workers").json()["workers"]) == 2
+    assert server.get("/api/v1/workers/managed").json()["retired"]
+    # The printed link, opened in a second tab, must not spoil this tab's forms.
+    page.context.request.get(f"/manage?token={ADMIN_TOKEN}")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
 
 
-def test_a_selection_outlasts_updates_and_holds_none_back(page, server):
-    page.goto(f"{server.url}/?token={ADMIN_TOKEN}")
+def test_the_selection_and_the_focus_stay_while_rows_come_and_go(page, server):
+    post(server, "hit-2", OOM)
+    page.goto("/")
     page.evaluate("getSelection().selectAllChildren(document.querySelector('#row-gpu-117 a'))")
-    post(server, report(2, worker="gpu-2", interval=600, status=OOM))
-    expect(page.locator("#table tbody tr").first).to_contain_text(re.compile(r"gpu-2\s*failed"))
+    post(server, "hit-10", OOM)
+    update(page)
     assert page.evaluate("getSelection().toString()") == "gpu-117"
+    names = page.locator("#need-action .names a")
+    names.first.focus()
+    post(server, "hit-1", OOM)
+    update(page)
+    expect(names).to_have_text(["hit-1", "hit-2", "hit-10"])
+    assert page.evaluate("document.activeElement.textContent") == "hit-2"
+    for name in ("hit-1", "hit-10"):
+        post(server, name, serving())
+    update(page)
+    assert page.evaluate("document.activeElement.textContent") == "hit-2"
 
 
-def test_a_page_that_cannot_update_says_so_in_view_and_recovers(page, server):
-    page.set_viewport_size({"width": 1280, "height": 300})
-    page.goto(f"{server.url}/?token={ADMIN_TOKEN}")
+def test_a_page_that_cannot_update_says_so_in_view_and_recovers(page):
+    page.clock.install()
+    page.goto("/")
     page.locator("#csv").scroll_into_view_if_needed()
     # A server that hangs gives no error to react to.
-    server.process.send_signal(signal.SIGSTOP)
+    page.evaluate("window.realFetch = fetch; fetch = () => new Promise(() => {}); void refresh()")
+    page.clock.fast_forward(60_000)
     expect(page.get_by_role("alert")).to_be_in_viewport()
     expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
-    server.process.send_signal(signal.SIGCONT)
+    page.evaluate("fetch = realFetch; null")
+    update(page)
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_sorting_keeps_the_document_the_focus_and_a_new_filter(page, server):
-    page.goto(f"{server.url}/?token={ADMIN_TOKEN}")
-    page.evaluate("window.sameDocument = true")
-    page.get_by_label("Search workers").fill("gpu")
+def test_the_table_keeps_its_place_its_headings_and_its_focus(page):
+    page.goto("/?q=-")
+    search = page.get_by_label("Search workers")
+    expect(search).to_be_in_viewport()
+    page.goto("/")
+    page.set_viewport_size(LAPTOP | {"height": 300})
+    page.locator("#csv").scroll_into_view_if_needed()
+    expect(page.locator("#sort-id")).to_be_in_viewport()
+    expect(page.locator(f"#row-{LONG_ID} .missed")).to_have_text(["123 ms", "12%"])
+    page.set_viewport_size(LAPTOP)
+    search.focus()
+    place = top(search)
+    search.fill("gpu- rack")
     ids = page.locator("#table tbody td:first-child > a:first-child")
+    expect(ids).to_have_count(3)
+    assert top(search) == pytest.approx(place, abs=1)
+    page.evaluate("window.sameDocument = true")
     page.locator("#sort-id").focus()
     for order in (["gpu-1", "gpu-2", "gpu-117"], ["gpu-117", "gpu-2", "gpu-1"]):
         page.keyboard.press("Enter")
         expect(ids).to_have_text(order)
-    expect(page).to_have_url(re.compile(r"\?q=gpu&sort=-id$"))
+    expect(page).to_have_url(re.compile(r"\?q=gpu-\+rack&sort=-id$"))
     assert page.evaluate("[window.sameDocument, document.activeElement.id]") == [True, "sort-id"]
+    page.set_viewport_size(PHONE)
+    page.get_by_label("Order").select_option("id")
+    expect(ids).to_have_text(["gpu-1", "gpu-2", "gpu-117"])
 
 
-def test_a_zoom_and_a_legend_click_outlast_an_update(page, server):
-    def status(rate):
-        return serving(1000, last_minute=traffic(rate, failed=1))
-
-    def minutes_shown(name):
-        low, high = page.evaluate(
-            f"document.getElementById('chart-{name}')._fullLayout.xaxis.range.map(each => Date.parse(each.replace(' ', 'T') + 'Z'))"
-        )
-        return (high - low) / 60_000
-
-    post(server, report(2, worker="gpu-1", interval=600, status=status(2)))
-    page.goto(f"{server.url}/workers/gpu-1?period=1h&token={ADMIN_TOKEN}")
-    chart = page.locator("#chart-requests_per_second")
-    chart.locator(".legendtoggle").last.click()
-    page.wait_for_function(
-        "chart => chart._fullData[1].visible === 'legendonly'", arg=chart.element_handle()
+def test_a_zoom_is_in_the_address_and_rescales_every_chart(drawn):
+    drawn.goto(f"/workers/sim-401?{LAST_HOURS}")
+    highest = "chart._fullLayout.yaxis.range[1]"
+    before = of_chart(drawn, "chart-ttft", highest)
+    bands = of_chart(
+        drawn, "chart-ttft", "chart.layout.shapes.map(each => [each.name, each.x0, each.x1])"
     )
+    assert ["finding", rfc3339(END - 150 * 60)[:19], rfc3339(END - 120 * 60)[:19]] in bands
+    chart = drawn.locator("#chart-e2e")
+    drawn.locator("#card-e2e").get_by_text("p50").click()
+    has_no_p50 = "chart.data.every(line => line.name !== 'p50')"
+    of_chart(drawn, "chart-e2e", has_no_p50)
     area = chart.locator(".nsewdrag[data-subplot=xy]").bounding_box()
-    page.mouse.move(area["x"] + area["width"] * 0.5, area["y"] + 60)
-    page.mouse.down()
-    page.mouse.move(area["x"] + area["width"] * 0.75, area["y"] + 60, steps=3)
-    page.mouse.up()
-    expect(page.locator("#reset-zoom")).to_be_visible()
-    post(server, report(3, worker="gpu-1", interval=600, status=status(7)))
-    page.wait_for_function("chart => chart.data[0].y.includes(7)", arg=chart.element_handle())
-    assert chart.evaluate("chart => chart._fullData[1].visible") == "legendonly"
-    assert [minutes_shown("requests_per_second"), minutes_shown("ttft")] == pytest.approx(
-        [15, 15], abs=1
+    drawn.mouse.move(area["x"] + area["width"] / 2, area["y"] + 60)
+    expect(drawn.locator("#chart-ttft")).to_have_class(re.compile("crosshair"))
+    drawn.mouse.down()
+    drawn.mouse.move(area["x"] + area["width"] * 5 / 6, area["y"] + 60, steps=3)
+    drawn.mouse.up()
+    expect(drawn).not_to_have_url(re.compile(re.escape(LAST_HOURS)))
+    query = parse_qs(urlsplit(drawn.url).query)
+    start, end = (datetime.fromisoformat(query[name][0]).timestamp() for name in ("from", "to"))
+    assert [END - start, END - end] == pytest.approx([1.5 * HOUR, 0.5 * HOUR], abs=120)
+    update(drawn)
+    of_chart(drawn, "chart-ttft", f"{highest} < {before / 2}")
+    of_chart(drawn, "chart-e2e", has_no_p50)
+    expect(drawn.locator("#chart-errors_per_minute")).to_be_hidden()
+    drawn.locator("#flat summary").click()
+    expect(drawn.locator("#chart-errors_per_minute .trace").first).to_be_attached()
+
+
+def test_a_period_is_chosen_in_local_time_and_linked_to_in_utc(drawn):
+    def local(seconds):
+        return datetime.fromtimestamp(seconds, ZoneInfo("Asia/Tokyo"))
+
+    stall = END - 35 * 60
+    drawn.context.add_init_script("localStorage.zone ??= 'local'")
+    drawn.goto("/incidents?model=simulated/chat-7b")
+    drawn.locator("#range summary").click()
+    drawn.get_by_label("From").fill(f"{local(END - HOUR):%Y-%m-%dT%H:%M}")
+    drawn.get_by_label("To", exact=True).fill(f"{local(END):%Y-%m-%dT%H:%M}")
+    with drawn.expect_navigation():
+        drawn.get_by_role("button", name="Show").click()
+    assert parse_qs(urlsplit(drawn.url).query)["from"] == [rfc3339(END - HOUR)[:16] + "Z"]
+    rows = drawn.locator("#ended li")
+    drawn.get_by_label("Search incidents").fill("stalled sim-101")
+    expect(rows).to_have_count(1)
+    expect(rows.locator(".when")).to_have_text(re.compile(f"4 min .*{local(stall):%H:%M}:00"))
+    of_chart(
+        drawn,
+        "lanes",
+        f"chart.data.length === 1 && chart.data[0].x[0] === '{local(stall):%Y-%m-%dT%H:%M:%S}'",
     )
-    page.locator("#reset-zoom").click()
-    page.wait_for_function("chart => chart.drawn.endsWith('null')", arg=chart.element_handle())
-    assert [minutes_shown("requests_per_second"), minutes_shown("ttft")] == [61, 61]
-    page.get_by_role("link", name="24h").click()
-    expect(
-        page.get_by_label("Requests per second over the last 24h").locator(".legend")
-    ).to_be_visible()
-    assert minutes_shown("requests_per_second") == 24 * 60 + 1
+    drawn.get_by_label("Switch between UTC and local time").click()
+    expect(rows.locator(".when")).to_contain_text(rfc3339(stall)[11:19])
 
 
-def test_a_saved_report_needs_no_server_and_holds_no_secret(page, server, tmp_path):
-    page.goto(f"{server.url}/workers/gpu-117?token={ADMIN_TOKEN}")
-    csrf = page.locator("[name=csrf]").first.get_attribute("value")
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Save as a report").click()
-    download.value.save_as(path := tmp_path / "report.html")
-    page.context.set_offline(True)
-    page.goto(path.as_uri())
-    expect(page.locator("#curve .scatterlayer .trace")).to_have_count(3)
-    expect(page.get_by_label("Evidence")).to_contain_text("610 output tokens/s, against 1,000")
-    expect(page.locator("form, a[href], button:visible")).to_have_count(0)
+def test_a_model_s_first_chart_is_demand_against_capacity(drawn):
+    drawn.goto(f"{CHAT}&{LAST_HOURS}")
+    expect(drawn.locator(".chart").first).to_have_id("chart-demand")
+    names = "chart.data.filter(each => !each.yaxis).map(each => each.name)"
+    assert of_chart(drawn, "chart-demand", names) == ["demand", "capacity", "80% target"]
+    assert "incident" in of_chart(
+        drawn, "chart-demand", "chart.layout.shapes.map(each => each.name)"
+    )
+    assert of_chart(drawn, "chart-e2e", names) == ["sim-101", "sim-102", "sim-103", "sim-117"]
+
+
+def test_a_saved_report_needs_no_server_says_what_it_is_and_holds_no_secret(drawn, tmp_path):
+    reply = drawn.context.request.get("/workers/gpu-117").text()
+    csrf = re.search(r'name="csrf" value="(\w+)"', reply)[1]
+    saved = drawn.context.request.get(re.search(r'id="save" href="([^"&]+)', reply)[1])
+    (path := tmp_path / "report.html").write_bytes(saved.body())
+    drawn.context.set_offline(True)
+    drawn.goto(path.as_uri())
+    expect(drawn.locator(".banner")).to_contain_text(
+        re.compile(r"gpu-117 measured of vLLM 0.32, serving chat. The charts cover \d{4}-")
+    )
+    expect(drawn.locator("#curve .scatterlayer .trace")).to_have_count(3)
+    expect(drawn.locator("#state pre")).to_contain_text("610 output tokens/s, against 1,000")
+    expect(drawn.locator("form, a[href], button:visible")).to_have_count(0)
     assert [each for each in (csrf, ADMIN_TOKEN, TOKEN) if each in path.read_text()] == []
 
 
-def test_dark_on_a_phone_and_on_a_small_laptop(page, server):
+def test_no_page_is_cut_off_on_a_laptop_or_in_the_dark_on_a_phone(page, server):
     def background():
         return page.evaluate("getComputedStyle(document.body).backgroundColor")
 
-    status = replace(
-        DEGRADED,
-        labels={"note": "x" * 200},
-        model="/models/meta-llama/Llama-3.3-70B-Instruct-AWQ-v2",
-        recent=traffic(12.3, 0.123, seconds=300, error_ratio=0.12),
-    )
-    post(
-        server, report(worker="inference-us-east-1-pool-b-7d9f8-xk2lp", interval=600, status=status)
-    )
-    silence = {"match": "note=" + "x" * 200, "seconds": 600, "comment": "y" * 200}
-    http.post(f"{server.url}/api/v1/silences", json=silence, headers=bearer(ADMIN_TOKEN))
-    page.set_viewport_size({"width": 1280, "height": 740})
-    page.goto(f"{server.url}/?token={ADMIN_TOKEN}")
     cut = "all => all.filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.outerHTML.slice(0, 80))"
-    assert page.locator("#table, #models, td").evaluate_all(cut) == []
-    page.set_viewport_size({"width": 800, "height": 740})
+    silence = {"match": "note=" + "x" * 200, "seconds": 600, "comment": "y" * 200}
+    server.send("POST", "/silences", silence)
+    page.goto("/workers")
+    light = background()
+    page.set_viewport_size(LAPTOP | {"width": 800})
     page.locator("#table").evaluate("table => table.scrollTo(9999, 0)")
     assert page.locator("#row-gpu-1 a").first.bounding_box()["x"] > 0
-    page.set_viewport_size({"width": 360, "height": 740})
-    assert page.locator("#table, #models, td").evaluate_all(cut) == []
-    light = background()
+    page.set_viewport_size(PHONE)
+    expect(page.locator("#table tbody tr").first).to_be_in_viewport()
     page.get_by_label("Switch between light and dark").click()
-    worker = "/workers/inference-us-east-1-pool-b-7d9f8-xk2lp"
-    for path in ("/", worker, "/workers/gpu-117", "/model?name=chat", "/incidents", "/manage"):
-        page.goto(server.url + path)
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-        assert path == path
+    for path in ("/", "/models", CHAT, f"/workers/{LONG_ID}", "/incidents", "/report", "/manage"):
+        page.goto(path)
         assert background() != light
-        if path == worker:
-            assert page.locator("#recent-latency .scroll").evaluate_all(cut) == []
-    end = page.get_by_role("button", name="End").bounding_box()
-    assert end["x"] + end["width"] <= 360
+        for size in (LAPTOP, PHONE):
+            page.set_viewport_size(size)
+            assert page.evaluate("document.documentElement.scrollWidth") == size["width"], path
+            assert page.locator("nav, #table, #models, td").evaluate_all(cut) == [], path
 
 
-def test_bench_s_report_draws_its_charts_without_the_network(page, programs, servers, tmp_path):
+def test_bench_s_report_draws_its_charts_without_the_network(drawn, programs, servers, tmp_path):
     options = ("--concurrency", "1,2", "--requests", 2, "--html", tmp_path / "report.html")
     programs.run("bench", "--engine-url", servers.simulated("vllm").url, *options)
-    page.context.set_offline(True)
-    page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("#chart-1 .point")).to_have_count(2)
+    drawn.context.set_offline(True)
+    drawn.goto((tmp_path / "report.html").as_uri())
+    expect(drawn.locator("#chart-1 .point")).to_have_count(2)

@@ -7,15 +7,17 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from agent.control.dashboard import charts
-from agent.control.storage import history, rollups, series
+from agent.control.dashboard import bands, charts, trends
+from agent.control.dashboard.periods import Period
+from agent.control.storage import demand, history, rollups, series
 from agent.control.storage.retention import prune
+from agent.render import time_charts
 from agent.schema.health import Health, HealthState
-from agent.schema.problems import Incident
 from agent.schema.status import Latencies, Requests
 from tests.control.reports import (
     DEGRADED,
     FINDING,
+    OOM,
     latency,
     report,
     serving,
@@ -106,19 +108,61 @@ def test_a_backlog_of_reports_is_rolled_up_again(store):
         assert sample.figures.requests_per_second == 2
 
 
-def test_a_chart_has_gaps_and_marks(store):
-    status = serving(last_minute=traffic(1), starts=1)
-    store.add(START, status=status)
-    incident = Incident("oom", number=1, message="<b>")
-    store.add(START + 180, status=replace(status, findings=[FINDING]), incidents=[incident])
-    drawn = store.do(charts.history, "worker", "worker", ["worker"], "1h", START + 180, 7)
-    line, _failures, *marks = drawn.charts["requests_per_second"][1]["data"]
-    assert line["y"][-5:] == [None, 1, None, None, 1]
-    assert [(each["name"], each["x"], each["text"]) for each in marks] == [
-        ("start", [START * 1000], ["start 1"]),
-        ("incident", [(START + 180) * 1000], ["oom: &lt;b&gt;"]),
-        ("finding", [(START + 180) * 1000], [FINDING.text]),
-    ]
+def lines_of(chart):
+    return {
+        line["name"]: list(zip(line["x"], line["y"], strict=True)) for line in chart.figure["data"]
+    }
+
+
+def minutes(first, last):
+    period = Period(START + 60 * first, START + 60 * last)
+    return period, series.Grid(period.start, period.end, 60)
+
+
+def test_a_line_has_a_gap_after_five_minutes_without_a_report(store):
+    for minute in (0, 5, 11):
+        store.add(START + 60 * minute, status=serving(last_minute=traffic(1)))
+    drawn = store.do(charts.of_worker, "worker", [], *minutes(0, 12))
+    (chart,) = (chart for chart in drawn.charts if chart.id == "requests_per_second")
+    assert [value for _, value in lines_of(chart)["succeeded"]] == [1, 1, None, 1]
+
+
+def test_a_finding_is_a_band_from_its_start_to_its_end_and_its_text_stays_text(store):
+    finding = replace(FINDING, text="<b>", since=START + 10)
+    for now, findings in ((START, []), (START + 60, [finding]), (START + 300, [])):
+        store.add(now, status=serving(starts=1, findings=findings), interval=600)
+    views = list(store.fleet(START + 300).values())
+    # The period lies inside the finding.
+    (band,) = store.do(bands.of_workers, views, minutes(2, 3)[1], START + 300)
+    assert band == ("finding", START + 10, START + 300, "<b>")
+    assert time_charts.as_data([band])[0]["text"] == "&lt;b&gt;"
+
+
+def test_an_outage_shows_as_lost_capacity_under_the_same_demand(store):
+    working = serving(500, recent=traffic(8))
+    for minute, status in enumerate((working, working, OOM)):
+        store.add(now := START + 60 * minute, status=status, interval=60)
+        store.survey(now)
+        store.do(demand.store, store.surveyor.demand_since(now))
+    first, second = store.do(charts.of_model, "chat", [], *minutes(0, 3)).leading
+    assert [value for _, value in lines_of(first)["demand"]] == [8, 8, 8]
+    assert [value for _, value in lines_of(first)["capacity"]] == [10, 10, 0]
+    assert [value for _, value in lines_of(second)["serving"]] == [1, 1, 0]
+
+
+def test_the_fleet_s_trend_adds_its_models_and_reads_a_bounded_number_of_rows(store, monkeypatch):
+    for minute in range(6):
+        for name, rate in (("a", 1), ("b", 2)):
+            status = serving(model=name, recent=traffic(rate))
+            store.add(now := START + 60 * minute, worker=name, status=status, interval=60)
+        store.survey(now)
+        store.do(demand.store, store.surveyor.demand_since(now))
+    roll_up(store, START + 1000)
+    for most, count in ((12, 6), (4, 2)):
+        monkeypatch.setattr(trends, "_MAX_SAMPLES", most)
+        workers, requests, *_ = store.do(trends.of_fleet, *minutes(0, 6)).charts
+        assert [value for _, value in lines_of(workers)["serving"]] == [2] * count
+        assert [value for _, value in lines_of(requests)["succeeded"]] == [3] * count
 
 
 def test_findings_and_restart_changes_are_in_the_timeline_once(store):

@@ -1,9 +1,12 @@
 import csv
 import html
 import re
+import time
+from urllib.parse import urlencode
 
 import pytest
 import requests
+from msgspec.structs import replace
 
 from agent.control.context import Tokens
 from agent.schema.health import Health, HealthState
@@ -19,6 +22,14 @@ def browser():
     session = requests.Session()
     session.trust_env = False
     return session
+
+
+def part_of(page, id, end):
+    return page.partition(f'id="{id}"')[2].partition(end)[0]
+
+
+def words_of(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
 def test_signing_in_by_link_or_form(api):
@@ -52,16 +63,18 @@ def test_log_text_stays_text(api):
         labels={SCRIPT: SCRIPT},
     )
     api.post(report(status=status, incidents=[Incident("oom", number=1, **fault)]))
-    for path in ("/", "/workers/worker", "/incidents"):
+    model = "/model?" + urlencode({"name": SCRIPT})
+    for path in ("/", "/workers", "/models", model, "/workers/worker", "/incidents", "/report"):
         page = api.get(path)
-        assert "&lt;script&gt;" in page.text
+        assert "&lt;script&gt;" in page.text, path
         assert SCRIPT not in page.text
         assert "default-src 'self'" in page.headers["Content-Security-Policy"]
 
 
 def test_a_status_with_nothing_known_still_shows(api):
     api.post(report(status=LiveStatus()))
-    assert [api.get(path).status_code for path in ("/", "/workers/worker")] == [200, 200]
+    for path in ("/", "/workers", "/models", "/workers/worker", "/incidents", "/report"):
+        assert api.get(path).status_code == 200, path
 
 
 def test_a_form_needs_its_own_session_s_csrf_token(api):
@@ -187,7 +200,8 @@ def test_every_form_s_address_can_be_reloaded(api):
     api.post(report())
     session, _ = admin(api)
     paths = "sign-in sign-out tokens silences silences/1/end tokens/1/revoke calibration/pause"
-    for path in (*paths.split(), "workers/worker/recalibrate", "workers/worker/retire"):
+    actions = "recalibrate cancel-recalibration retire silences/1/end"
+    for path in (*paths.split(), *(f"workers/worker/{each}" for each in actions.split())):
         assert session.get(f"{api.url}/{path}").status_code == 200, path
     assert not api.get("/api/v1/workers/worker").json()["retired"]
 
@@ -208,7 +222,7 @@ def test_the_csv_has_the_verdict_a_date_and_natural_order(api):
 def test_a_cause_leads_to_all_its_workers_and_a_search_finds_it(api):
     def follow(path):
         link = re.search(r'href="([^"]+)">and \d+ more', api.get(path).text)[1]
-        return set(re.findall(r'href="/workers/(\S+)"', api.get(html.unescape(link)).text))
+        return set(re.findall(r'href="/workers/([\w-]+)', api.get(html.unescape(link)).text))
 
     names = {f"gpu-{number}" for number in range(20)}
     incident = Incident("oom", OOM.failure.message, number=1, fatal=True)
@@ -231,22 +245,120 @@ def test_a_worker_s_page_names_its_twins_and_doubts_a_noisy_result(api):
 
 
 def test_a_long_timeline_can_be_followed_to_its_start(api):
-    incidents = [Incident("oom", number=each, message=f"fault {each}.") for each in range(60)]
+    incidents = [
+        Incident("oom", number=at, message=f"fault {name}.") for at, name in enumerate("abcdefgh")
+    ]
     api.post(report(incidents=incidents))
-    # The charts before the timeline also name a fault.
-    first = api.get("/workers/worker").text.partition('id="timeline')[2]
+    first = part_of(api.get("/workers/worker?events=5").text, "timeline", "</ol>")
     older = api.get(re.search(r'href="([^"]+)">Show older', first)[1]).text
-    older = older.partition('id="timeline')[2]
-    assert "fault 0." not in first
-    assert "fault 0." in older
+    older = part_of(older, "timeline", "</ol>")
+    assert "fault a." not in first
+    assert "fault a." in older
     assert "Show older" not in older
 
 
 def test_the_tiles_and_a_model_s_row_show_a_shortage_of_healthy_workers(api):
     api.post(report(status=serving(1000, recent=traffic(20, arrivals_per_second=50))))
     page = api.get("/").text
-    tiles = page.partition('id="totals"')[2].partition("<h2>")[0]
+    tiles = part_of(page, "totals", "<h2>")
     assert "good" not in tiles
     assert "bad" in tiles
     for words in ("Needed at 80%", "3 short", "250%", "in requests/s"):
         assert words in page
+
+
+def test_any_period_can_be_shown_and_a_wrong_one_is_explained(api):
+    api.post(report())
+    periods = {
+        "from=2026-03-01T03:00+01:00&to=2026-03-01T04:00Z": (200, 'value="2026-03-01T02:00"'),
+        "from=0&to=2999-01-01": (200, 'value="1970-01-01T00:00"'),
+        "from=yesterday": (400, "is not a time"),
+        "from=2026-03-02&to=2026-03-01": (400, "must start before it ends"),
+    }
+    for path in (
+        "/?",
+        "/models?",
+        "/model?name=chat&",
+        "/workers/worker?",
+        "/incidents?",
+        "/report?",
+    ):
+        for query, (status, words) in periods.items():
+            page = api.get(path + query)
+            assert page.status_code == status, path + query
+            assert words in page.text, path + query
+
+
+def test_a_slow_worker_has_a_hint_is_counted_and_is_not_ok(api):
+    rates = {"a": 1000, "b": 1000, "slow": 500}
+    api.post(*(report(worker=name, status=serving(rate)) for name, rate in rates.items()))
+    page = api.get("/").text
+    assert "Try: Compare its hardware" in words_of(part_of(page, "slow-slow", "</li>"))
+    assert "1 worker needs action" in words_of(part_of(page, "totals", "<h2>"))
+    assert "<title>(1) Fleet" in page
+    rows = csv.DictReader(api.get("/workers.csv?health=ok").text.splitlines())
+    assert [row["id"] for row in rows] == ["a", "b"]
+    twins = words_of(part_of(api.get("/workers/slow").text, "twins", "</section>"))
+    assert "slow 500 50%" in twins
+    assert "The median is 1,000 output tokens/s" in twins
+
+
+def test_a_worker_far_above_its_usual_latency_is_not_led_by_a_green_ok(api):
+    now = time.time()
+    usual = serving(recent=traffic(2, 0.1))
+    api.post(
+        *(report(at, time=now - 60 * (20 - at), status=usual, interval=60) for at in range(1, 10))
+    )
+    assert "state good" in part_of(api.get("/workers/worker").text, "state", "</ul>")
+    api.post(report(20, status=serving(recent=traffic(2, 2.0)), interval=600))
+    page = api.get("/workers/worker").text
+    assert "20 times the usual 100 ms. Try:" in words_of(part_of(page, "state", "</li>"))
+    assert "state good" not in part_of(page, "state", "</ul>")
+    assert "2 s first token, p95 usually 100 ms" in words_of(page)
+
+
+def test_a_crash_loop_takes_a_few_entries_of_a_saved_report(api):
+    now, loop = time.time(), []
+    for start in range(1, 28):
+        crash = Incident("oom", f"Tried to allocate {start} MiB", "Free some memory.", number=start)
+        for status, incidents in (
+            (not_serving(health=Health(HealthState.LOADING)), []),
+            (OOM, [crash]),
+        ):
+            fields = {"time": now - 600 + 10 * len(loop), "interval": 60, "incidents": incidents}
+            loop.append(report(len(loop) + 1, status=replace(status, starts=start), **fields))
+    api.post(*loop)
+    timeline = part_of(api.get("/workers/worker/report").text, "timeline", "</ol>")
+    assert timeline.count("<li") <= 6
+    assert timeline.count("Free some memory.") == 1
+    assert "27 times" in timeline
+
+
+def test_a_filter_says_how_many_choices_it_leaves_out(api):
+    for worker in range(5):
+        labels = {f"key-{number}": str(worker) for number in range(50)}
+        api.post(report(worker=str(worker), status=serving(labels=labels)))
+    assert "and 50 more: use the search" in api.get("/workers").text
+
+
+def test_a_form_says_why_it_did_something_else_than_was_asked(api):
+    api.post(report())
+    session, form = admin(api)
+    week, hour = (
+        session.post(f"{api.url}/silences", {**form, "match": "worker", "seconds": seconds}).text
+        for seconds in (604800, 3600)
+    )
+    assert "so it was kept" not in week
+    assert "so it was kept" in hour
+    refused = session.post(f"{api.url}/tokens", {**form, "worker": ".."})
+    assert refused.status_code == 400
+    assert "dots alone" in refused.text
+    assert 'action="/tokens"' in refused.text
+
+
+def test_the_report_can_be_saved(api):
+    api.post(report())
+    for name, kind in (("report.html", "text/html"), ("report.csv", "text/csv")):
+        saved = api.get(f"/{name}?period=1h")
+        assert saved.headers["Content-Type"].startswith(kind)
+        assert saved.headers["Content-Disposition"].startswith("attachment")

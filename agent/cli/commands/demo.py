@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -14,14 +15,18 @@ import msgspec
 from agent import secrets
 from agent.cli import launch, own_server
 from agent.cli.resources import SERVER_ADDRESS
+from agent.control.replay import replay
+from agent.control.storage.database import open_database
+from agent.demo import past
 from agent.demo.fleet import run_fleet
-from agent.demo.workers import DemoWorker
+from agent.demo.workers import LABELS, DemoWorker
 from agent.loadtest.calibrate.plan import Options
 from agent.options import Option
 from agent.sidecar.settings import Settings
 from agent.supervisor.parent import without_our_variables
 
 logger = logging.getLogger(__name__)
+_PAST_HOURS = 24
 
 
 def demo(
@@ -40,8 +45,10 @@ def demo(
             return subprocess.Popen(command, env=environment, stderr=stderr)
 
     with tempfile.TemporaryDirectory(prefix="enginewatch-demo-") as folder:
-        server = own_server.start(Path(folder, "server.db"), listen)
-        logger.info("The demo's engines and GPUs are simulated. Its sidecars and server are real.")
+        logger.info("The demo's engines, GPUs and past day are simulated.")
+        _simulate_past(database := Path(folder, "server.db"))
+        server = own_server.start(database, listen)
+        logger.info("Its sidecars and server are real.")
         logger.info("Every scenario appears within two minutes. Press Ctrl-C to stop.")
         try:
             asyncio.run(run_fleet(Path(folder), start_sidecar))
@@ -50,10 +57,16 @@ def demo(
             server.process.wait()
 
 
+def _simulate_past(path: Path) -> None:
+    database = open_database(str(path))
+    replay(database, past.reports(time.time(), _PAST_HOURS))
+    database.dispose()
+
+
 def _settings(worker: DemoWorker, log: Path, control_url: str) -> Settings:
     return Settings(
         id=worker.name,
-        labels={"simulated": "true"},
+        labels=LABELS,
         logs=[str(log)],
         state_dir=str(log.with_suffix(".state")),
         control_url=control_url,

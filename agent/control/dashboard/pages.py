@@ -6,19 +6,23 @@ from aiohttp import web
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from agent.control import overview
 from agent.control.alerting import alerts
 from agent.control.context import CONTEXT
-from agent.control.dashboard import charts, table
-from agent.control.dashboard.rendering import ROLE, page
+from agent.control.dashboard import bands, charts, table, trends, usual
+from agent.control.dashboard.rendering import ROLE, grid_of, page, period_of_models
 from agent.control.dashboard.session import signed_in
-from agent.control.dashboard.snapshots import SNAPSHOTS
-from agent.control.fleet.views import WorkerView
+from agent.control.dashboard.snapshots import SNAPSHOTS, Snapshot
+from agent.control.fleet.groups import Case, by_cause, open_cases
+from agent.control.fleet.models import Model
+from agent.control.fleet.views import WorkerView, by_urgency, natural_key
+from agent.control.incidents import listing
 from agent.control.storage import commands, silences, tokens, workers
 from agent.render.pages import PLOTLY, STATIC
+from agent.schema.health import HealthState
 
 routes = web.RouteTableDef()
-_INCIDENT_PERIODS = {"24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400, "90d": 90 * 86400}
+# A search of the workers also looks in the incidents of this many seconds.
+_SEARCHED_SECONDS = 86400
 
 
 def join_line(request: web.Request, token: str | None = None, worker: str | None = None) -> str:
@@ -45,10 +49,26 @@ def _selection(
     query = {name: value for name, value in request.query.items() if name != "token"} | fixed
     past = []
     if query.get("q") or query.get("cause"):
-        past = overview.incident_cases(connection, views, now - overview.INCIDENT_SECONDS, now)
+        past = listing.between(connection, now - _SEARCHED_SECONDS, now, now).incidents
     if query.get("health") == "retired":
         views = list(workers.retired(connection, now).values())
     return table.Selection(views, query, past, workers.has_retired(connection))
+
+
+def _table(connection: Connection, request: web.Request, snapshot: Snapshot) -> table.Table:
+    if request.query.keys().isdisjoint(table.PARAMETERS):
+        return snapshot.table
+    return table.build(_selection(connection, request, snapshot.views, snapshot.time))
+
+
+def _model_cases(connection: Connection) -> list[Case]:
+    """Return the problems that are a model's, and not a worker's."""
+    return [alert.case for alert in alerts.of_models(connection) if not alert.cleared]
+
+
+def _by_need(models: list[Model]) -> list[Model]:
+    """Return the models that lack workers, and then the others."""
+    return sorted(models, key=lambda model: not model.workers_short)
 
 
 @routes.get("/")
@@ -56,13 +76,14 @@ def _selection(
 async def fleet_page(request: web.Request) -> web.Response:
     def render(connection: Connection) -> web.Response:
         snapshot = request.app[SNAPSHOTS].for_page(connection, now := time.time())
-        views, rows = snapshot.views, snapshot.table
-        if request.query.keys() - {"token"}:
-            rows = table.build(_selection(connection, request, views, snapshot.time))
+        views, models = snapshot.views, snapshot.verdicts.models
         slow = sorted(
             (worker for worker in views if worker.standing and worker.standing.slow),
             key=lambda worker: -((worker.standing and worker.standing.usd_lost_per_day) or 0),
         )
+        period = period_of_models(connection, request, now)
+        history = trends.of_fleet(connection, period, grid_of(request, period, now))
+        incidents = bands.incidents_in(connection, period, now)
         return page(
             request,
             "fleet.html",
@@ -70,15 +91,51 @@ async def fleet_page(request: web.Request) -> web.Response:
             now=snapshot.time,
             age=now - snapshot.time,
             fleet=snapshot.verdicts,
+            models=_by_need(models),
+            traffic=snapshot.traffic,
+            usual=usual.of_fleet(connection, [each.model for each in models if each.model], now),
             slow=slow,
             findings=[
                 (each, each.findings[0])
                 for each in views
                 if each.findings and not each.digest.trouble
             ],
-            table=rows,
+            history=history._replace(bands=bands.of_incidents(incidents, now)),
+            table=_table(connection, request, snapshot),
             is_paused=commands.is_calibration_paused(connection),
             join_line=join_line(request),
+        )
+
+    return await request.app[CONTEXT].read(render)
+
+
+@routes.get("/workers")
+@signed_in
+async def workers_page(request: web.Request) -> web.Response:
+    def render(connection: Connection) -> web.Response:
+        snapshot = request.app[SNAPSHOTS].for_page(connection, now := time.time())
+        rows = _table(connection, request, snapshot)
+        age = now - snapshot.time
+        return page(request, "workers_page.html", now=snapshot.time, age=age, table=rows)
+
+    return await request.app[CONTEXT].read(render)
+
+
+@routes.get("/models")
+@signed_in
+async def models_page(request: web.Request) -> web.Response:
+    survey = await request.app[CONTEXT].survey()
+
+    def render(connection: Connection) -> web.Response:
+        models, now = _by_need(survey.named(None)), time.time()
+        period = period_of_models(connection, request, now)
+        names = [model.model for model in models if model.model]
+        return page(
+            request,
+            "models_page.html",
+            models=models,
+            problems=by_cause(_model_cases(connection)),
+            history=trends.of_models(connection, names, period, grid_of(request, period, now)),
         )
 
     return await request.app[CONTEXT].read(render)
@@ -98,9 +155,8 @@ async def fleet_csv(request: web.Request) -> web.Response:
 @signed_in
 async def model_page(request: web.Request) -> web.Response:
     """The name is in the query, since it may be a path such as /models/../a.gguf."""
-    name, period = request.query.get("name", ""), request.query.get("period")
+    name = request.query.get("name", "")
     context = request.app[CONTEXT]
-    days = context.settings.history_days
     survey = await context.survey()
     models = survey.named(name)
     model = models[0] if len(models) == 1 else None
@@ -110,10 +166,17 @@ async def model_page(request: web.Request) -> web.Response:
 
     def render(connection: Connection) -> web.Response:
         members, now = list(survey.members.get(name, ())), time.time()
-        ids = [each.id for each in members]
-        history = charts.history(connection, "model", name, ids, period, now, days)
-        if not (members or history.charts):
+        period = period_of_models(connection, request, now)
+        grid = grid_of(request, period, now)
+        compared = _compared(request, members)
+        history = charts.of_model(connection, name, compared, period, grid)
+        if not members and history.is_empty and name not in context.surveyor.known_models():
             return page(request, "problem.html", 404, problem="No worker has reported this model.")
+        incidents = bands.incidents_in(connection, period, now, model=name)
+        marked = bands.of_incidents(incidents, now) + bands.of_workers(
+            connection, members, grid, now
+        )
+        own_cases = [case for case in _model_cases(connection) if case.subject.model == name]
         shown = table.build(_selection(connection, request, members, now, model=name))
         del shown.choices["model"]
         return page(
@@ -121,54 +184,57 @@ async def model_page(request: web.Request) -> web.Response:
             "model.html",
             name=name,
             model=model,
-            findings=[(each, finding) for each in members for finding in each.findings],
-            periods=charts.PERIODS,
-            history=history,
+            problems=by_cause(own_cases + open_cases(members)),
+            findings=[
+                (each, finding)
+                for each in members
+                for finding in each.findings
+                if each.health.state != HealthState.DEGRADED
+            ],
+            history=history._replace(bands=marked),
+            compared=compared,
+            worker_count=len(members),
+            incidents=incidents,
             table=shown,
         )
 
     return await request.app[CONTEXT].read(render)
 
 
-@routes.get("/incidents")
-@signed_in
-async def incidents_page(request: web.Request) -> web.Response:
-    settings, cause = request.app[CONTEXT].settings, request.query.get("cause")
-    period = asked if (asked := request.query.get("period", "")) in _INCIDENT_PERIODS else "24h"
-
-    def render(connection: Connection) -> web.Response:
-        views = _in_service(connection, request, now := time.time())
-        groups = overview.incident_groups(connection, views, now - _INCIDENT_PERIODS[period], now)
-        return page(
-            request,
-            "incidents.html",
-            groups=[each for each in groups if cause in (None, each.cause)],
-            cause=cause,
-            period=period,
-            periods=_INCIDENT_PERIODS,
-            alerts=alerts.listed(connection),
-            has_receivers=bool(settings.receivers),
-        )
-
-    return await request.app[CONTEXT].read(render)
+def _compared(request: web.Request, members: list[WorkerView]) -> list[str]:
+    """Return the workers that get a line each. By default they do if all of them can."""
+    by_default = "each" if 1 < len(members) <= charts.MAX_COMPARED else "total"
+    if request.query.get("lines", by_default) != "each":
+        return []
+    most_urgent = by_urgency(members)[: charts.MAX_COMPARED]
+    return sorted((worker.id for worker in most_urgent), key=natural_key)
 
 
 @routes.get("/manage")
 @signed_in
 async def manage_page(request: web.Request) -> web.Response:
-    def render(connection: Connection) -> web.Response:
-        active = silences.active(connection, now := time.time())
-        views = _in_service(connection, request, now) if active else []
-        return page(
-            request,
-            "manage.html",
-            is_paused=commands.is_calibration_paused(connection),
-            silences=[silences.with_matches(each, views) for each in active],
-            tokens=tokens.listed(connection),
-            join_line=request.app[CONTEXT].settings.tokens.report and join_line(request),
-        )
+    return await request.app[CONTEXT].read(render_manage, request)
 
-    return await request.app[CONTEXT].read(render)
+
+def render_manage(
+    connection: Connection, /, request: web.Request, refusal: str | None = None
+) -> web.Response:
+    """Return the Manage page. A `refusal` says why one of its forms was not accepted."""
+    active = silences.active(connection, now := time.time())
+    views = _in_service(connection, request, now) if active else []
+    issued = tokens.listed(connection)
+    names = {token.worker for token in issued}
+    return page(
+        request,
+        "manage.html",
+        400 if refusal else 200,
+        refusal=refusal,
+        is_paused=commands.is_calibration_paused(connection),
+        silences=[silences.with_matches(each, views) for each in active],
+        tokens=issued,
+        reported=workers.named(connection, now, names) | workers.retired(connection, now, names),
+        join_line=request.app[CONTEXT].settings.tokens.report and join_line(request),
+    )
 
 
 @routes.get("/static/plotly.js")

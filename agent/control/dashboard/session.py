@@ -6,11 +6,13 @@ import hmac
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 
 from agent.control.auth import Role, bearer_of, count_wrong_token, is_same
 from agent.control.context import CONTEXT
+from agent.control.dashboard.periods import BadPeriodError
 from agent.control.dashboard.rendering import CSRF_TOKEN, ROLE, page
 
 routes = web.RouteTableDef()
@@ -26,6 +28,9 @@ def signed_in(handler: _Handler) -> _Handler:
     async def guarded(request: web.Request) -> web.Response:
         link, is_reading = request.query.get("token"), request.method != "POST"
         linked = _role_of(request, link) if is_reading and link is not None else None
+        # A new session would spoil the forms in the browser's other tabs.
+        if linked == _role_in(request, _cookie(request)):
+            linked = None
         session = _new_session(request, linked) if linked else _cookie(request)
         role = _role_in(request, session)
         request[CSRF_TOKEN] = _signed(request, f"csrf {session}") if role else ""
@@ -40,7 +45,10 @@ def signed_in(handler: _Handler) -> _Handler:
         ):
             problem = "That form belongs to another session. Reload its page and try again."
             return page(request, "problem.html", 403, problem=problem)
-        response = await handler(request)
+        try:
+            response = await handler(request)
+        except BadPeriodError as error:
+            response = page(request, "problem.html", 400, problem=str(error))
         if linked:
             _set_cookie(request, response, session)
         return response
@@ -66,7 +74,8 @@ def see(path: str) -> web.Response:
 
 @routes.post("/sign-in")
 async def sign_in(request: web.Request) -> web.Response:
-    role = _role_of(request, str((await request.post()).get("token", "")))
+    typed = str((await request.post()).get("token", ""))
+    role = _role_of(request, typed) or _role_of(request, _token_in_link(typed))
     if role is None:
         count_wrong_token(request)
         return page(request, "sign_in.html", 401, refused=True)
@@ -84,6 +93,12 @@ async def sign_in_again(request: web.Request) -> web.Response:
 async def sign_out(request: web.Request) -> web.Response:
     (response := see("/")).del_cookie(_cookie_name(request))
     return response
+
+
+def _token_in_link(text: str) -> str:
+    """Return the token of the link that the server prints, which may be pasted whole."""
+    query = text.strip().partition("?")[2].partition("#")[0]
+    return dict(parse_qsl(query)).get("token", "")
 
 
 def _next_page(request: web.Request) -> str:

@@ -26,12 +26,20 @@ _WATCHED_SECONDS = 60.0
 _CHECK_INTERVAL = 1.0
 
 
+class Traffic(NamedTuple):
+    """The fleet's recent requests."""
+
+    requests_per_second: float | None
+    error_ratio: float | None
+
+
 class Snapshot(NamedTuple):
     time: float
     views: list[WorkerView]
     verdicts: Verdicts
     # As it is without filters.
     table: table.Table
+    traffic: Traffic
     cpu_seconds: float
 
 
@@ -44,6 +52,13 @@ class Snapshots:
     def for_page(self, connection: Connection, now: float) -> Snapshot:
         self._viewed = now
         return self._reusable(now) or self._take(connection, now)
+
+    def problem_count(self) -> int:
+        """Return the number of workers and models that need action."""
+        survey = self._surveyor.latest
+        if self._latest and self._surveyor.is_large:
+            return self._latest.verdicts.need_action + len(survey.shortages)
+        return sum(bool(worker.troubles) for worker in survey.views) + len(survey.shortages)
 
     def renew_if_due(self, connection: Connection, now: float) -> None:
         if not self._surveyor.is_large:
@@ -69,9 +84,23 @@ class Snapshots:
         began, views = time.thread_time(), survey.views
         found = summary.of_fleet(connection, survey)
         rows = table.build(table.Selection(views, {}, [], workers.has_retired(connection)))
-        snapshot = Snapshot(survey.time, views, found, rows, time.thread_time() - began)
+        traffic = _traffic(views)
+        snapshot = Snapshot(survey.time, views, found, rows, traffic, time.thread_time() - began)
         self._latest = snapshot if self._surveyor.is_large else None
         return snapshot
+
+
+def _traffic(views: list[WorkerView]) -> Traffic:
+    rates = []
+    arrivals = failures = 0.0
+    for worker in views:
+        recent = worker.recent
+        if recent.requests_per_second is not None:
+            rates.append(recent.requests_per_second)
+        if recent.error_ratio is not None and (own := worker.demand.requests_per_second):
+            arrivals += own
+            failures += own * recent.error_ratio
+    return Traffic(sum(rates) if rates else None, failures / arrivals if arrivals else None)
 
 
 SNAPSHOTS = web.AppKey("snapshots", Snapshots)

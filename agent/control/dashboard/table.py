@@ -1,22 +1,25 @@
 """The table of workers: its columns, filters and order, on the page and as CSV."""
 
-import csv
-import io
+import heapq
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from agent.control.fleet.groups import Case
-from agent.control.fleet.troubles import Trouble
 from agent.control.fleet.views import WorkerView, by_urgency, natural_key
-from agent.render.units import period_of, rfc3339
+from agent.control.incidents.records import FleetIncident
+from agent.render.spreadsheet import csv_of
+from agent.render.units import duration, percent, period_of, rfc3339
 from agent.schema import figures
+from agent.schema.health import HealthState
 from agent.schema.histogram import Latency
 
 _ROWS_PER_PAGE = 100
-_TEXT_STYLES = {"id": "name", "health": "states", "engine": "name wide", "model": "name wide"}
+# A higher share of failed requests is shown in red.
+_TOLERATED_FAILURES = 0.01
+_TEXT_STYLES = {"id": "name", "health": "states", "engine": "name wide", "model": "name"}
 
 
 class Column(NamedTuple):
@@ -27,6 +30,8 @@ class Column(NamedTuple):
     # What a figure covers. It is the heading above the column's own.
     period: str = ""
     help: str = ""
+    # Returns a sentence if the worker's figure misses its limit.
+    missed: Callable[[WorkerView], str | None] = lambda worker: None
 
     def value(self, worker: WorkerView) -> Any:
         """Return what is sorted by and saved. Of a latency, that is its p95."""
@@ -38,6 +43,11 @@ class Column(NamedTuple):
         return _TEXT_STYLES.get(self.cell or "", "n")
 
     @property
+    def is_minor(self) -> bool:
+        """Whether a phone leaves it out, unless the table is sorted by it."""
+        return self.period in ("Calibrated", "Estimated", "All time")
+
+    @property
     def label(self) -> str:
         """On a phone a row is a card, and each figure stands under its own label."""
         return ", ".join(filter(None, (self.title, self.period.lower())))
@@ -47,21 +57,34 @@ class Selection(NamedTuple):
     workers: list[WorkerView]
     query: Mapping[str, str]
     # The last day's, which a search also looks in.
-    incidents: list[Case]
+    incidents: list[FleetIncident]
     has_retired: bool
+
+
+class Choices(NamedTuple):
+    """The values that a filter offers."""
+
+    values: list[str]
+    omitted: int
 
 
 class Table(NamedTuple):
     columns: dict[str, Column]
     # The periods above the columns, each with the number of columns that it spans.
     spans: list[tuple[str, int]]
-    choices: dict[str, list[str]]
+    choices: dict[str, Choices]
     query: Mapping[str, str]
     rows: list[WorkerView]
     matching: int
     page: int
     pages: int
     is_empty: bool
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether the reader has chosen its rows. A model's page chooses the model itself."""
+        fixed = FILTERS.keys() - self.choices.keys()
+        return any(self.query.get(name) for name in SELECTORS if name not in fixed)
 
 
 def labels_of(worker: WorkerView) -> list[str]:
@@ -82,7 +105,23 @@ def _of_figure(figure: figures.Figure, column: figures.Column) -> Column:
 
     read = _at(column.in_view) if column.in_view else from_digest
     cell = {"%": "percent", "s": "duration"}.get(figure.unit, "number")
-    return Column(column.title, read, cell, column.period, figure.help)
+    found = Column(column.title, read, cell, column.period, figure.help)
+    if figure.path == "recent.error_ratio":
+        return found._replace(missed=_too_many_failures)
+    if figure.path and figure.path.startswith("recent.latency."):
+        return found._replace(missed=partial(_too_slow, figure.path.rpartition(".")[2]))
+    return found
+
+
+def _too_slow(name: str, worker: WorkerView) -> str | None:
+    latency, limit = getattr(worker.recent, name), worker.digest.latency_limits.get(name)
+    is_missed = latency and limit and latency.p95 > limit
+    return f"This is above the worker's limit of {duration(limit)}." if is_missed else None
+
+
+def _too_many_failures(worker: WorkerView) -> str | None:
+    is_missed = (worker.recent.error_ratio or 0) > _TOLERATED_FAILURES
+    return f"More than {percent(_TOLERATED_FAILURES)} of its requests fail." if is_missed else None
 
 
 COLUMNS = {
@@ -122,12 +161,18 @@ FILTERS: dict[str, Callable[[WorkerView], Iterable[str | None]]] = {
     "gpu": lambda worker: (worker.digest.gpu,),
     "label": labels_of,
 }
+# The parameters of an address that choose the rows, and all that change the table.
+SELECTORS = (*FILTERS, "q", "cause", "twins")
+PARAMETERS = (*SELECTORS, "sort", "page")
 _MAX_CHOICES = 200
-_CSV_COLUMNS = (*COLUMNS, "labels", "reason", "recent_is_estimated", "findings")
+_CSV_COLUMNS = (*COLUMNS, "labels", "reason", "recent_is_estimated", "findings", "states")
 
 
 def _states(worker: WorkerView) -> set[str]:
-    return {worker.health.state, *(trouble.state for trouble in worker.troubles.values())}
+    """Return the states that a worker is listed under. One that has a problem is not ok."""
+    problems = {trouble.state for trouble in worker.troubles.values()}
+    is_masked = problems and worker.health.state == HealthState.OK
+    return problems if is_masked else {worker.health.state, *problems}
 
 
 def build(selection: Selection) -> Table:
@@ -148,13 +193,13 @@ def build(selection: Selection) -> Table:
     return Table(columns, spans, choices, query, rows, len(matching), page, pages, is_empty)
 
 
-def _choices(selection: Selection) -> dict[str, list[str]]:
-    def of(name: str) -> list[str]:
+def _choices(selection: Selection) -> dict[str, Choices]:
+    def of(name: str) -> Choices:
         found = {value for worker in selection.workers for value in FILTERS[name](worker) if value}
-        shown = {*sorted(found)[:_MAX_CHOICES], selection.query.get(name, "")}
+        shown = {*heapq.nsmallest(_MAX_CHOICES, found), selection.query.get(name, "")}
         if name == "health" and selection.has_retired:
             shown.add("retired")
-        return sorted(shown - {""}, key=natural_key)
+        return Choices(sorted(shown - {""}, key=natural_key), len(found - shown))
 
     return {name: of(name) for name in FILTERS}
 
@@ -179,11 +224,14 @@ def select(selection: Selection) -> list[WorkerView]:
 
 def _filtered(selection: Selection) -> list[WorkerView]:
     workers, query, past = selection.workers, selection.query, defaultdict(list)
-    for case in selection.incidents:
-        past[case.subject.worker].append(case.trouble)
+    for incident in selection.incidents:
+        for name in incident.workers:
+            past[name].append((incident.cause, incident.reason))
 
-    def troubles(worker: WorkerView) -> list[Trouble]:
-        return [*worker.troubles.values(), *past.get(worker.id, ())]
+    def troubles(worker: WorkerView) -> list[tuple[str, str]]:
+        """Return the cause and the reason of each of its problems, both present and past."""
+        present = [(trouble.id, trouble.text) for trouble in worker.troubles.values()]
+        return [*present, *past.get(worker.id, ())]
 
     for name, values in FILTERS.items():
         if wanted := query.get(name):
@@ -191,9 +239,7 @@ def _filtered(selection: Selection) -> list[WorkerView]:
     if family := query.get("twins"):
         workers = [each for each in workers if each.belongs_to(family)]
     if cause := query.get("cause"):
-        workers = [
-            worker for worker in workers if any(each.id == cause for each in troubles(worker))
-        ]
+        workers = [worker for worker in workers if cause in dict(troubles(worker))]
     if words := query.get("q", "").lower().split():
         workers = [
             each for each in workers if all(map(_text_of(each, troubles(each)).__contains__, words))
@@ -202,25 +248,23 @@ def _filtered(selection: Selection) -> list[WorkerView]:
 
 
 def as_csv(workers: list[WorkerView]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _CSV_COLUMNS)
-    writer.writeheader()
-    for worker in workers:
-        row = {name: column.value(worker) for name, column in COLUMNS.items()}
-        verdict, latencies = worker.verdict, (worker.recent.ttft, worker.recent.e2e)
-        row |= {
-            "health": verdict.state,
-            "last_seen": rfc3339(worker.last_seen),
-            "labels": " ".join(labels_of(worker)),
-            "reason": verdict.reason,
-            "recent_is_estimated": any(each.estimated for each in latencies if each) or None,
-            "findings": " ".join(each.id for each in worker.findings),
-        }
-        writer.writerow({name: _inert(cell) for name, cell in row.items()})
-    return text.getvalue()
+    return csv_of(_CSV_COLUMNS, map(_csv_row, workers))
 
 
-def _text_of(worker: WorkerView, troubles: list[Trouble]) -> str:
+def _csv_row(worker: WorkerView) -> dict[str, object]:
+    verdict, latencies = worker.verdict, (worker.recent.ttft, worker.recent.e2e)
+    return {name: column.value(worker) for name, column in COLUMNS.items()} | {
+        "health": verdict.state,
+        "last_seen": rfc3339(worker.last_seen),
+        "labels": " ".join(labels_of(worker)),
+        "reason": verdict.reason,
+        "recent_is_estimated": any(each.estimated for each in latencies if each) or None,
+        "findings": " ".join(each.id for each in worker.findings),
+        "states": " ".join(sorted(_states(worker))),
+    }
+
+
+def _text_of(worker: WorkerView, troubles: list[tuple[str, str]]) -> str:
     parts = (
         worker.id,
         *_states(worker),
@@ -230,13 +274,7 @@ def _text_of(worker: WorkerView, troubles: list[Trouble]) -> str:
         worker.digest.model,
         worker.digest.host,
         *labels_of(worker),
-        *(f"{each.id} {each.text}" for each in troubles),
+        *(f"{cause} {reason}" for cause, reason in troubles),
         *(f"finding {each.id} {each.text}" for each in worker.findings),
     )
     return " ".join(filter(None, parts)).lower()
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts as a formula does."""
-    is_formula = isinstance(cell, str) and cell.lstrip()[:1] in ("=", "+", "-", "@")
-    return f"'{cell}" if is_formula else cell

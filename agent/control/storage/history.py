@@ -61,6 +61,7 @@ def event_row(event: Event, worker: str, epoch: str, sequence: int) -> dict[str,
         "hint": event.hint and storable(event.hint),
         "evidence": as_json(event.evidence) if event.evidence else None,
         "hang": event.hang and as_json(event.hang),
+        "since": event.since,
     }
 
 
@@ -88,23 +89,31 @@ def points(connection: Connection, name: str, limit: int) -> list[Point]:
     return [msgspec.json.decode(row, type=Point) for row in reversed(rows)]
 
 
-def incidents_of(connection: Connection, name: str, limit: int) -> list[PastIncident]:
+def incidents_of(
+    connection: Connection, name: str, limit: int, until: float | None = None
+) -> list[PastIncident]:
     """Return a worker's incidents, newest first."""
     query = select(incidents).where(incidents.c.worker == name).limit(limit)
+    if until is not None:
+        query = query.where(incidents.c.time <= until)
     newest_first = query.order_by(incidents.c.time.desc(), incidents.c.number.desc())
     return [_incident(row) for row in connection.execute(newest_first).mappings()]
 
 
-def timeline(connection: Connection, name: str, limit: int) -> list[Event]:
+def timeline(
+    connection: Connection, name: str, limit: int, until: float | None = None
+) -> list[Event]:
     """Return a worker's events and incidents, newest first."""
     query = select(*events.c["time", "kind", "text", "hint", "evidence", "cause", "hang"])
+    if until is not None:
+        query = query.where(events.c.time <= until)
     order = (events.c.time.desc(), events.c.sequence.desc(), events.c.kind)
     rows = connection.execute(query.where(events.c.worker == name).order_by(*order).limit(limit))
     found = [
         Event(time, kind, text, hint, msgspec.json.decode(evidence or "[]"), cause, _hang(hang))
         for time, kind, text, hint, evidence, cause, hang in rows
     ]
-    found += map(_as_event, incidents_of(connection, name, limit))
+    found += map(_as_event, incidents_of(connection, name, limit, until))
     return sorted(found, key=lambda event: -event.time)[:limit]
 
 

@@ -21,13 +21,14 @@ async function refresh() {
     const page = new DOMParser().parseFromString(await reply.text(), "text/html");
     if (number !== latest) return;
     if (!reply.ok) throw new Error(`HTTP ${reply.status}`);
-    const focused = document.activeElement;
+    showInChosenZone(page);
+    const restoreFocus = rememberFocus();
     for (const part of document.querySelectorAll("[data-live]")) {
       const fresh = page.getElementById(part.id);
       if (fresh) patch(part, fresh);
     }
-    // An element loses the focus when its row moves.
-    if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+    document.title = page.title;
+    restoreFocus();
     dispatchEvent(new Event("updated"));
     updatedAt = Date.now();
     showStale(false);
@@ -39,12 +40,26 @@ async function refresh() {
   timer = setTimeout(refresh, pause);
 }
 
+// An element loses the focus when its row moves, and a link is replaced when its row is laid out anew.
+function rememberFocus() {
+  const focused = document.activeElement;
+  const [place, target] = [focused.closest("[id]")?.id, focused.getAttribute("href")];
+  return () => {
+    const links = document.getElementById(place)?.querySelectorAll("a[href]") ?? [];
+    const wanted = focused.isConnected ? focused : [...links].find((link) => link.getAttribute("href") === target);
+    if (wanted !== document.activeElement) wanted?.focus({ preventScroll: true });
+  };
+}
+
 function showStale(isStale) {
   document.body.classList.toggle("stale", isStale);
   document.getElementById("offline").hidden = !isStale;
-  const time = `${new Date(updatedAt).toISOString().slice(0, 19).replace("T", " ")} UTC`;
   const shown = document.getElementById("updated-at");
-  if (shown.textContent !== time) shown.textContent = time;
+  const time = new Date(updatedAt).toISOString();
+  if (!isStale || shown.dateTime === time) return;
+  shown.dateTime = time;
+  shown.textContent = `${time.slice(0, 19).replace("T", " ")} UTC`;
+  showInChosenZone(shown.parentElement);
 }
 
 function patch(old, fresh) {
@@ -63,9 +78,9 @@ function patch(old, fresh) {
   }
 }
 
-// A child is paired by its id, or else with the next unused child of its kind.
+// A child is paired by its id or its target, or else with the next unused child of its kind.
 function patchChildren(old, fresh) {
-  const keyOf = (node) => `${node.nodeName}#${node.getAttribute?.("id") ?? ""}`;
+  const keyOf = (node) => `${node.nodeName}#${node.getAttribute?.("id") ?? node.getAttribute?.("href") ?? ""}`;
   const unused = new Map();
   for (const node of old.childNodes) {
     if (!unused.has(keyOf(node))) unused.set(keyOf(node), []);
@@ -89,25 +104,43 @@ function patchChildren(old, fresh) {
   }
 }
 
-// The address always holds the filters and the order, so that it can be shared.
+// The address always holds the filters, the order and the period, so that it can be shared.
+function addressWith(parameters) {
+  const address = new URL(location);
+  for (const [name, value] of parameters) {
+    if (value) address.searchParams.set(name, value);
+    else address.searchParams.delete(name);
+  }
+  return address;
+}
+
 function applyFilters(event) {
   event.preventDefault();
-  const query = new URLSearchParams([...new FormData(filters)].filter(([, value]) => value));
-  history.replaceState(null, "", location.pathname + (query.size ? `?${query}` : ""));
+  // A shorter list would shorten the page, and move the field that is being typed in.
+  filters.closest("section").classList.add("filtered");
+  history.replaceState(null, "", addressWith([...new FormData(filters), ["page", ""]]));
+  refresh();
+}
+
+function applyZoom({ detail: times }) {
+  const [from, to] = times.map((seconds) => `${new Date(seconds * 1000).toISOString().slice(0, 19)}Z`);
+  history.pushState(null, "", addressWith(Object.entries({ period: "", from, to })));
   refresh();
 }
 
 // The sign-in link carries the token, which should not stay in the address bar.
-const address = new URL(location);
-address.searchParams.delete("token");
-history.replaceState(null, "", address);
+history.replaceState(null, "", addressWith([["token", ""]]));
+// An address with filters was shared for the rows that they select.
+if (!location.hash) document.querySelector("#overview ~ .filtered, #model ~ .filtered")?.scrollIntoView();
 
+addEventListener("zoomed", applyZoom);
+addEventListener("popstate", refresh);
 filters?.addEventListener("input", applyFilters);
 filters?.addEventListener("submit", applyFilters);
 addEventListener("click", (event) => {
   const { sort, copy } = event.target.dataset ?? {};
   if (sort && filters) {
-    filters.elements.sort.value = sort;
+    filters.elements.sort.value = sort === "health" ? "" : sort;
     applyFilters(event);
   } else if (copy) {
     // The clipboard API exists only over HTTPS and on loopback, and this works everywhere.
