@@ -12,6 +12,7 @@ from agent.control.fleet.episodes import HEALTH, Episode, fault_source
 from agent.control.fleet.troubles import Trouble, cause_of
 from agent.control.fleet.views import Subject, view_of
 from agent.schema.health import HealthState
+from agent.schema.problems import Incident
 from agent.schema.report import Report
 
 # A cause that changes this soon was only found out better, as when a crash follows a failed probe.
@@ -64,8 +65,7 @@ def faults(report: Report, digest: Digest, previous: float | None) -> Iterator[E
     """Yield each fault in a report, from its first occurrence to its latest, with its total."""
     sent = digest.sent or 0.0
     for incident in report.incidents:
-        age = max(0.0, report.time - (incident.time or report.time))
-        first = max(sent - age, previous - _LATE_FAULT if previous else 0)
+        first = first_time(incident, report, sent, previous)
         trouble = Trouble(
             state="fatal" if incident.fatal else "survived",
             id=cause_of(incident.kind, incident.message, incident.rule),
@@ -84,6 +84,12 @@ def faults(report: Report, digest: Digest, previous: float | None) -> Iterator[E
             count=0 if incident.historical else incident.count,
             total=incident.count,
         )
+
+
+def first_time(incident: Incident, report: Report, sent: float, previous: float | None) -> float:
+    """Return when a fault happened, by the server's clock. `previous` is the last report's time."""
+    age = max(0.0, report.time - (incident.time or report.time))
+    return max(sent - age, previous - _LATE_FAULT if previous else 0)
 
 
 def _is_resumed(known: OpenEpisode, trouble: Trouble | None, sent: float) -> bool:
