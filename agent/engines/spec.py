@@ -117,6 +117,21 @@ class Flags(_Table, frozen=True):
     switches: tuple[Word | Words, ...] = ()
 
 
+class Knobs(_Table, frozen=True):
+    """The flags that limit its batch or its cache, which advice on its capacity names."""
+
+    # The number of requests that it runs at once.
+    slots: str
+    # Flags whose value is in proportion to the size of the KV cache.
+    cache_sizes: tuple[str, ...] = ()
+    # The share of the GPU's memory that the weights and the cache take together.
+    memory_share: str | None = None
+    # What to set for a cache whose tokens take half the memory.
+    smaller_type: str | None = None
+    # The size of the context of all slots together, which must grow with their number.
+    whole_context: str | None = None
+
+
 class HealthRoute(_Table, frozen=True):
     path: UrlPath = "/health"
     # Beside any 5xx. Other refusals come from a live server.
@@ -159,6 +174,7 @@ class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
     server: Server | None = None
     metrics: MetricNames | None = None
     flags: Flags = Flags()
+    knobs: Knobs | None = None
 
     health: HealthRoute = HealthRoute()
     tokenize: TokenizeRoute | None = None
@@ -181,6 +197,10 @@ class EngineSpec(_Table, frozen=True, kw_only=True, dict=True):
     describes_model_source: bool = False
     # Its API and its log count its slots in the same way.
     describes_logged_slots: bool = False
+    # Its API gives each slot the whole context, also when they share it.
+    slots_may_share_context: bool = False
+    # It does not state its slots, whose default follows from its version and GPU as vLLM's does.
+    default_slots_follow_gpu: bool = False
 
     # It has one model and is there to serve it, so a test at its start surprises nobody.
     calibrates_by_default: bool = True

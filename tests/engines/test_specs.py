@@ -17,6 +17,8 @@ MAY_NAME_ENGINES = (
     "agent/engines/catalog.py",
     # The simulated engines.
     "agent/demo/",
+    # The files of an engine's own load tester.
+    "agent/loadtest/saved/serving.py",
     # The vast protocol defines its messages and its ports by the value of BACKEND.
     "agent/sidecar/sinks/vast/messages.py",
     "agent/cli/options/vast.py",
