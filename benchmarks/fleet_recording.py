@@ -29,7 +29,7 @@ _MEAN_RATE = 4.0
 _WAVE_SECONDS = 90.0
 # The traffic fills the sidecar's last minute before the recording begins.
 _SKIPPED_REPORTS = 12
-_PATIENCE = 600.0
+_PATIENCE = 900.0
 
 
 def command_of(checkout: str | None) -> tuple[list[str], dict[str, str]]:

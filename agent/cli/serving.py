@@ -1,11 +1,14 @@
 """Runs the control server."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import ssl
+import sys
 from pathlib import Path
 
 import uvloop
@@ -83,7 +86,19 @@ def serve(
     # Reports and views make many small objects and few cycles, so collecting often is wasted.
     gc.freeze()
     gc.set_threshold(100_000, 10, 10)
+    _take_turns()
     uvloop.run(_run(make_app(database, settings), listener, tls))
+
+
+def _take_turns() -> None:
+    """Keep a thread that wakes from taking the core at once.
+
+    The event loop lets go of Python's global lock at each read from a socket. A thread that
+    surveys the fleet would take it each time, and delay every request by 5 ms.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 async def _run(app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None) -> None:

@@ -43,6 +43,7 @@ class Abridger:
     def abridge(self, report: Report, receipt: Receipt | None) -> Report:
         """Return the report to send. `receipt` is the server's latest."""
         if receipt is None or receipt.stored_runs is None or report.goodbye:
+            self._sent_time = report.time
             return report
         calibration = report.status.calibration
         stored = receipt.stored_runs.get(report.worker)

@@ -48,7 +48,7 @@ _MOVING_IN_A_GPU = frozenset(
         "ecc_corrected",
     )
 )
-_SAME_IN_A_REPORT = ("version", "worker", "epoch", "interval", "goodbye", "omitted_runs")
+_SAME_IN_A_REPORT = ("version", "worker", "epoch", "interval", "goodbye")
 # A capacity that has moved by more than this factor should change the worker's weight at once.
 _SAME_CAPACITY = 1.1
 
@@ -82,6 +82,8 @@ def changes_between(base: Document, report: Document) -> Document | None:
     if any(report.get(name) != base.get(name) for name in _SAME_IN_A_REPORT):
         return None
     before, after = base["status"], report["status"]
+    if report.get("omitted_runs") is not None and before["calibration"]:
+        before = before | {"calibration": before["calibration"] | {"runs": []}}
     try:
         changed = _difference(before, after)
     except _OtherShapeError:

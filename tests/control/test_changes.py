@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.control.api import reports as routes
+from agent.control.api import inbox
 from agent.control.storage import changes, history, ingest, workers
 from agent.schema.abridging import Abridger
 from agent.schema.changes import changes_between, with_changes
@@ -173,8 +173,9 @@ def test_a_clone_is_noticed_although_its_twin_posts_changes(worker, store):
 
 
 @pytest.fixture
-def large_api(api, monkeypatch):
-    monkeypatch.setattr(routes, "CHANGES_FROM", -1)
+def large_api(start_api, monkeypatch):
+    monkeypatch.setattr(inbox, "MANY_POSTS", 1)
+    api = start_api()
     base = abridged(1, busy())
     assert api.post(base).json()["whole_after"]
 

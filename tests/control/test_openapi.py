@@ -19,8 +19,9 @@ def test_the_document_is_valid_and_has_exactly_the_routes(api):
     } == documented
 
 
-def test_every_operation_takes_and_answers_as_documented(api, monkeypatch):
-    monkeypatch.setattr("agent.control.api.reports.CHANGES_FROM", -1)
+def test_every_operation_takes_and_answers_as_documented(start_api, monkeypatch):
+    monkeypatch.setattr("agent.control.api.inbox.MANY_POSTS", 1)
+    api = start_api()
     document = api.get("/api/v1/openapi.json").json()
 
     def check(value, described):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ from agent.schema.report import Receipt
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
 _LINGER = 0.01
 _LONGEST_WAIT = 0.2
+# A server that gets so many posts in so many seconds asks for changes between whole reports.
+MANY_POSTS = 1000
+_MANY_POSTS_SECONDS = 5.0
 
 
 class _Waiting(NamedTuple):
@@ -35,12 +39,20 @@ class Inbox:
         self._waiting: list[_Waiting] = []
         self._committer: asyncio.Task[None] | None = None
         self._is_busy = False
+        self._arrivals: deque[float] = deque(maxlen=MANY_POSTS)
+
+    @property
+    def wants_changes(self) -> bool:
+        if len(self._arrivals) < MANY_POSTS:
+            return False
+        return self._arrivals[-1] - self._arrivals[0] < _MANY_POSTS_SECONDS
 
     def count_post(self, sender: str) -> None:
         if self._posts.is_exceeded(sender):
             most = self._context.settings.rate_limit
             raise too_often(f"A worker may post at most {most:g} times per second.")
         self._posts.count(sender)
+        self._arrivals.append(time.monotonic())
 
     def store(self, post: Batch | Posted) -> asyncio.Future[Receipt | None]:
         """The answer comes after the commit."""

@@ -21,8 +21,6 @@ from agent.schema.changes import Changes
 from agent.schema.report import REPORT_VERSION, Command, Receipt, Rejection, Report
 
 operations = Operations()
-# A fleet with more workers than this posts only its changes between whole reports.
-CHANGES_FROM = 1000
 
 
 class Reports(msgspec.Struct):
@@ -64,14 +62,13 @@ async def post_reports(request: web.Request) -> Receipt:
     posted = post.time or max((report.time for report in reports.values()), default=0.0)
     is_single = isinstance(post, _LazyReports) and len(batch) == 1
     status_json = statuses_in(body)[0] if is_single else None
-    surveyor = request.app[CONTEXT].surveyor
-    wants_changes = surveyor.latest.present > CHANGES_FROM and len(reports) == len(batch)
+    wants_changes = inbox.wants_changes and len(reports) == len(batch)
     empty = Batch([], posted, caller.token_hash, status_json, wants_changes)
     receipt = await _store(inbox, reports, empty, rejected)
     if receipt is None:
         request.app[AUTH_STATE].worker_tokens.pop(caller.token_hash or "", None)
         raise unknown_token("report")
-    receipt.requests += _weighings(surveyor.latest, reports.values())
+    receipt.requests += _weighings(request.app[CONTEXT].surveyor.latest, reports.values())
     receipt.accepted = len(batch) - len(rejected)
     receipt.rejected = rejected
     return receipt

@@ -3,6 +3,7 @@
 It is stored, so a field may be added with a default, and never renamed.
 """
 
+import functools
 from typing import Literal
 
 import msgspec
@@ -17,6 +18,7 @@ from agent.schema.problems import Problem
 from parsers.events import Load
 
 Unit = Literal["output_tokens", "images", "embeddings"]
+_COMMON_TEXTS = ("backend", "engine_version", "model_source", "served_model", "gpu", "setup")
 
 
 class _Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -213,3 +215,15 @@ class Digest(_Part):
     def model(self) -> str | None:
         """The name that clients ask for."""
         return self.served_model or self.model_source
+
+    def share_texts(self) -> None:
+        """Hold one copy in memory of each text that most of a fleet has in common."""
+        for name in _COMMON_TEXTS:
+            if text := getattr(self, name):
+                setattr(self, name, _shared(text))
+        self.labels = {_shared(key): _shared(value) for key, value in self.labels.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(text: str) -> str:
+    return text

@@ -25,8 +25,6 @@ class Survey(NamedTuple):
     shortages: Mapping[str, Trouble] = {}
     slow: Sequence[str] = ()
     served_names: Mapping[str | None, set[str]] = {}
-    # The number of workers that are not gone.
-    present: int = 0
 
     @property
     def views(self) -> list[WorkerView]:
@@ -68,8 +66,7 @@ def survey_of(
             shortages[name] = trouble
     slow = [each.id for each in workers.values() if each.standing and each.standing.slow]
     names = served_names(workers.values())
-    present = sum(model.workers - model.gone for model in models.values())
-    return Survey(now, workers, members, models, shares, shortages, slow, names, present)
+    return Survey(now, workers, members, models, shares, shortages, slow, names)
 
 
 def _shares(of_total: Mapping[str, float]) -> dict[str, float]:
