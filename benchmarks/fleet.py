@@ -31,6 +31,7 @@ from benchmarks.fleet_recording import command_of, record
 from benchmarks.fleet_reports import (
     HEADERS,
     INTERVAL,
+    JOINING_ROUNDS,
     STARTING_PLACES,
     Recording,
     Senders,
@@ -40,11 +41,11 @@ from benchmarks.programs import Program, wait_for
 
 WORKERS = 10_000
 _STOPPED = 20_000
-# By then every worker has connected, and the server has seen how large the fleet is.
-_FIRST_ROUNDS = 6
+# By then every worker has joined, and has reported for some time.
+_FIRST_ROUNDS = JOINING_ROUNDS + 2
 # A minute of reports, so that what is done once a minute is in the figure.
 _ROUNDS = 60 // INTERVAL
-_ROUNDS_OF_DELAYS = 2 * _ROUNDS
+_ROUNDS_OF_DELAYS = 20
 _ALERTS = 5
 _PAGES = (
     "/api/v1/scale?model=model-1",
@@ -70,11 +71,11 @@ def _on_one_core(server: Program) -> Iterator[Program]:
 
 def _wait_for_rounds(senders: Senders, rounds: int) -> None:
     for done in range(1, rounds + 1):
-        wait_for(functools.partial(_has_sent, senders, done * WORKERS), every=0.05)
+        wait_for(functools.partial(_has_sent, senders, done), every=0.05)
 
 
-def _has_sent(senders: Senders, reports: int) -> bool:
-    return senders.reports_sent >= reports
+def _has_sent(senders: Senders, rounds: int) -> bool:
+    return senders.rounds_done >= rounds
 
 
 def _rate(server: Program, recording: Recording, *, abridges: bool) -> tuple[float, str]:
@@ -185,7 +186,7 @@ def delays(folder: Path, recording: Recording) -> _Rows:
         few = Senders(small.url, 10, recording, abridges=True)
         many = Senders(large.url, WORKERS, recording, abridges=True)
         loads = [pool.submit(each.run, _FIRST_ROUNDS + _ROUNDS_OF_DELAYS) for each in (few, many)]
-        _wait_for_rounds(many, _FIRST_ROUNDS + 2)
+        _wait_for_rounds(many, _FIRST_ROUNDS)
         began, sent = time.monotonic(), many.reports_sent
         many.longest_wait = 0.0
         pairs = [

@@ -27,6 +27,8 @@ from benchmarks.programs import TOKENS
 INTERVAL = 5
 # Workers begin at so many different places in the recording.
 STARTING_PLACES = 12
+# The workers start in so many groups, one interval apart.
+JOINING_ROUNDS = 5
 HEADERS = {"Authorization": f"Bearer {TOKENS['ENGINEWATCH_TOKEN']}"}
 _MODELS = 10
 _HEAD = (
@@ -95,6 +97,11 @@ class Senders:
         self._recording = recording
         self._abridges = abridges
 
+    @property
+    def rounds_done(self) -> float:
+        """The number of intervals that the acknowledged reports cover, once all have joined."""
+        return self.reports_sent / self._workers + (JOINING_ROUNDS - 1) / 2
+
     def run(self, rounds: int) -> None:
         """Post at the default interval, or as fast as the server answers if that is slower."""
 
@@ -105,7 +112,8 @@ class Senders:
         uvloop.run(run_all())
 
     async def _work(self, worker: int, began: float, rounds: int) -> None:
-        due = began + worker * INTERVAL / self._workers
+        late = worker % JOINING_ROUNDS
+        due = began + INTERVAL * (late + worker / self._workers)
         await asyncio.sleep(due - time.monotonic())
         streams = await asyncio.open_connection(self._address.hostname, self._address.port)
         post = functools.partial(self._post, *streams, worker)
@@ -113,7 +121,7 @@ class Senders:
         receipt: Receipt | None = None
         base: _Form | None = None
         first = worker % STARTING_PLACES
-        for number in range(first, first + rounds):
+        for number in range(first, first + rounds - late):
             await asyncio.sleep(due - time.monotonic())
             whole = replace(self._recording.reports[number], worker=name_of(worker))
             whole.time = time.time()

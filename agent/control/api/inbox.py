@@ -22,6 +22,7 @@ from agent.schema.report import Receipt
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
 _LINGER = 0.01
 _LONGEST_WAIT = 0.2
+_DECODED_POSTS = 256
 # A server that gets so many posts in so many seconds asks for changes between whole reports.
 MANY_POSTS = 1000
 _MANY_POSTS_SECONDS = 5.0
@@ -34,6 +35,8 @@ class _Waiting(NamedTuple):
 
 class Inbox:
     def __init__(self, context: Context) -> None:
+        # A decoded post takes several times the memory of its body, so the others wait as bytes.
+        self.room = asyncio.Semaphore(_DECODED_POSTS)
         self._posts = limits.RateLimit(context.settings.rate_limit)
         self._context = context
         self._waiting: list[_Waiting] = []

@@ -76,22 +76,30 @@ def decoded(body: bytes, shape: type[_Shape]) -> _Shape:
 
 
 async def read_body(request: web.Request) -> bytes:
+    """`request.read` would keep the body for as long as a sidecar's connection is idle."""
+    _check_size(request.content_length or 0)
+    content = request.content
     try:
-        if (request.content_length or 0) > MAX_BODY:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY, request.content_length or 0)
-        # Most bodies have arrived with their headers. One that is read so is not kept either.
-        if request.content.is_eof() and request.content.total_bytes <= MAX_BODY:
-            return request.content.read_nowait()
+        body = content.read_nowait()
+        if content.at_eof():
+            _check_size(len(body))
+            return body
+        whole = bytearray(body)
         async with asyncio.timeout(BODY_SECONDS):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge as error:
-        reason = f"The body is larger than {MAX_BODY:,} bytes, before or after decompression."
-        too_large = functools.partial(web.HTTPRequestEntityTooLarge, MAX_BODY, 0)
-        raise refusal(too_large, reason) from error
+            while chunk := await content.readany():
+                whole += chunk
+                _check_size(len(whole))
+        return bytes(whole)
     except TimeoutError as error:
         raise refusal(web.HTTPRequestTimeout, "The body took too long to arrive.") from error
     except (web.RequestPayloadError, ConnectionError) as error:
         raise refusal(web.HTTPBadRequest, "The body is truncated or badly compressed.") from error
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY:
+        reason = f"The body is larger than {MAX_BODY:,} bytes, before or after decompression."
+        raise refusal(functools.partial(web.HTTPRequestEntityTooLarge, MAX_BODY, size), reason)
 
 
 def found(thing: Any, what: str) -> None:

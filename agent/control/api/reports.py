@@ -45,8 +45,13 @@ _decode_all = msgspec.json.Decoder(_LazyReports).decode
 @operations.add("POST /reports", "report", body=Reports)
 async def post_reports(request: web.Request) -> Receipt:
     """Stores reports and responds after the commit. A duplicate is accepted and ignored."""
-    caller, inbox = request[CALLER], request.app[INBOX]
     body = await read_body(request)
+    async with request.app[INBOX].room:
+        return await _take_reports(request, body)
+
+
+async def _take_reports(request: web.Request, body: bytes) -> Receipt:
+    caller, inbox = request[CALLER], request.app[INBOX]
     post = _split(body)
     batch: Sequence[Report | msgspec.Raw] = post.reports
     if len(batch) > limits.MAX_REPORTS:

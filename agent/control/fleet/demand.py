@@ -121,6 +121,7 @@ class DemandSeries:
         if self._is_incomplete(seen, point, busy, now):
             point.is_held = True
             point.requests_per_second = _highest(rate, rate_before)
+            busy = _ratio(point.requests_per_second, capacity)
             point.serving = max(seen.serving, serving_before)
         point.busy_workers = self._to_plan_for(seen, busy, is_held=point.is_held)
         if self.points and last.time == point.time:

@@ -122,7 +122,7 @@ def _sqlite(path: Path) -> Engine:
             "journal_mode = WAL",
             "wal_autocheckpoint = 8000",
             # In KiB, for each connection. Every commit empties the other connections' caches.
-            "cache_size = -8000",
+            "cache_size = -4000",
             "temp_store = MEMORY",
         ):
             connection.execute(f"PRAGMA {pragma}")

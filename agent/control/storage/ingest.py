@@ -15,6 +15,7 @@ from agent.control.fleet.history import Event, Point
 from agent.control.ingest import events as timeline
 from agent.control.ingest.changes import changed_digest, changed_status
 from agent.control.ingest.digesting import carry_over_history, digest_of
+from agent.control.ingest.episodes import first_time
 from agent.control.storage import blobs, changes, commands, outages, rollups, tokens
 from agent.control.storage.bookkeeping import Books
 from agent.control.storage.database import as_json, lock, storable, upsert
@@ -33,7 +34,6 @@ from agent.schema.health import HealthState
 from agent.schema.report import REPORT_VERSION, Command, Receipt, Report
 from parsers.events import Load
 
-_LATE_INCIDENT = 60.0
 _LATE_REPORTS = 32
 _WORKERS_PER_TRANSACTION = 100
 _KNOWN = (
@@ -324,9 +324,7 @@ class _Intake:
     def _add_incidents(self, report: Report, sent: float, previous: float | None) -> None:
         name, epoch = report.worker, _epoch_of(report)
         for incident in report.incidents:
-            # A new incident is no older than the report before, whatever the worker's clock did.
-            age = max(0.0, report.time - (incident.time or report.time))
-            first = max(sent - age, previous - _LATE_INCIDENT if previous else 0)
+            first = first_time(incident, report, sent, previous)
             key = (name, epoch, incident.number)
             first = self._rows[incidents].get(key, {}).get("time", first)
             latest = sent if incident.count > 1 else first
