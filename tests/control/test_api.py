@@ -16,7 +16,7 @@ from tests.control.reports import (
     report,
     serving,
 )
-from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http, wait_for
+from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http
 
 READING = [
     *(

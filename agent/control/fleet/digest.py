@@ -4,7 +4,8 @@ It is stored, so a field may be added with a default, and never renamed.
 """
 
 import functools
-from typing import Literal
+from collections.abc import Hashable
+from typing import Any, Literal
 
 import msgspec
 
@@ -18,7 +19,17 @@ from agent.schema.problems import Problem
 from parsers.events import Load
 
 Unit = Literal["output_tokens", "images", "embeddings"]
-_COMMON_TEXTS = ("backend", "engine_version", "model_source", "served_model", "gpu", "setup")
+_COMMON_VALUES = (
+    "health",
+    "backend",
+    "engine_version",
+    "model_source",
+    "served_model",
+    "gpu",
+    "setup",
+)
+_COMMON_DICTS = ("labels", "latency_limits")
+_NOTHING: list[Any] = []
 
 
 class _Part(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -216,14 +227,23 @@ class Digest(_Part):
         """The name that clients ask for."""
         return self.served_model or self.model_source
 
-    def share_texts(self) -> None:
-        """Hold one copy in memory of each text that most of a fleet has in common."""
-        for name in _COMMON_TEXTS:
-            if text := getattr(self, name):
-                setattr(self, name, _shared(text))
-        self.labels = {_shared(key): _shared(value) for key, value in self.labels.items()}
+    def share_common_parts(self) -> None:
+        """Hold one copy in memory of what most of a fleet has in common. It may then not change."""
+        for name in _COMMON_VALUES:
+            setattr(self, name, _shared(getattr(self, name)))
+        for name in _COMMON_DICTS:
+            setattr(self, name, _shared_dict(*getattr(self, name).items()))
+        self.findings = self.findings or _NOTHING
+        self.restart_changes = self.restart_changes or _NOTHING
+        if self.calibration and self.calibrations[-1:] == [self.calibration]:
+            self.calibration = self.calibrations[-1]
 
 
 @functools.lru_cache(maxsize=4096)
-def _shared(text: str) -> str:
-    return text
+def _shared(value: Hashable) -> Hashable:
+    return value
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_dict(*items: tuple[str, Hashable]) -> dict[str, Hashable]:
+    return dict(items)

@@ -19,6 +19,7 @@ from agent.schema.status import Latencies
 _WIDEST_BUCKET = 32 * BUCKETS_PER_DOUBLING
 # Lists that start at the same bucket are added column by column, which is quickest.
 _ALIGNMENT = BUCKETS_PER_DOUBLING
+_ROWS_HELD = 32
 
 
 class DenseHistogram(msgspec.Struct, omit_defaults=True, gc=False):
@@ -55,6 +56,10 @@ def _dense(buckets: dict[int, int], total: float) -> DenseHistogram:
     return DenseHistogram(span.start, list(map(buckets.get, span, repeat(0))), total)
 
 
+def _added(rows: list[list[int]]) -> list[int]:
+    return list(map(sum, zip_longest(*rows, fillvalue=0)))
+
+
 class MergedLatency:
     def __init__(self, names: Collection[str]) -> None:
         self._fine: dict[str, dict[int, list[list[int]]]] = {
@@ -69,7 +74,10 @@ class MergedLatency:
             if name in self._fine:
                 each = _decode_logged(raw)
                 dense = _dense(each.buckets, each.sum) if each.buckets else each
-                self._fine[name][dense.first].append(dense.counts)
+                rows = self._fine[name][dense.first]
+                rows.append(dense.counts)
+                if len(rows) > _ROWS_HELD:
+                    rows[:] = [_added(rows)]
                 self._sums[name] += dense.sum
         for name, coarse in _decode_scraped(scraped).items():
             if name in self._coarse:
@@ -81,6 +89,6 @@ class MergedLatency:
     def _summary(self, name: str) -> Latency | None:
         fine = Histogram(sum=self._sums[name])
         for first, rows in self._fine[name].items():
-            for index, count in enumerate(map(sum, zip_longest(*rows, fillvalue=0)), first):
+            for index, count in enumerate(_added(rows), first):
                 fine.buckets[index] = fine.buckets.get(index, 0) + count
         return latency_of(fine, self._coarse[name])

@@ -187,7 +187,7 @@ def _view(
 def _digest(connection: Connection, row: Sequence[Any]) -> Digest:
     name, last_seen, *_, stored = row
     digest = _decode_digest(stored) if stored else _first_digest(connection, name, last_seen)
-    digest.share_texts()
+    digest.share_common_parts()
     if digest.goodbye:
         # No view of a gone worker shows these, and a survey holds thousands of such workers.
         digest.recent, digest.calibrations = None, []
