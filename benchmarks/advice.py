@@ -12,7 +12,7 @@ from agent.supervisor.parent import without_our_variables
 from benchmarks.programs import ENGINEWATCH, llama_server
 from benchmarks.random_model import write_random_model
 
-_BUDGET = 30
+_BUDGET = 20
 _PROMPT, _REPLY = 32, 64
 _LENGTHS = ("--input-tokens", _PROMPT, "--output-tokens", _REPLY)
 _REPEATS = 3
@@ -63,6 +63,7 @@ def _throughput(url: str, set_up: SetUp) -> float:
 def _verdict(model: Path, log: Path, set_up: SetUp) -> str:
     with llama_server(model, log, set_up.slots, set_up.context) as url:
         result = run_json("calibrate", "--engine-url", url, "--budget", _BUDGET, *_LENGTHS)
+        (log.parent / f"{set_up.name}.json").write_text(json.dumps(result))
         if not result["advice"]:
             return "no advice" + ("; the host was busy" if result["sustained"]["busy_host"] else "")
         advice = result["advice"][0]

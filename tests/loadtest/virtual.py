@@ -77,8 +77,8 @@ class VirtualEngine:
         async def in_this_thread(function, *arguments):
             return function(*arguments)
 
-        facts = {"context_tokens": self.profile.context_tokens, **dict(describes)}
-        plan = Plan("http://engine", None, Description(backend="vllm", **facts), Options(**options))
+        facts = {"backend": "vllm", "context_tokens": self.profile.context_tokens, **dict(describes)}
+        plan = Plan("http://engine", None, Description(**facts), Options(**options))
         with (
             mock.patch("agent.loadtest.generator.load.HttpSender", lambda *_: self),
             mock.patch("agent.loadtest.calibrate.guard.EngineClient", lambda *_, **__: self),

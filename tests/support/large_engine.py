@@ -61,6 +61,18 @@ class Steps:
             self._leave(stream)
         return now, ended
 
+    def serve(self, lengths, arrivals):
+        """The streams of these prompts and replies, once all have ended."""
+        streams = [_Stream(*each) for each in lengths]
+        due, now = deque(zip(arrivals, streams, strict=True)), 0.0
+        while due or self.running or self.waiting:
+            if not (self.running or self.waiting):
+                now = max(now, due[0][0])
+            while due and due[0][0] <= now:
+                self.waiting.append(due.popleft()[1])
+            now, _ = self.step(now)
+        return streams
+
     def _prefill(self, room):
         seconds, started, costs = 0.0, [], self.costs
         while room > 0 and (stream := self.prefilling or self._admit(len(started))):
@@ -135,13 +147,11 @@ class LargeEngine(VirtualEngine):
 
     def saturated_rate(self, input_tokens, output_tokens):
         """Requests per second with a queue that never empties, once the batch is out of step."""
-        steps, rng = Steps(self.profile, self._costs), random.Random(0)
         batch = min(self.profile.slots, self.profile.kv_tokens // input_tokens)
-        lengths = [rng.randint(1, output_tokens) for _ in range(batch)]
-        lengths += [output_tokens] * (8 * batch)
-        steps.waiting.extend(_Stream(input_tokens, length) for length in lengths)
-        now, ends = 0.0, []
-        while len(ends) <= 6 * batch:
-            now, ended = steps.step(now)
-            ends += [now] * len(ended)
+        rng = random.Random(0)
+        replies = [rng.randint(1, output_tokens) for _ in range(batch)]
+        replies += [output_tokens] * (8 * batch)
+        lengths = [(input_tokens, reply) for reply in replies]
+        streams = Steps(self.profile, self._costs).serve(lengths, [0.0] * len(lengths))
+        ends = sorted(stream.times[-1] for stream in streams)
         return 4 * batch / (ends[6 * batch] - ends[2 * batch])

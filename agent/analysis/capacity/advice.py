@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent.analysis.capacity.defaults import count_of, shares_its_cache
-from agent.analysis.capacity.gains import Gain, gain_of
+from agent.analysis.capacity.gains import Gain, gain_of, has_batched
 from agent.analysis.capacity.knobs import KNOBS, SLOW_SWITCHES, Knobs
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo, fitting_requests
@@ -93,10 +93,12 @@ def limit_advice(worker: Worker) -> list[str]:
 def _best_of(worker: Worker, changes: list[_Change]) -> str | None:
     """The first of these ever larger changes that gains nearly as much as any, in words."""
     gains = [gain_of(worker.model, change.model, worker.mix, worker.slo) for change in changes]
+    # What batching gains is never sure before it has been tried.
+    surely = _SURELY if has_batched(worker.model) else 1.0
     worthwhile = [
         (change, gain)
         for change, gain in zip(changes, gains, strict=True)
-        if gain and gain.likely >= _WORTHWHILE and gain.low >= _SURELY
+        if gain and gain.likely >= _WORTHWHILE and gain.low >= surely
     ]
     enough = _NEARLY_ALL * max((gain.likely for _, gain in worthwhile), default=0)
     return next((_in_words(*pair) for pair in worthwhile if pair[1].likely >= enough), None)

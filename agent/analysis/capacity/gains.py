@@ -18,8 +18,10 @@ from agent.schema.capacity import (
 # The relative error of a gain for each doubling of the batch, beside that of the fitted costs.
 _DOUBLING_ERROR = 0.12
 _EXPERTS_DOUBLING_ERROR = 0.25
-# On an engine that was never seen to batch, at most this share of a step is paid by each sequence.
-_MOST_UNSHARED = 0.9
+# An engine that was never seen to batch shows only the least share of a step that each sequence
+# pays. The true share is at most a half on a GPU, and can be all of it where arithmetic is slow.
+_MOST_UNSHARED = 0.5
+_MOST_FOR_ARITHMETIC = 5
 
 
 class Gain(NamedTuple):
@@ -38,20 +40,25 @@ def gain_of(before: PerformanceModel, after: PerformanceModel, mix: Mix, slo: Sl
     old_batch, new_batch = full_batch(before, mix), full_batch(after, mix)
     if new_batch <= old_batch:
         return None
-    if before.largest_batch > 1 and old_batch > 1:
+    if has_batched(before):
         likely = _ratio(before, after, mix, slo)
         doubt = math.exp(_relative_error(before, after, mix))
         low, high = likely / doubt, likely * doubt
     else:
         least = _least_unshared(before, mix)
-        shares = (_MOST_UNSHARED, least, math.sqrt(least * _MOST_UNSHARED))
+        most = min(1.0, _MOST_UNSHARED + _MOST_FOR_ARITHMETIC * least)
+        shares = (most, least, min(most, math.sqrt(2 * least * most)))
         pairs = [(_unshared(before, mix, each), _unshared(after, mix, each)) for each in shares]
         low, high, likely = (_ratio(*pair, mix, slo) for pair in pairs)
+        low, high = max(1.0, low / (1 + _DOUBLING_ERROR)), high * (1 + _DOUBLING_ERROR)
         before, after = pairs[-1]
-        high *= 1 + _DOUBLING_ERROR
     if not any(slo):
         high = min(high, max(likely, new_batch / old_batch))
     return Gain(likely, low, high, _token_time(before, mix), _token_time(after, mix))
+
+
+def has_batched(model: PerformanceModel) -> bool:
+    return model.slots != 1 and model.largest_batch > 1
 
 
 def full_batch(model: PerformanceModel, mix: Mix) -> float:
@@ -84,7 +91,7 @@ def _lone_step(model: PerformanceModel, mix: Mix) -> float:
 def _least_unshared(model: PerformanceModel, mix: Mix) -> float:
     """A sequence costs at least a prompt token's arithmetic, and the reading of its own cache."""
     own = model.costs.prefill_token + model.costs.cached_token * held_tokens(mix)
-    return min(_MOST_UNSHARED, max(0.01, own / (_lone_step(model, mix) or 1)))
+    return min(1.0, max(0.01, own / (_lone_step(model, mix) or 1)))
 
 
 def _unshared(model: PerformanceModel, mix: Mix, share: float) -> PerformanceModel:

@@ -97,7 +97,7 @@ def lone_step(
             running = e2e.mean * (recent.requests_per_second or 0)
         is_short = (recent.mean_prompt_tokens or 0) <= _MAX_PROMPT_TOKENS
         if running is not None and running <= _MAX_RUNNING and is_short:
-            return min(tpot.mean, tpot.p50)
+            return tpot.mean if tpot.approximate else min(tpot.mean, tpot.p50)
     if estimate and (model := estimate.model) and estimate.basis != "calibration":
         # The quick end of its range, so that a rough fit gives no finding.
         terms = overhead_terms(1, delay=0)

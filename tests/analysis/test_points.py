@@ -1,0 +1,77 @@
+"""The fit to the summaries of load tests, on formulas and on published measurements."""
+
+import pytest
+from msgspec.structs import replace
+
+from agent.analysis.capacity.points import Point, fit_points
+from agent.analysis.capacity.prediction import batch_limit, predict
+from agent.schema.capacity import Costs, Mix, PerformanceModel, decode_steps, prefill_terms
+from benchmarks import published
+
+TRUTH = PerformanceModel(
+    costs=Costs(step=0.012, prefill_token=5e-5, sequence=8e-5, cached_token=5e-8)
+)
+CHAT, DOCUMENT = Mix(200, 200), Mix(4000, 400)
+
+
+def measured(mix, clients, truth=TRUTH):
+    batch = batch_limit(truth, mix, min(clients, truth.slots or clients))
+    running = truth.service_time(mix, batch)
+    prompt = truth.costs.step + truth.seconds(prefill_terms(mix))
+    waiting = running * (clients / batch - 1)
+    tpot = (running - prompt) / decode_steps(mix)
+    return Point(mix, clients, batch / running, waiting + prompt, tpot)
+
+
+def test_a_few_runs_predict_other_lengths_and_loads():
+    model = fit_points([measured(CHAT, 1), measured(CHAT, 32), measured(DOCUMENT, 16)])
+    found = predict(model, Mix(1000, 500), concurrency=64)
+    truth = measured(Mix(1000, 500), 64).requests_per_second
+    assert found.requests_per_second == pytest.approx(truth, rel=0.1)
+    assert model.slots is None
+
+
+def test_a_run_that_queued_shows_the_slots():
+    engine = replace(TRUTH, slots=24)
+    model = fit_points([measured(CHAT, clients, engine) for clients in (1, 8, 100)])
+    assert model.slots == pytest.approx(24, abs=1)
+
+
+def test_a_queue_of_long_requests_alone_shows_the_cache():
+    engine = replace(TRUTH, kv_tokens=50_000)
+    runs = [(CHAT, 1), (CHAT, 64), (DOCUMENT, 2), (DOCUMENT, 64)]
+    model = fit_points([measured(*run, engine) for run in runs])
+    assert model.slots is None
+    assert model.kv_tokens == pytest.approx(50_000, rel=0.1)
+
+
+def test_one_load_says_little_about_another():
+    on_a_cpu = PerformanceModel(costs=Costs(step=0.002, sequence=0.01))
+    found = predict(fit_points([measured(CHAT, 1, on_a_cpu)]), CHAT, concurrency=64)
+    assert not found.is_reliable
+    assert found.low <= 1.2 * measured(CHAT, 64, on_a_cpu).requests_per_second
+
+
+def test_random_arrivals_meet_the_mean_number_of_others():
+    def at_random(rate):
+        alone, with_another = (TRUTH.service_time(CHAT, batch) for batch in (1, 2))
+        latency = alone / (1 - rate * (with_another - alone))
+        return Point(CHAT, rate * latency, rate, is_open_loop=True)
+
+    found = predict(fit_points([at_random(0.2), at_random(5)]), CHAT, concurrency=32)
+    truth = measured(CHAT, 32).requests_per_second
+    assert found.requests_per_second == pytest.approx(truth, rel=0.08)
+
+
+def test_deployments_that_were_held_out_are_predicted_from_a_few_points():
+    deployments = published.held_out(published.read_deployments())
+    accuracy = published.accuracy_of(published.outcomes_of(published.from_few_points, deployments))
+    assert accuracy.median <= 0.04
+    assert accuracy.p90 <= 0.12
+    assert accuracy.in_range >= 0.92
+
+
+def test_light_traffic_predicts_a_mixture_of_experts():
+    deployments = [each for each in published.read_deployments() if each.moe]
+    outcomes = published.outcomes_of(published.from_light_traffic, deployments)
+    assert published.accuracy_of(outcomes).median <= 0.1
