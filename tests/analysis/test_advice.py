@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from agent.analysis.capacity.advice import Worker, limit_advice, switch_advice
 from agent.analysis.capacity.defaults import default_slots, slots_in
 from agent.analysis.capacity.prediction import predict
+from agent.analysis.capacity.traffic import TrafficFit
 from agent.analysis.checks.bandwidth import bandwidth_of
+from agent.analysis.traffic.interval import Interval
 from agent.demo.profile import Profile, StepCosts
 from agent.reading.engine_state import EngineState
 from agent.reading.inputs import FlagsRead
@@ -18,8 +20,6 @@ from agent.schema.hardware import Gpu, Probe
 from agent.schema.histogram import Latency
 from agent.schema.setup import EngineSetup
 from agent.schema.status import Latencies, Recent
-from agent.analysis.capacity.traffic import TrafficFit
-from agent.analysis.traffic.interval import Interval
 from agent.sidecar.estimator import Estimator
 from agent.sidecar.settings import Settings
 from parsers import events
@@ -78,7 +78,7 @@ def test_a_simulated_engine_gains_what_the_advice_says(before, after, mix, words
         pytest.param(MODEL, Mix(8000, 5), (), id="prompts take all the time"),
         pytest.param(MODEL, CHAT, (None, 0.016), id="a larger batch would miss the limit"),
         pytest.param(replace(MODEL, slots=None), CHAT, (), id="unknown slots"),
-        pytest.param(replace(MODEL, contention=2), CHAT, (), id="a busy host"),
+        pytest.param(replace(MODEL, contention=3), CHAT, (), id="a busy host"),
         pytest.param(replace(MODEL, uncertainty=[[0] * 5 + [1e-3]]), CHAT, (), id="a rough fit"),
     ],
 )

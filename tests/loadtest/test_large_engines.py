@@ -47,7 +47,9 @@ def test_a_search_that_meets_its_cap_while_it_gains_is_a_lower_bound():
 
 
 @pytest.mark.parametrize(("others_cores", "busy_host"), [(1.5, 0.6), (0.1, None)])
-def test_a_wait_for_the_cpu_marks_the_result_if_others_cause_it(others_cores, busy_host, monkeypatch):
+def test_a_wait_for_the_cpu_marks_the_result_if_others_cause_it(
+    others_cores, busy_host, monkeypatch
+):
     def cpu_times():
         seconds = others_cores * contention.time.monotonic()
         return types.SimpleNamespace(user=seconds, nice=0, system=0)

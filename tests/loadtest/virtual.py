@@ -77,7 +77,11 @@ class VirtualEngine:
         async def in_this_thread(function, *arguments):
             return function(*arguments)
 
-        facts = {"backend": "vllm", "context_tokens": self.profile.context_tokens, **dict(describes)}
+        facts = {
+            "backend": "vllm",
+            "context_tokens": self.profile.context_tokens,
+            **dict(describes),
+        }
         plan = Plan("http://engine", None, Description(**facts), Options(**options))
         with (
             mock.patch("agent.loadtest.generator.load.HttpSender", lambda *_: self),

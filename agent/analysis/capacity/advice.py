@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from agent.analysis.capacity.defaults import count_of, shares_its_cache
 from agent.analysis.capacity.gains import Gain, gain_of, has_batched
-from agent.analysis.capacity.knobs import KNOBS, SLOW_SWITCHES, Knobs
+from agent.engines.catalog import ENGINES
+from agent.engines.spec import Knobs
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo, fitting_requests
 from agent.schema.hardware import own_gpus
@@ -26,8 +27,30 @@ _NEARLY_ALL = 0.9
 # Traffic presses on a limit if this many requests wait on average, or it uses this much capacity.
 _WAITING = 0.5
 _BUSY = 0.7
+# A busy host slows both set-ups alike, up to a point.
+_MAX_CONTENTION = 2
 _SAFE_MEMORY_SHARE = 0.92
 _FULL_SIZE_TYPES = ("auto", "f16", "bf16", "f32", "float16", "bfloat16")
+_NO_CACHE = (
+    "Every prompt is computed in full, even a system prompt or the earlier turns of a chat. The "
+    "gain depends on how much of your prompts repeats."
+)
+_NO_GRAPHS = "It turns CUDA graphs off, which slows decoding on a GPU."
+# No number comes with these, since the engine cannot be measured without them.
+_SLOW_SWITCHES = {
+    "--no-cont-batching": (
+        "It turns continuous batching off, so a new request waits until no reply is being "
+        "generated, even if a slot is free."
+    ),
+    "--no-enable-chunked-prefill": "A long prompt holds up every reply until it is computed.",
+    "--disable-overlap-schedule": "The GPU stands idle while each batch is being prepared.",
+    "--no-cache-prompt": _NO_CACHE,
+    "--no-enable-prefix-caching": _NO_CACHE,
+    "--disable-radix-cache": _NO_CACHE,
+    "--enforce-eager": _NO_GRAPHS,
+    "--disable-cuda-graph": _NO_GRAPHS,
+    "--disable-decode-cuda-graph": _NO_GRAPHS,
+}
 
 
 class _Change(NamedTuple):
@@ -50,7 +73,7 @@ def switch_advice(flags: Mapping[str, Setting] | None, given: Sequence[str] = ()
     """Advice on the flags that turn a speed-up off, unless the `given` advice names them."""
     return [
         f"Remove {flag}. {effect}"
-        for flag, effect in SLOW_SWITCHES.items()
+        for flag, effect in _SLOW_SWITCHES.items()
         if flag in (flags or ()) and not any(flag in text for text in given)
     ]
 
@@ -78,10 +101,12 @@ def calibration_advice(result: Calibration) -> list[str]:
 def limit_advice(worker: Worker) -> list[str]:
     """Advice on the slots or the KV cache, whichever holds the batch back."""
     model, mix = worker.model, worker.mix
-    knobs, slots = KNOBS.get(worker.setup.backend or ""), model.slots or model.default_slots
+    spec = ENGINES.get(worker.setup.backend or "")
+    knobs = spec.knobs if spec else None
+    slots = model.slots or model.default_slots
     # Slots that only a queue showed may be another limit than the flag's.
     stated = worker.setup.limits.concurrency
-    if knobs is None or (stated and slots != stated) or model.contention > 1:
+    if knobs is None or (stated and slots != stated) or model.contention > _MAX_CONTENTION:
         return []
     if fitting_requests(mix, model.kv_tokens) < (slots or model.largest_batch) - 0.5:
         kinds = [_larger_caches(worker, knobs), _smaller_type(worker, knobs)]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from agent.analysis.capacity.prediction import Prediction, latency_at, predict
+from agent.analysis.capacity.spread import Spread
 from agent.schema.capacity import Mix, PerformanceModel, Slo, fitting_requests
 from agent.schema.status import Recent
 
@@ -12,6 +13,7 @@ _LONGER = 1.5
 # Nearer to its capacity, a worker's latencies are those of a passing backlog.
 _MAX_UTILIZATION = 0.9
 _WIDEST_RANGE = 8
+_BURSTS = (1, 4, 16, 64)
 _TITLES = {"ttft": "time to first token", "tpot": "time per token", "e2e": "end-to-end time"}
 
 
@@ -47,14 +49,14 @@ def longer_tail(
     if rate > _MAX_UTILIZATION * found.high or not (expected := latency_at(model, mix, rate)):
         return None
     measured = (recent.latency.ttft, recent.latency.tpot, recent.latency.e2e)
-    ratios = [
-        latency.p95 / usual if limit and latency and usual else 1.0
-        for limit, latency, usual in zip(slo, measured, expected.p95, strict=True)
-    ]
+    limited = (
+        each.p95 if limit and each else None for limit, each in zip(slo, measured, strict=True)
+    )
+    seen = Slo(*limited)
+    ratios = _ratios(seen, expected.p95)
     if (worst := max(ratios)) < _LONGER:
         return None
-    limits = (limit and limit / max(1.0, ratio) for limit, ratio in zip(slo, ratios, strict=True))
-    stricter = predict(model, mix, Slo(*limits))
+    stricter = predict(model, mix, slo, spread=_spread_that_explains(model, mix, rate, seen))
     low = max(stricter.low if stricter else 0.0, found.requests_per_second / _WIDEST_RANGE)
     title = _TITLES[Slo._fields[ratios.index(worst)]]
     caveat = (
@@ -63,3 +65,20 @@ def longer_tail(
         "the latency limits is probably near the low end of the range."
     )
     return Tail(min(found.low, float(f"{low:.4g}")), caveat)
+
+
+def _ratios(seen: Slo, expected: Slo) -> list[float]:
+    return [
+        one / other if one and other else 1.0 for one, other in zip(seen, expected, strict=True)
+    ]
+
+
+def _spread_that_explains(model: PerformanceModel, mix: Mix, rate: float, seen: Slo) -> Spread:
+    """The mildest bursts that explain the waits, with long replies for the rest of the time."""
+    for burstiness in _BURSTS:
+        spread = Spread(burstiness=burstiness)
+        expected = latency_at(model, mix, rate, spread=spread)
+        ttft, tpot, e2e = _ratios(seen, expected.p95 if expected else seen)
+        if max(ttft, tpot) < _LONGER:
+            break
+    return spread._replace(output_p95=max(1.0, e2e))

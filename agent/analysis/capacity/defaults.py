@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from agent.engines.catalog import ENGINES
 from agent.schema.hardware import own_gpus
 from agent.schema.setup import EngineSetup
 from parsers.events import Setting
@@ -35,7 +36,10 @@ def default_slots(setup: EngineSetup) -> int | None:
     """vLLM's default for its version and its GPU. The other engines state their slots."""
     numbers = _VERSION.match(setup.version or "")
     gpu = next(iter(own_gpus(list(setup.gpus))), None)
-    if setup.backend != "vllm" or numbers is None or gpu is None or gpu.memory_total is None:
+    spec = ENGINES.get(setup.backend or "")
+    if spec is None or not spec.default_slots_follow_gpu:
+        return None
+    if numbers is None or gpu is None or gpu.memory_total is None:
         return None
     version = tuple(map(int, numbers.groups()))
     is_large = gpu.memory_total >= _LARGE_GPU_BYTES and not gpu.mig_uuids

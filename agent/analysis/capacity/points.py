@@ -23,7 +23,7 @@ from agent.schema.capacity import (
 
 _NO_LIMITS = PerformanceModel()
 # Relative errors: of a run's throughput, of that when requests queued, and of its latencies.
-_ERROR = 0.02
+_ERROR = 0.03
 _QUEUED_ERROR = 0.05
 _ITL_ERROR = 0.03
 _TTFT_ERROR = 0.12

@@ -83,6 +83,10 @@ class Queue:
         self._saturation = case.saturated_rate()
         self._long = spread.long_request(mix)
         self._prefill = factor * model.seconds(prefill_terms(mix))
+        # Long prompts cost more than in proportion, in the mean and still more in the variance.
+        extra = factor * model.seconds(_spread_terms(mix, Spread(spread.input), 1))
+        self._mean_prefill = self._prefill + extra
+        self._turn_variance = (spread.input * self._mean_prefill / (self._prefill or 1)) ** 2
         self._long_prefill = factor * model.seconds(prefill_terms(self._long))
         self._prefill_steps = prefill_steps(mix, model.batch_tokens)
         self._long_prefill_steps = prefill_steps(self._long, model.batch_tokens)
@@ -139,9 +143,9 @@ class Queue:
         if self._slots == 1:
             return 0.0
         spread = self._case.spread
-        turn = self._prefill + self._prefill_steps * step
+        turn = self._mean_prefill + self._prefill_steps * step
         busy = min(0.99, rate * turn)
-        variation = spread.burstiness + spread.input**2
+        variation = spread.burstiness + self._turn_variance
         for_a_turn = variation * turn * math.log(max(1.0, busy / _TAIL)) / (2 * (1 - busy))
         # Its first token comes at the end of a step, which the next prompt may share.
         sharing = busy * self._prefill / max(1.0, self._prefill_steps)

@@ -38,7 +38,7 @@ _RATIOS = (
 _MAX_ROUNDS = 30
 # Outliers are weighed down only once the fit is near, as by a t distribution of this degree.
 _PLAIN_ROUNDS = 6
-_DEGREES_OF_FREEDOM = 4
+_DEGREES_OF_FREEDOM = 12
 # In the logarithm of a cost.
 _LONGEST_MOVE = 0.7
 _SETTLED = 0.02

@@ -9,7 +9,7 @@ from agent.host.cpu_wait import CpuWait
 
 # An engine also waits for its own threads and for the load generator, which is no fault.
 _MIN_OTHERS_CORES = 0.3
-_MIN_WAIT = 0.15
+_MIN_WAIT = 0.2
 _MAX_WAIT = 0.95
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from agent.analysis.capacity.prediction import saturated_rate
 from agent.analysis.capacity.regression import Measurement, fit_best_shape
+from agent.engines.catalog import ENGINES
 from agent.engines.dialect import Description
 from agent.loadtest.calibrate.accounting import (
     Account,
@@ -86,12 +87,12 @@ class Probes:
         self._engine = engine
         self._accounts: list[Account] = []
         self._step_size: int | None = None
+        may_share = ENGINES[engine.backend].slots_may_share_context
         self._limits = PerformanceModel(
             slots=engine.concurrency,
             context_tokens=engine.context_tokens,
             batch_tokens=engine.prefill_tokens,
-            # Its API does not say whether its slots share one context.
-            least_kv_tokens=engine.context_tokens if engine.backend == "llamacpp" else None,
+            least_kv_tokens=engine.context_tokens if may_share else None,
         )
 
     def observe(self, replies: Sequence[Reply]) -> None:

@@ -62,9 +62,9 @@ def examine(
 def _with_limits_from(flags: dict[str, Setting], engine: Description) -> Description:
     engine = replace(engine, concurrency=engine.concurrency or slots_in(flags))
     context, slots = engine.context_tokens, engine.concurrency
-    if engine.backend != "llamacpp" or engine.kv_tokens or not (context and slots):
+    may_share = ENGINES[engine.backend].slots_may_share_context
+    if not may_share or engine.kv_tokens or not (context and slots):
         return engine
-    # Its API gives each slot the whole context, also when they share it.
     return replace(engine, kv_tokens=context if shares_its_cache(flags) else slots * context)
 
 
