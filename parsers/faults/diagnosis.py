@@ -68,8 +68,8 @@ def diagnose(finding: Finding, situation: Situation, rules: Rules) -> Verdict | 
             return None
         hits = [hit for hit in rules.own.search(finding.text) if hit[0].severity != "suspect"]
     else:
-        is_raised = finding.form not in ("line", "native") or finding.traceback is not None
-        tables = (rules.own, *([rules.for_exceptions] if is_raised else ()), rules.shared)
+        further = [rules.for_exceptions] if _may_end_the_engine(finding) else []
+        tables = (rules.own, *further, rules.shared)
         hits = [hit for table in tables for hit in table.search(finding.text)]
     hits = [
         hit
@@ -183,6 +183,13 @@ def best_in_chain(chain: Traceback, new: Diagnosis, finding: Finding, rules: Rul
     return chain.best or new
 
 
+def _may_end_the_engine(finding: Finding) -> bool:
+    """Only such a finding is worth reading the rules for exceptions."""
+    if finding.traceback is not None:
+        return not finding.traceback.is_routine
+    return finding.form not in ("line", "native")
+
+
 def _stages(chain: Traceback | None, situation: Situation) -> set[str]:
     """The frames know better than the log's last stage line."""
     tags = set(chain.tags) if chain else set()
@@ -263,6 +270,9 @@ def _unclassified(
             message = f"{message} from `{chain.statement}`"
         frame = chain.place.frame if chain.place else chain.frames[-1]
         message = f"{redact_failure(message)[: MAX_LENGTH - len(frame) - 6]} (at {frame})"
+    if chain and chain.is_routine:
+        hint = rules.remedies["caught_error"]
+        return _diagnosis("crash", message, hint, None, finding, situation, rules)
     fallback = hints.fallback_for(finding, stages, rules, starting=situation.starting)
     kind = situation.default if situation.default and not finding.raised else fallback.kind
     circumstances = hints.Circumstances(chain, situation.settings)
@@ -288,7 +298,7 @@ def _own_words(finding: Finding, rules: Rules) -> str:
         rest = quoting.fixed_words(text, source)
     else:
         rest = quoting.by_source(text, chain.source)
-        if chain.sees_only_tensors and finding.raised != "KeyError":
+        if chain.sees_only_tensors and not chain.is_routine and finding.raised != "KeyError":
             by_terms = quoting.by_terms(text, chain.source, rules.for_exceptions.terms)
             rest = max(rest, by_terms, key=len)
     return _joined(finding.own or finding.raised, rest)

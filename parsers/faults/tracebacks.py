@@ -79,6 +79,12 @@ class Traceback(msgspec.Struct, omit_defaults=True):
         return self.has(*frames.CLIENT_TEXT) and not self.is_in_model
 
     @property
+    def is_routine(self) -> bool:
+        """Whether it is of the kind that a healthy engine logs, such as for a bad request."""
+        is_caught = self.has("handled", "handler") and not self.is_in_model
+        return is_caught and not self.has("main", "child", "loop", "startup")
+
+    @property
     def sees_only_tensors(self) -> bool:
         return self.place is not None and frames.sees_only_tensors(self.place.frame)
 
@@ -128,15 +134,16 @@ class Traceback(msgspec.Struct, omit_defaults=True):
             self.is_in_model = False
         elif function == "execute_model" and not self.has("quoted"):
             self.is_in_model = True
-        # The path is whole here, since a part may show in one of its outer folders.
-        self._add_parts(rules.parts_in(f"{path}:0 in {function}", innermost=False))
+        if not self.is_routine:
+            # The path is whole here, since a part may show in one of its outer folders.
+            self._add_parts(rules.parts_in(f"{path}:0 in {function}", innermost=False))
         self.frames = [*self.frames, described][-MAX_FRAMES:]
         if not frames.is_machinery(path, function):
             self.place = _place(path, described, rules)
         self._forget_source()
 
     def add_innermost_parts(self, rules: Rules) -> None:
-        for frame in self.innermost:
+        for frame in () if self.is_routine else self.innermost:
             self._add_parts(rules.parts_in(frame, innermost=True))
 
     def add_source(self, line: str) -> None:

@@ -255,10 +255,11 @@ def test_a_crash_after_a_progress_bar_is_read_and_its_innermost_frame_gives_a_hi
 
 
 @each_engine
-def test_a_healthy_start_reads_none_of_the_rules_for_exceptions(backend, monkeypatch):
+def test_a_healthy_engine_reads_none_of_the_rules_for_exceptions(backend, monkeypatch):
     read = []
     monkeypatch.setattr(rulebook, "_exception_table", lambda *names: read.append(names))
     reader = new_reader()
-    reader.feed(Batch(serving(backend)))
+    refused = traceback("ValueError: too long", "/env/app/serving_chat.py create")
+    reader.feed(Batch([*serving(backend), *refused]))
     assert reader.remedies["upgrade"]
     assert read == []
