@@ -1,4 +1,4 @@
-"""A simulated rank of the demo's stuck worker. It waits until its standard input is closed."""
+"""A simulated rank of a worker that hangs. It waits until its standard input is closed."""
 
 import ctypes
 import os
@@ -16,13 +16,16 @@ def all_reduce() -> None:
     sys.stdin.read()
 
 
+def get_output() -> None:
+    sys.stdin.read()
+
+
 if __name__ == "__main__":
-    # All the simulated engines run in the demo's process, so its children would count as theirs.
-    if os.fork():
+    place = {each.__name__: each for each in (load_weights, all_reduce, get_output)}[sys.argv[1]]
+    # A rank that hangs at the start is found by its log. As a child of the one process that has
+    # all the simulated engines, it would count as part of each.
+    if place is not get_output and os.fork():
         sys.exit()
     # Many systems let only a process's ancestors read its stack, unless it allows others.
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, _ANY_PROCESS)
-    if os.environ["RANK"] == "1":
-        load_weights()
-    else:
-        all_reduce()
+    place()

@@ -1,5 +1,6 @@
 """The demo's fleet: healthy workers, and one or two for each kind of trouble."""
 
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from agent.demo.profile import Profile, StepCosts
@@ -19,6 +20,13 @@ class DemoWorker(NamedTuple):
     # For its simulated past, in requests per second. They are about what the live demo shows.
     usual_rate: float = 2.3
     capacity: float = 4.6
+
+    def log_in(self, folder: Path) -> Path:
+        return folder / f"{self.name}.log"
+
+    def messages_in(self, folder: Path) -> Path:
+        """Return the file with its sidecar's messages."""
+        return folder / f"{self.name}.sidecar"
 
     @property
     def gpus(self) -> list[Gpu]:

@@ -70,12 +70,13 @@ def describe_sustained(result: Calibration) -> str | None:
     elif workload:
         reply = f", {workload.output_tokens} out" if workload.output_tokens else ""
         work = f" ({workload.input_tokens} tokens in{reply})"
+    busy = "" if sustained.busy_host is None else "; other programs kept the host busy"
     rate = number(sustained.throughput)
     if sustained.lower_bound:
         rate = f"at least {rate}"
     return (
         f"{rate} {sustained.unit}{spread} at concurrency {sustained.concurrency}{work}; "
-        f"{LIMIT_TITLES.get(sustained.limited_by, sustained.limited_by)}"
+        f"{LIMIT_TITLES.get(sustained.limited_by, sustained.limited_by)}{busy}"
     )
 
 

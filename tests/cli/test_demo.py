@@ -60,7 +60,8 @@ def test_the_demo_shows_a_simulated_past_and_fleet_and_cleans_up(demo, tmp_path)
 @pytest.mark.timeout(900)
 def test_the_scenarios_that_follow_calibration_appear(demo):
     """They take two minutes, and the twins' calibrations need a quiet machine."""
-    until_health(demo, "sim-204", "stalled")
+    hang = until(demo, "sim-204", lambda status: status["hang"])["hang"]
+    assert "waiting for the GPU" in hang["summary"]
     until_health(demo, "sim-401", "degraded")
     # The queue can show first, since a prompt's length is known only when it has been served.
     until(demo, "sim-401", lambda status: "longer_prompts" in str(status["findings"]))

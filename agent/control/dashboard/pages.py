@@ -12,13 +12,13 @@ from agent.control.dashboard import bands, charts, table, trends, usual
 from agent.control.dashboard.rendering import ROLE, grid_of, page, period_of_models
 from agent.control.dashboard.session import signed_in
 from agent.control.dashboard.snapshots import SNAPSHOTS, Snapshot
-from agent.control.fleet.groups import Case, by_cause, open_cases
+from agent.control.fleet.groups import Case, Group, by_cause, open_cases
 from agent.control.fleet.models import Model
 from agent.control.fleet.views import WorkerView, by_urgency, natural_key
 from agent.control.incidents import listing
 from agent.control.storage import commands, silences, tokens, workers
 from agent.render.pages import PLOTLY, STATIC
-from agent.schema.health import HealthState
+from agent.schema.health import HealthState, urgency
 
 routes = web.RouteTableDef()
 # A search of the workers also looks in the incidents of this many seconds.
@@ -66,6 +66,14 @@ def _model_cases(connection: Connection) -> list[Case]:
     return [alert.case for alert in alerts.of_models(connection) if not alert.cleared]
 
 
+def _problems(connection: Connection, snapshot: Snapshot) -> list[Group]:
+    """Return the fleet's problems, with those of models whose alerts have not been sent yet."""
+    listed = [group for group in snapshot.verdicts.problems if group.state != "slow"]
+    causes = {group.cause for group in listed}
+    unsent = by_cause(case for case in _model_cases(connection) if case.trouble.id not in causes)
+    return sorted(listed + unsent, key=lambda group: urgency(group.state))
+
+
 def _by_need(models: list[Model]) -> list[Model]:
     """Return the models that lack workers, and then the others."""
     return sorted(models, key=lambda model: not model.workers_short)
@@ -91,6 +99,7 @@ async def fleet_page(request: web.Request) -> web.Response:
             now=snapshot.time,
             age=now - snapshot.time,
             fleet=snapshot.verdicts,
+            problems=_problems(connection, snapshot),
             models=_by_need(models),
             traffic=snapshot.traffic,
             usual=usual.of_fleet(connection, [each.model for each in models if each.model], now),

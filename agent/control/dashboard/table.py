@@ -45,7 +45,7 @@ class Column(NamedTuple):
     @property
     def is_minor(self) -> bool:
         """Whether a phone leaves it out, unless the table is sorted by it."""
-        return self.period in ("Calibrated", "Estimated", "All time")
+        return self.period in ("Calibrated", "Estimated", "All time") or self.cell == "age"
 
     @property
     def label(self) -> str:

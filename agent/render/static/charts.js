@@ -3,6 +3,7 @@ const resetZoom = () => document.getElementById("reset-zoom");
 const isLocal = document.documentElement.dataset.zone === "local";
 // A band can be pointed at in this many places across a chart.
 const HOVER_POINTS = 60;
+const STRIP_HEIGHTS = { incident: 0.8, start: 0.5, finding: 0.3 };
 // The Unix times that were dragged across, until the server has sent that period.
 let zoom = null;
 let pass = 0;
@@ -103,8 +104,8 @@ function stripOf(bands, start, end) {
     while (text.length < x.length) text.push(band.text);
   }
   const marker = kind === "start" ? { symbol: "triangle-right", size: 8 } : { symbol: "square", size: 4 };
-  const look = { mode: "lines+markers", line: { color: colour, width: 4 }, marker, showlegend: false };
-  return { name: kind, uid: kind, x, y: x.map(() => 0.5), yaxis: "y2", text, hoverinfo: "text", ...look };
+  const look = { mode: "lines+markers", line: { color: colour, width: 4 }, marker, cliponaxis: false };
+  return { name: kind, uid: kind, x, y: x.map(() => STRIP_HEIGHTS[kind]), yaxis: "y2", text, hoverinfo: "text", ...look };
 }
 
 function followZoom(change) {
