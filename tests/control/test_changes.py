@@ -6,13 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.control.api import inbox
-from agent.control.storage import changes, history, ingest, workers
+from agent.control.storage import changes, counts, history, ingest, workers
 from agent.schema.abridging import Abridger
 from agent.schema.changes import changes_between, with_changes
 from agent.schema.health import Health, HealthState
 from agent.schema.problems import Incident
 from agent.schema.report import Report
 from agent.schema.status import Requests
+from agent.schema.usage import Usage
 from agent.sidecar.sinks.reporter import Reporter
 from parsers.events import Load
 from tests.control.reports import FINDING, OOM, report, serving, traffic
@@ -151,12 +152,29 @@ def test_a_worker_that_posts_changes_is_silent_only_when_they_stop(worker, store
 
 
 def test_the_last_changes_of_a_silent_worker_reach_its_history(worker, store):
-    worker.send_changes(busy(777, errors={"cuda": 1}))
+    worker.send_changes(busy(777))
     assert not store.do(ingest.take_last_changes, worker.now + 5)
     assert store.do(ingest.take_last_changes, worker.now + 20)
     assert not store.do(ingest.take_last_changes, worker.now + 25)
     assert worker.stored().last_seen == worker.now
-    assert worker.stored().status.requests.finished == 777
+    assert worker.points()[-1].requests.finished == 777
+
+
+@pytest.mark.parametrize("ending", ["silence", "failure", "new state folder"])
+def test_the_requests_and_seconds_in_changes_are_all_counted(store, ending):
+    worker = Worker(store)
+    for step in range(30):
+        worker.send(busy(usage=Usage(requests=10 * step)))
+    assert worker.wholes[-1] < worker.now - 15
+    if ending == "silence":
+        store.do(ingest.take_last_changes, worker.now + 20)
+    elif ending == "failure":
+        worker.send(OOM)
+    else:
+        worker.send(busy(usage=Usage(requests=0)), epoch="second")
+    minutes = store.do(counts.buckets, counts.MINUTE, 0, 9000)["chat"]
+    assert sum(each.counts.requests for each in minutes) == pytest.approx(290)
+    assert sum(each.counts.served_seconds for each in minutes) >= 29 * 5 - 0.01
 
 
 def test_a_worker_with_a_problem_sends_whole_reports(worker):

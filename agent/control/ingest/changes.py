@@ -32,7 +32,7 @@ def changed_status(status: str, json: str | None) -> LiveStatus:
         return _decode_status(status)
     try:
         changed = with_changes(msgspec.json.decode(status), msgspec.json.decode(json)["status"])
-        return msgspec.convert(changed, LiveStatus)
+        return _decode_status(msgspec.json.encode(changed))
     except (ValueError, RecursionError):
         # Only their traffic was checked on arrival, and no sidecar sends the rest wrong.
         return _decode_status(status)

@@ -64,7 +64,7 @@ def seconds_until_whole(worker: str, interval: float, now: float) -> float:
 def _store(connection: Connection, posts: dict[str, Posted], now: float) -> dict[str, Posted]:
     """Return those that were stored.
 
-    It is one statement, since a thread has to wait for Python's global lock after each.
+    It is one statement, since the thread has to wait for Python's global lock after each.
     """
     lock(connection, "workers", posts)
     values: list[object] = [now, now]

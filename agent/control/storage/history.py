@@ -1,52 +1,19 @@
 """What has happened to workers: their minutes, incidents and timelines."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Double, bindparam, cast, func, select
+from sqlalchemy import Connection, select
 
 from agent.control.fleet.history import Event, PastIncident, Point
-from agent.control.fleet.troubles import Trouble, cause_of
+from agent.control.fleet.troubles import cause_of
 from agent.control.storage.database import as_json, storable
 from agent.control.storage.schema import events, history, incidents
 from agent.schema.hang import Hang
 from agent.schema.problems import Incident
 
 _INCIDENT_COLUMNS = [name for name in Incident.__struct_fields__ if name in incidents.c]
-_FAULTS = (
-    select(
-        *incidents.c["worker", "cause", "fatal"],
-        *(func.max(incidents.c[name]).label(name) for name in ("kind", "message", "hint")),
-        func.min(incidents.c.time).label("first"),
-        func.max(incidents.c.last_time).label("last"),
-        func.sum(cast(incidents.c["count"], Double)).label("times"),
-    )
-    .where(incidents.c.last_time >= bindparam("since"), ~incidents.c.historical)
-    .group_by(*incidents.c["cause", "worker", "fatal"])
-)
-# Stalls, silences and the like, which no line in a log reports.
-_SPELLS = (
-    select(
-        *events.c["worker", "cause"],
-        *(func.max(events.c[name]).label(name) for name in ("text", "hint")),
-        func.min(events.c.time).label("first"),
-        func.max(events.c.time).label("last"),
-        func.count().label("times"),
-    )
-    .where(events.c.time >= bindparam("since"), events.c.cause.is_not(None))
-    .group_by(*events.c["cause", "worker"])
-)
-
-
-class Occurrences(NamedTuple):
-    """Everything with one cause and one outcome that happened to a worker."""
-
-    worker: str
-    trouble: Trouble
-    first: float
-    last: float
-    times: int
 
 
 def event_row(event: Event, worker: str, epoch: str, sequence: int) -> dict[str, Any]:
@@ -115,22 +82,6 @@ def timeline(
     ]
     found += map(_as_event, incidents_of(connection, name, limit, until))
     return sorted(found, key=lambda event: -event.time)[:limit]
-
-
-def occurrences(connection: Connection, since: float) -> Iterator[Occurrences]:
-    """Yield those of all workers, except faults from before a sidecar's first start."""
-    for row in connection.execute(_FAULTS, {"since": since}).all():
-        trouble = Trouble(
-            state="fatal" if row.fatal else "survived",
-            id=row.cause,
-            kind=row.kind,
-            text=row.message,
-            hint=row.hint or None,
-        )
-        yield Occurrences(row.worker, trouble, row.first, row.last, int(row.times))
-    for row in connection.execute(_SPELLS, {"since": since}).all():
-        trouble = Trouble(state="ended", id=row.cause, text=row.text, hint=row.hint)
-        yield Occurrences(row.worker, trouble, row.first, row.last, row.times)
 
 
 def _hang(stored: str | None) -> Hang | None:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Connection, Table, and_, bindparam, select, update
 
-from agent.control.fleet import figures
 from agent.control.fleet.clock import MAX_RETRY, is_silent, server_time, silent_after
 from agent.control.fleet.digest import Digest
-from agent.control.fleet.history import Event, Point
+from agent.control.fleet.history import Event
 from agent.control.ingest import events as timeline
+from agent.control.ingest import points
 from agent.control.ingest.changes import changed_digest, changed_status
 from agent.control.ingest.digesting import carry_over_history, digest_of
 from agent.control.ingest.episodes import first_time
@@ -32,7 +32,6 @@ from agent.control.storage.schema import (
 )
 from agent.schema.health import HealthState
 from agent.schema.report import REPORT_VERSION, Command, Receipt, Report
-from parsers.events import Load
 
 _LATE_REPORTS = 32
 _WORKERS_PER_TRANSACTION = 100
@@ -55,7 +54,7 @@ class Batch(NamedTuple):
     token_hash: str | None = None
     # The JSON of the last report's status, if it is at hand.
     last_status: msgspec.Raw | None = None
-    # The fleet is so large that the sender is asked to post only changes from now on.
+    # The server is busy, so the sender is asked to post only changes from now on.
     wants_changes: bool = False
 
 
@@ -198,6 +197,8 @@ class _Intake:
             has_histograms=False,
         )
         self._take_new(report, report.time, None, known.last_seen)
+        self._add_point(report, known.current.digest or digest, known.last_seen)
+        self._minutes.add(int(known.last_seen // 60))
 
     def make_base(self, report: Report) -> bool:
         """Let changes from this report be posted, unless its worker needs more attention."""
@@ -243,7 +244,7 @@ class _Intake:
         known.changes = None
         known.may_post_changes = False
         self._latest[name] = report, status_json
-        if _is_point_due(report, digest, before):
+        if points.is_due(report, digest, before):
             self._add_point(report, digest, sent)
         # A minute that has not ended is marked once by each worker, to spare most commits a write.
         if before is None or digest.minute != before.minute or sent // 60 < now // 60:
@@ -344,23 +345,8 @@ class _Intake:
             self._add_event(event, name, known.current.name, known.shown_sequence)
 
     def _add_point(self, report: Report, digest: Digest, sent: float) -> None:
-        status, minute = report.status, int(sent // 60)
-        errors = None
-        if digest.errors is not None and digest.earlier_errors is not None:
-            errors = max(0, digest.errors - digest.earlier_errors)
-        point = Point(
-            time=sent,
-            epoch=_epoch_of(report),
-            phase=status.phase,
-            health=digest.health.state,
-            requests=status.requests,
-            load=Load() if digest.load_is_calibration else digest.load,
-            errors=status.errors,
-            demand=digest.recent.demand if digest.recent else None,
-            load_is_calibration=digest.load_is_calibration,
-            model=digest.model,
-            figures=figures.of_minute(status, errors),
-        )
+        minute = int(sent // 60)
+        point = points.point_of(report.status, digest, _epoch_of(report))
         row = {"worker": report.worker, "minute": minute, "point": as_json(point)}
         self._rows[history][report.worker, minute] = row
 
@@ -382,19 +368,6 @@ def _ends_a_spell(report: Report, epoch: _Epoch, known: _Known) -> bool:
         return True
     # A stall is dated back to before those changes.
     return report.status.health.state not in (epoch.digest.health.state, HealthState.STALLED)
-
-
-def _is_point_due(report: Report, digest: Digest, before: Digest | None) -> bool:
-    """A minute's last report stands for it. Summaries before that are stored twice a minute."""
-    sent = digest.sent or 0
-    return (
-        before is None
-        or digest.minute != before.minute
-        or sent // 30 != (before.sent or 0) // 30
-        or sent % 60 + 1.2 * report.interval >= 60
-        or digest.health.state != before.health.state
-        or digest.errors != before.errors
-    )
 
 
 def _epoch_of(report: Report) -> str:
