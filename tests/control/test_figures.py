@@ -26,8 +26,10 @@ FIGURES.append(Figure(
 
 import msgspec
 from agent.control.dashboard import charts, table
+from agent.control.dashboard.periods import Period
 from agent.control.storage import ingest, rollups, workers
 from agent.control.storage.database import open_database
+from agent.control.storage.series import Grid
 from agent.schema.report import Report
 from agent.sidecar.metrics import Snapshot, exposition
 from docs.generate import PAGES
@@ -37,12 +39,13 @@ now = reports[0].time
 with open_database(sys.argv[1]).begin() as database:
     ingest.add(database, [ingest.Batch(reports, now)], now)
     rollups.advance(database, now + 120)
-    drawn = charts.history(database, "model", "chat", [], "15m", now + 120, 7).charts
+    period, grid = Period(now, now + 120), Grid(now, now + 120, 60)
+    drawn = {chart.id: chart for chart in charts.of_model(database, "chat", [], period, grid).further}
     saved = table.as_csv(list(workers.fleet(database, now).values()))
 snapshot = Snapshot(msgspec.json.encode(reports[0].status), b"[{},{}]", {}, True, "ok", 0)
 print(json.dumps({
     "metrics": exposition(snapshot).decode(),
-    "chart": drawn["host_busy"],
+    "chart": (drawn["host_busy"].title, drawn["host_busy"].figure),
     "csv": saved,
     "status.md": PAGES["status.md"](),
     "metrics.md": PAGES["metrics.md"](),

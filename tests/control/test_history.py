@@ -138,6 +138,14 @@ def test_a_finding_is_a_band_from_its_start_to_its_end_and_its_text_stays_text(s
     assert time_charts.as_data([band])[0]["text"] == "&lt;b&gt;"
 
 
+def test_a_band_does_not_pass_off_some_of_its_workers_as_all(store, monkeypatch):
+    monkeypatch.setattr(bands, "_MAX_EPISODES", 2)
+    for name in "abc":
+        store.add(START, worker=name, status=OOM)
+    (incident,) = store.do(bands.incidents_in, minutes(0, 1)[0], START + 60)
+    assert incident.summary.startswith("At least 2 workers, same OOM")
+
+
 def test_an_outage_shows_as_lost_capacity_under_the_same_demand(store):
     working = serving(500, recent=traffic(8))
     for minute, status in enumerate((working, working, OOM)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from agent.control.dashboard.periods import Period
@@ -28,7 +29,13 @@ def incidents_in(
     found = listing.between(
         connection, start, end, now, model=model, worker=worker, limit=_MAX_EPISODES
     )
-    return found.incidents
+    return [_in_part(each) for each in found.incidents] if found.omitted else found.incidents
+
+
+def _in_part(incident: FleetIncident) -> FleetIncident:
+    """Return an incident of which some workers may not have been read."""
+    summary = f"At least {incident.summary}" if len(incident.workers) > 1 else incident.summary
+    return replace(incident, summary=summary, lost_requests=None)
 
 
 def of_incident(incident: FleetIncident, now: float) -> Band:
