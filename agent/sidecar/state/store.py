@@ -7,6 +7,7 @@ import sqlite3
 import time
 from pathlib import Path
 
+from agent.analysis.traffic.slices import Slicer
 from agent.reading.inputs import IncidentsReported
 from agent.schema.report import REPORT_VERSION, Report
 from agent.schema.status import LiveStatus
@@ -34,6 +35,8 @@ class StateStore:
         # As JSON: results by their fingerprint, and reports by their sequence number.
         self.calibrations, self.unsent_reports = stored.calibrations, stored.outbox
         self.problem: str | None = None
+        # Its slices are stored once they are in a report.
+        self.slicer = Slicer()
         # The sidecar has been asked to stop, so the next report is its last.
         self.is_leaving = False
 
