@@ -43,9 +43,9 @@ class Lookahead:
         if self._reads_next or not lines:
             self._reads_next &= not lines
             return False
-        if sum(map(len, lines)) > _MAX_MEAN_LENGTH * len(lines) or self._has_clue(
-            Block(lines).text
-        ):
+        is_too_wide = sum(map(len, lines)) > _MAX_MEAN_LENGTH * len(lines)
+        # The first line often tells, which saves loading every engine's parser for the search.
+        if is_too_wide or _is_signature(lines[0]) or self._has_clue(Block(lines).text):
             self._reads_next = True
             return False
         self._held.append((lines, before))
