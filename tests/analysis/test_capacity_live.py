@@ -9,6 +9,7 @@ from agent.analysis.capacity.traffic import TrafficFit, slowdown
 from agent.analysis.traffic.interval import total
 from agent.demo.profile import Profile, StepCosts
 from tests.loadtest.virtual import VirtualEngine
+from tests.support.roofline import ExpertsScheduler
 from tests.support.simulations import WORKLOADS, Clients, random_profile, saturated_rate
 
 ENGINE = Profile("vllm", slots=16, context_tokens=8192, costs=StepCosts(jitter=0.05))
@@ -41,6 +42,16 @@ def test_two_minutes_of_traffic_give_the_capacity(seed, has_first_tokens):
             "traffic",
         )
         assert found.low <= truth <= found.high
+
+
+def test_light_traffic_gives_the_capacity_of_a_mixture_of_experts():
+    costs = StepCosts(step=0.005, prefill_token=4e-5, sequence=1e-4, jitter=0.05)
+    profile, lengths = ENGINE._replace(slots=32, costs=costs), (1500, 100)
+    truth = saturated_rate(profile, *lengths, ExpertsScheduler)
+    clients = Clients(profile).run(lengths, [truth / 4], 240, ExpertsScheduler)
+    found = clients.estimate(has_experts=True)
+    assert found.requests_per_second == pytest.approx(truth, rel=0.1)
+    assert clients.estimate().requests_per_second < 0.8 * truth
 
 
 def test_overload_shows_the_slots_and_a_steady_need_for_two_workers():

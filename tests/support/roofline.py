@@ -35,3 +35,19 @@ class RooflineScheduler(BatchScheduler):
         reading = READ_WEIGHTS + READ_CACHED_TOKEN * cached
         computing = COMPUTE_TOKEN * tokens + COMPUTE_ATTENTION_PAIR * pairs
         return (LAUNCH + max(reading, computing)) * self._noise.lognormvariate(0, JITTER)
+
+
+class ExpertsScheduler(BatchScheduler):
+    """A mixture of experts: a step reads each expert that any of its tokens is routed to."""
+
+    EXPERTS = 128
+    ROUTES = 8
+    READ_EXPERT = 2.5e-4
+
+    def __init__(self, profile):
+        super().__init__(profile, lambda _: None)
+
+    def _duration(self, batch):
+        tokens = sum(count for _, count in batch)
+        read = self.EXPERTS * (1 - (1 - self.ROUTES / self.EXPERTS) ** tokens)
+        return super()._duration(batch) + self.READ_EXPERT * read

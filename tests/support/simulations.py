@@ -5,7 +5,7 @@ import contextlib
 import random
 import time
 
-from agent.analysis.capacity.estimate import NoEstimate, estimate
+from agent.analysis.capacity.estimate import NoEstimate, Presumed, estimate
 from agent.analysis.capacity.traffic import TrafficFit
 from agent.analysis.traffic.interval import Interval, Mean, total
 from agent.analysis.traffic.recent import summarise
@@ -72,11 +72,11 @@ class Clients:
         self._rng, self._spread, self._is_paced = random.Random(seed), spread, is_paced
         self._has_first_tokens, self._began = has_first_tokens, 1_798_200_000.0
 
-    def run(self, lengths, rates, seconds):
+    def run(self, lengths, rates, seconds, new_scheduler=scheduler_for):
         """Each rate lasts for an equal part of the time."""
 
         async def main():
-            scheduler, ended = scheduler_for(self.profile), []
+            scheduler, ended = new_scheduler(self.profile), []
 
             async def client(request):
                 await serve(scheduler, request)
@@ -107,14 +107,15 @@ class Clients:
         self._began += 60
         return self
 
-    def estimate(self, calibration=None, slo=(), *, states_slots=True):
+    def estimate(self, calibration=None, slo=(), *, states_slots=True, has_experts=False):
         profile = self.profile
         slots = profile.slots if states_slots else None
         capacity = EngineLimits(
             profile.kv_tokens, profile.context_tokens, profile.batch_tokens, slots
         )
         recent = summarise(total(self.intervals[-24:])) if self.intervals else None
-        found = estimate(self.fit, calibration, capacity, recent, Slo(*slo))
+        presumed = Presumed(has_experts=has_experts)
+        found = estimate(self.fit, calibration, capacity, recent, Slo(*slo), presumed)
         return found.why if isinstance(found, NoEstimate) else found
 
     def _gap(self, rate):

@@ -49,9 +49,12 @@ _PREFILL_ERROR = 0.15
 _USUAL_DELAY = 0.02
 _MODEL_ERROR = 0.2
 _EXPERTS_MODEL_ERROR = 0.3
-# In a mixture of experts, their share of what a further sequence adds to a step, and its error.
+# In a mixture of experts, their share of what a further request adds to the others' times.
+_EXPERT_SHARE_OF_DECODING = 0.9
 _EXPERT_SHARE = 0.6
 _EXPERT_SHARE_ERROR = 0.06
+# A prompt reads about as many experts as a batch of this size, which is most of them.
+_PROMPT_AS_BATCH = 32
 _MIN_SATURATED_SAMPLES = 3
 _MIN_REQUESTS_TO_COMPARE = 5
 
@@ -124,11 +127,16 @@ def _belief_in_experts(
     batch = statistics.fmean(_batch(each.others, each.mix, model) for each in samples)
     steps = decode_steps(mix)
     slope = added(decode_terms(mix, steps, batch + 1), decode_terms(mix, -steps, batch))
+    share = _EXPERT_SHARE_OF_DECODING
     if not knows_prefill:
-        slope = added(slope, prefill_terms(mix))
-    experts = added(expert_terms(steps, batch + 1), expert_terms(-steps, batch))
-    excess = [part - _EXPERT_SHARE * whole for part, whole in zip(experts, slope, strict=True)]
+        slope, share = added(slope, prefill_terms(mix)), _EXPERT_SHARE
+    experts = _more_experts(steps, batch, batch + 1)
+    excess = [part - share * whole for part, whole in zip(experts, slope, strict=True)]
     return Measurement(excess, 0.0, _EXPERT_SHARE_ERROR * model.seconds(slope) + 1e-9)
+
+
+def _more_experts(steps: float, batch: float, larger_batch: float) -> Terms:
+    return added(expert_terms(steps, larger_batch), expert_terms(-steps, batch))
 
 
 def saturated_batch(samples: Sequence[Sample]) -> int | None:
@@ -233,6 +241,8 @@ def _prefill_measurement(similar: list[Sample], limits: PerformanceModel) -> lis
         # It shares some of its steps with prompts that arrived at about the same time.
         prompts = 1 + 0.5 * each.others * (each.prefill or 0) / each.service
         decoding = decode_terms(each.mix, steps, each.others)
+        if each.others < _PROMPT_AS_BATCH:
+            decoding = added(decoding, _more_experts(1, each.others, _PROMPT_AS_BATCH))
         parts.append(added(overhead_terms(steps), prefill_terms(each.mix, prompts), decoding))
     prefill = statistics.fmean(each.prefill or 0 for each in timed)
     step = statistics.fmean(each.service / each.mix.output_tokens for each in timed)
