@@ -2,8 +2,10 @@
 
 import time
 
+from msgspec.structs import replace
+
 from agent.analysis.capacity import advice
-from agent.analysis.capacity.defaults import default_slots
+from agent.analysis.capacity.defaults import default_slots, slots_in
 from agent.analysis.capacity.estimate import NoEstimate, Presumed, estimate
 from agent.analysis.capacity.traffic import TrafficFit, slowdown
 from agent.analysis.checks.bandwidth import find_slow_decoding, lone_step
@@ -49,8 +51,10 @@ class Estimator:
             return
         self._inputs, is_serving = inputs, state.phase == "ready"
         presumed = Presumed(default_slots(state.setup(self._gpus)), self._has_experts)
+        slots = state.run.capacity.concurrency or slots_in(state.run.flags)
+        capacity = replace(state.run.capacity, concurrency=slots)
         result = (
-            estimate(self._fit, calibration, state.run.capacity, recent, self._slo, presumed)
+            estimate(self._fit, calibration, capacity, recent, self._slo, presumed)
             if is_serving
             else NoEstimate("The engine is not serving.")
         )

@@ -63,6 +63,13 @@ def test_overload_shows_the_slots_and_a_steady_need_for_two_workers():
         )
 
 
+def test_a_queue_for_the_cache_is_not_taken_for_the_slots():
+    profile = ENGINE._replace(slots=64, cache_limit=12_000)
+    found = serving(profile, (1000, 200), loads=[1.3], seconds=90).estimate()
+    assert found.model.slots == 64
+    assert found.requests_per_second == pytest.approx(truth_of(profile, 1000, 200), rel=0.1)
+
+
 def test_a_load_that_never_varies_gives_only_a_bound():
     profile = ENGINE._replace(slots=128)
     clients = serving(profile, (100, 60), [0.02], spread=0, has_first_tokens=False, is_paced=True)

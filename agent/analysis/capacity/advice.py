@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agent.analysis.capacity.defaults import count_of, shares_its_cache
+from agent.analysis.capacity.defaults import count_of, replicas_of, shares_its_cache, slots_in
 from agent.analysis.capacity.gains import Gain, gain_of, has_batched
 from agent.engines.catalog import ENGINES
 from agent.engines.spec import Knobs
@@ -90,8 +90,8 @@ def calibration_advice(result: Calibration) -> list[str]:
         return []
     advice = switch_advice(stated.flags)
     if result.performance and result.workload:
-        flags = stated.flags or None
-        setup = EngineSetup(stated.backend, None, None, {}, flags, EngineLimits())
+        limits = EngineLimits(concurrency=stated.limits.get("concurrency"))
+        setup = EngineSetup(stated.backend, None, None, {}, stated.flags or None, limits)
         mix = Mix(result.workload.input_tokens, result.workload.output_tokens)
         slo = Slo(result.slo_ttft, result.slo_tpot)
         advice += limit_advice(Worker(setup, result.performance, mix, slo))
@@ -105,7 +105,7 @@ def limit_advice(worker: Worker) -> list[str]:
     knobs = spec.knobs if spec else None
     slots = model.slots or model.default_slots
     # Slots that only a queue showed may be another limit than the flag's.
-    stated = worker.setup.limits.concurrency
+    stated = worker.setup.limits.concurrency or slots_in(worker.setup.flags)
     if knobs is None or (stated and slots != stated) or model.contention > _MAX_CONTENTION:
         return []
     if fitting_requests(mix, model.kv_tokens) < (slots or model.largest_batch) - 0.5:
@@ -144,8 +144,7 @@ def _milliseconds(seconds: float) -> str:
 
 def _more_slots(worker: Worker, knobs: Knobs, slots: int) -> Iterator[_Change]:
     model, setup = worker.model, worker.setup
-    # vLLM's flag is for each data-parallel replica.
-    replicas = count_of(setup.settings, "data_parallel_size") or 1
+    replicas = replicas_of(setup)
     for more in _powers_of_two_above(max(1, slots // replicas)):
         words = f"Raise {knobs.slots} from {slots // replicas} to {more}"
         larger = replace(model, slots=more * replicas)
@@ -161,6 +160,9 @@ def _with_context(change: _Change, worker: Worker, knobs: Knobs, context: int) -
         # It shares the context by default only while the number of slots is not given.
         is_explicit = "--kv-unified" in (worker.setup.flags or ())
         return change._replace(words=change.words + ("" if is_explicit else " with --kv-unified"))
+    if worker.model.kv_tokens is None and worker.model.slots != 1:
+        note = f"Raise {knobs.whole_context} in proportion, unless the slots share it."
+        return change._replace(note=note)
     old, new = (context * (model.slots or 1) for model in (worker.model, change.model))
     return _Change(
         f"{change.words} and {knobs.whole_context} from {old} to {new}",

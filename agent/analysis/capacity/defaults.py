@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from agent.engines.catalog import ENGINES
-from agent.schema.hardware import own_gpus
+from agent.schema.hardware import engine_gpus
 from agent.schema.setup import EngineSetup
 from parsers.events import Setting
 
@@ -35,7 +35,7 @@ def slots_in(flags: Mapping[str, Setting] | None) -> int | None:
 def default_slots(setup: EngineSetup) -> int | None:
     """vLLM's default for its version and its GPU. The other engines state their slots."""
     numbers = _VERSION.match(setup.version or "")
-    gpu = next(iter(own_gpus(list(setup.gpus))), None)
+    gpu = next(iter(engine_gpus(list(setup.gpus))), None)
     spec = ENGINES.get(setup.backend or "")
     if spec is None or not spec.default_slots_follow_gpu:
         return None
@@ -47,8 +47,13 @@ def default_slots(setup: EngineSetup) -> int | None:
         is_large = False
     if version < _BY_MEMORY_SINCE:
         is_large = version >= _LARGER_SINCE
-    replicas = count_of(setup.settings, "data_parallel_size") or 1
-    return replicas * (_VLLM_SLOTS_ON_LARGE_GPUS if is_large else _VLLM_SLOTS)
+    return replicas_of(setup) * (_VLLM_SLOTS_ON_LARGE_GPUS if is_large else _VLLM_SLOTS)
+
+
+def replicas_of(setup: EngineSetup) -> int:
+    """The number of vLLM's data-parallel replicas, each of which has the slots of its flag."""
+    logged = count_of(setup.settings, "data_parallel_size")
+    return logged or count_of(setup.flags, "--data-parallel-size") or 1
 
 
 def shares_its_cache(flags: Mapping[str, Setting]) -> bool:

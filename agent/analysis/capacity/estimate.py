@@ -1,5 +1,6 @@
 """A worker's capacity for its present traffic, from its calibration, its traffic or both."""
 
+import math
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from agent.analysis.capacity.traffic import (
 )
 from agent.render.units import number
 from agent.schema.calibration import Calibration
-from agent.schema.capacity import Basis, Estimate, Mix, PerformanceModel, Slo
+from agent.schema.capacity import Basis, Estimate, Mix, PerformanceModel, Slo, fitting_requests
 from agent.schema.status import Recent
 from parsers.events import EngineLimits
 
@@ -112,12 +113,14 @@ def _best_model(
     samples = traffic.samples
     # TGI states how many requests it admits, which may be more than it runs together.
     slots = min(filter(None, (capacity.concurrency, known.slots)), default=None)
-    if samples and (seen := saturated_batch(samples)) and (not slots or seen < 0.8 * slots):
-        slots = seen
+    kv_tokens = capacity.kv_tokens or known.kv_tokens
+    if samples and (seen := saturated_batch(samples)):
+        expected = min(slots or math.inf, fitting_requests(samples[-1].mix, kv_tokens))
+        slots = seen if seen < 0.8 * expected else slots
     limits = replace(
         known,
         slots=slots,
-        kv_tokens=capacity.kv_tokens or known.kv_tokens,
+        kv_tokens=kv_tokens,
         context_tokens=capacity.context_tokens or known.context_tokens,
         # A calibration's costs belong to the size of step that it assumed.
         batch_tokens=known.batch_tokens if calibrated else capacity.prefill_tokens,

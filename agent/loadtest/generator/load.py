@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import resource
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from agent.loadtest.generator.target import Sender, Target
 from agent.loadtest.workloads.chat import Chat, estimate_tokens
 from agent.loadtest.workloads.prompts import Prompts
 from agent.loadtest.workloads.tokenizer import token_counter
+from agent.net.files import allow_most_open_files
 
 # In an open loop a request is made ready this long before it is due.
 LEAD = 0.05
@@ -52,7 +52,7 @@ class LoadGenerator:
         self._open: dict[int, Reply] = {}
         self._peak = 0
         self._last_end = time.monotonic()
-        _allow_many_connections()
+        allow_most_open_files()
 
     async def aclose(self) -> None:
         await self._sender.aclose()
@@ -169,9 +169,3 @@ async def _watch_lag(lags: list[float]) -> None:
         due = time.monotonic() + _LAG_INTERVAL
         await asyncio.sleep(_LAG_INTERVAL)
         lags.append(time.monotonic() - due)
-
-
-def _allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

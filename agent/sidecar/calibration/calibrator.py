@@ -173,6 +173,7 @@ class Calibrator:
             context_tokens=described.context_tokens or logged.context_tokens,
             concurrency=described.concurrency or logged.concurrency,
             kv_tokens=described.kv_tokens or logged.kv_tokens,
+            prefill_tokens=described.prefill_tokens or logged.prefill_tokens,
         )
         options = self._settings.calibration
         return Plan(probe.url, probe.api_key, engine, options, _PAUSE, probe.verify)
