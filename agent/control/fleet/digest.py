@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from agent.control.fleet.builds import Deployment
 from agent.control.fleet.counted import Counted
 from agent.control.fleet.troubles import Trouble
 from agent.schema.calibration import is_lower_bound, is_noisy
@@ -179,6 +180,7 @@ class Digest(_Part):
     trouble: Trouble | None = None
     spell: Spell | None = None
     counted: Counted | None = None
+    deployment: Deployment | None = None
     backend: str | None = None
     engine_version: str | None = None
     # What the engine loaded, such as a path, and the name under which it serves that.
