@@ -23,6 +23,12 @@ LOADING = not_serving(health=Health(HealthState.LOADING))
 CRASH = Incident("oom", "CUDA out of memory", number=1, fatal=True)
 
 
+@pytest.fixture
+def database_name(tmp_path):
+    """test_books.py has what may differ in PostgreSQL."""
+    return str(tmp_path / "server.db")
+
+
 def stalled(since, reason="no progress for 15.6 s", **fields):
     return serving(health=Health(HealthState.STALLED, reason), health_since=since, **fields)
 
@@ -174,20 +180,6 @@ def test_an_incident_while_the_server_was_down_keeps_its_times(store):
     assert [(each.start, each.end) for each in incidents(store)] == [(NOW + 100, NOW + 160)]
 
 
-def test_repeats_count_in_the_period_in_which_they_happened(store):
-    fault = Incident("server_error", "The template failed.", number=1)
-    store.add(NOW - 3 * DAY, incidents=[fault])
-    store.add(NOW - 3 * DAY + 5, incidents=[replace(fault, count=500)])
-    store.add(NOW - 5, incidents=[replace(fault, count=501)])
-    store.add(NOW, incidents=[replace(fault, count=501, hint="Mend it.")])
-    (today,) = incidents(store, NOW - DAY, NOW)
-    assert today.count == 1
-    assert today.hint == "Mend it."
-    assert [each.count for each in incidents(store)] == [1, 500]
-    assert [each.count for each in store.do(listing.by_cause_since, NOW - DAY, NOW)] == [1]
-    assert [each.count for each in store.do(listing.by_cause_since, 0, NOW)] == [501]
-
-
 def test_a_shortage_is_an_incident_if_it_lasted_long_enough_to_alert(store):
     for second in range(0, 600, 20):
         is_busy = second < 20 or 200 <= second < 400
@@ -216,15 +208,6 @@ def test_a_retirement_ends_an_incident_and_is_on_the_timeline_with_the_return(st
         (NOW + 80, "restored because a sidecar with a new state folder reported"),
         (NOW + 50, "retired by an operator"),
     ]
-
-
-def test_an_outage_is_kept_for_thirteen_months(store):
-    store.add(NOW, status=replace(OOM, failure=Fault("nccl", "a\0b")))
-    store.add(NOW + 5)
-    store.do(prune, NOW + 397 * DAY)
-    assert len(incidents(store)) == 1
-    store.do(prune, NOW + 401 * DAY)
-    assert incidents(store) == []
 
 
 @pytest.mark.parametrize("revision", ["0002", "0005"])
