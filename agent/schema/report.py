@@ -6,10 +6,12 @@ import msgspec
 
 from agent.schema.histogram import CoarseHistogram, Count, Histogram
 from agent.schema.problems import Incident, UnixTime
+from agent.schema.slices import Slice
 from agent.schema.status import LiveStatus
 
 REPORT_VERSION = 1
 MAX_LABELS = 64
+MAX_SLICES = 1000
 MAX_LABEL_KEY = 64
 MAX_LABEL_VALUE = 256
 WORKER_ID = r"[A-Za-z0-9._-]{1,128}"
@@ -20,7 +22,7 @@ Epoch = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
 
 
 class Report(msgspec.Struct):
-    """Cumulative: it replaces the earlier reports of its epoch, except for their incidents."""
+    """Cumulative: it replaces its epoch's earlier reports, except for incidents and slices."""
 
     version: int
     worker: WorkerId
@@ -40,6 +42,8 @@ class Report(msgspec.Struct):
     omitted_runs: int | None = None
     # False if the histograms are left out, and true if they are due. None leaves it to the server.
     has_histograms: bool | None = None
+    # The traffic since the last report that had any. Each slice is sent once.
+    slices: Annotated[list[Slice], msgspec.Meta(max_length=MAX_SLICES)] = []
 
 
 class Rejection(msgspec.Struct):

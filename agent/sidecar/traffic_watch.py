@@ -7,6 +7,7 @@ from agent.analysis.checks.findings import FindingContext
 from agent.analysis.traffic.interval import Interval, Mean, total
 from agent.analysis.traffic.meter import TrafficMeter
 from agent.analysis.traffic.recent import RecentTraffic
+from agent.analysis.traffic.slices import Slicer
 from agent.analysis.traffic.waits import Timed
 from agent.engines.client import TIMEOUT
 from agent.host.cpu_wait import CpuWait
@@ -26,7 +27,13 @@ _SHORTEST_WAIT = 0.05
 
 
 class TrafficWatch:
-    def __init__(self, settings: Settings, reader: Reader, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        reader: Reader,
+        checkpoint: Checkpoint,
+        slicer: Slicer | None = None,
+    ) -> None:
         self._reader = reader
         self._state = reader.state
         self.traffic = RecentTraffic(
@@ -35,6 +42,7 @@ class TrafficWatch:
         self.estimator = Estimator(settings, reader.state, checkpoint.traffic_fit)
         self._state.apply(LimitsSet(settings.limits))
         self._usage = checkpoint.usage
+        self.slicer = slicer or Slicer()
         # The log's history has been read, and none of our own requests is in the totals.
         self._may_count = False
         self._meter = TrafficMeter(reader.state)
@@ -114,6 +122,7 @@ class TrafficWatch:
                     state.named_setup, self._reader.remedies, slowdown, self.estimator.compare
                 )
                 self.traffic.add(interval, given)
+                self.slicer.add(interval, state.clients_outcomes, state.starts)
                 is_known = not is_pending and (probe is None or probe.description is not None)
                 possible_gpus = engine_gpus(gpus) if is_known else None
                 self.estimator.observe(interval, possible_gpus, meter.scrape_age)

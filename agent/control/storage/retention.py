@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, delete, select
 
-from agent.control.storage import counts
+from agent.control.storage import counts, slices
 from agent.control.storage.database import lock
 from agent.control.storage.rollups import LONG_STEP, MINUTE
 from agent.control.storage.schema import (
@@ -52,3 +52,4 @@ def prune(connection: Connection, now: float, history_days: float = HISTORY_DAYS
     ):
         connection.execute(statement)
     counts.prune(connection, now)
+    slices.prune(connection, now)

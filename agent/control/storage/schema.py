@@ -82,6 +82,14 @@ history = Table(
     Column("minute", BigInteger, primary_key=True, index=True),
     Column("point", Text, nullable=False),
 )
+# The slices of traffic in each report that had any, for the last two hours.
+slices = Table(
+    "slices",
+    metadata,
+    Column("worker", String(128), primary_key=True),
+    Column("time", Double, primary_key=True, index=True),
+    Column("batch", Text, nullable=False),
+)
 # History by model for each minute, and by worker and model for each 15 minutes.
 rollups = Table(
     "rollups",
