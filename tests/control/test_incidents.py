@@ -9,9 +9,8 @@ from agent.control.alerting import alerts
 from agent.control.incidents import listing
 from agent.control.storage import history, retirement
 from agent.control.storage.database import open_database
-from agent.control.storage.retention import prune
 from agent.schema.health import Health, HealthState
-from agent.schema.problems import Fault, Incident
+from agent.schema.problems import Incident
 from agent.schema.usage import Usage
 from tests.control.reports import DEGRADED, OOM, not_serving, serving, traffic
 from tests.test_formats import FORMATS

@@ -3,18 +3,14 @@
 import csv
 import functools
 import io
-import random
 
 import pytest
 
 from agent.control.alerting import alerts, outbox
-from agent.control.fleet.counts import Counts, Span
 from agent.control.incidents import listing
 from agent.control.reports.building import report_of
 from agent.control.reports.period import period_of
 from agent.control.reports.table import as_csv
-from agent.control.storage import counts, rollups, totals
-from agent.control.storage.retention import prune
 from agent.render.pages import render
 from agent.schema.health import Health, HealthState
 from agent.schema.status import Requests
@@ -136,6 +132,7 @@ def test_what_is_unknown_is_null_and_has_a_note(store):
     assert untimed.good_ratio is None
     assert untimed.good_ratio_range == (0, 1)
     assert untimed.output_tokens is None
+    assert "0% to 100%</td>" in render("report.html", report=report(store))
 
 
 def test_the_cost_of_a_token_leaves_out_workers_whose_price_or_tokens_are_unknown(store):

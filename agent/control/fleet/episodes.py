@@ -10,7 +10,7 @@ SILENCE = "silence"
 _FAULT = "fault "
 
 
-class Episode(msgspec.Struct, kw_only=True):
+class Episode(msgspec.Struct, kw_only=True, gc=False):
     """A trouble that lasted, or the repeats of a fault in the log that came close together."""
 
     # What found it: the worker's health, a silence, a fault, or the topic of another alert.

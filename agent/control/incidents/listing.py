@@ -9,8 +9,10 @@ from agent.control.incidents.grouping import incident_of, together, with_crashes
 from agent.control.incidents.records import IncidentList
 from agent.control.storage import episodes, totals
 
-MAX_INCIDENTS = 5000
-_MAX_EPISODES = 30_000
+MAX_INCIDENTS = 2000
+_MAX_EPISODES = 15_000
+# Grouping by cause alone is quicker.
+_MAX_EPISODES_BY_CAUSE = 30_000
 # The requests that a model's open incident has lost so far take a query of their own.
 _MAX_OPEN_OF_MODELS = 20
 
@@ -41,7 +43,7 @@ def between(
 
 def by_cause_since(connection: Connection, since: float, now: float) -> list[Group]:
     """Return one group for each cause that there has been since then, however often."""
-    found, _ = episodes.overlapping(connection, since, now, _MAX_EPISODES)
+    found, _ = episodes.overlapping(connection, since, now, _MAX_EPISODES_BY_CAUSE)
     # Of the cases of one worker, the group has the reason of the first, so that is the latest.
     latest_first = sorted(with_crashes_joined(found), key=lambda episode: -episode.began)
     return by_cause(map(_case, latest_first))

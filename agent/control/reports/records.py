@@ -59,9 +59,12 @@ class ModelReport(msgspec.Struct, kw_only=True):
         good = _share(self.good_ratio)
         if self.good_ratio_range:
             good = " to ".join(map(_share, self.good_ratio_range))
+        left = self.error_budget_left
+        is_overspent = left is not None and left < 0
+        budget = f"{1 - (left or 0):,.0%}" if is_overspent else percent(left)
         return {
             "Good requests": good,
-            "Error budget left": _budget(self.error_budget_left),
+            "Error budget used" if is_overspent else "Error budget left": budget,
             "Availability": _share(self.availability),
             "Cost": _cost(self.usd),
             "Cost per million output tokens": _cost(self.usd_per_million_tokens),
@@ -129,12 +132,6 @@ def _share(ratio: float | None) -> str:
         return UNKNOWN
     digits = 3 if ratio > 0.999 else 2
     return f"{math.floor(round(ratio * 100 * 10**digits, 3)) / 10**digits:g}%"
-
-
-def _budget(left: float | None) -> str:
-    if left is None or left >= 0:
-        return percent(left)
-    return f"none ({number(1 - left)}\N{MULTIPLICATION SIGN} used)"
 
 
 def _cost(usd: float | None) -> str:
