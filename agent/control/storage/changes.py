@@ -4,6 +4,8 @@ They replace one column of the worker's row, and nothing is read or worked out f
 lay them over the stored digest and status, and the next whole report takes their place.
 """
 
+import functools
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +18,10 @@ from agent.control.storage.schema import workers
 from agent.schema.report import Command, Receipt
 
 _MINUTE = 60
+# A statement has many rows, since its thread waits for Python's global lock after each statement.
+# The number is fixed, since SQLite keeps every different statement together with its last values.
+_ROWS = 64
+_NO_ROW = ("", "", 0, 0, "")
 # Only a worker that is reporting and has no problem is due later than now.
 _STORE = """
 UPDATE workers
@@ -62,23 +68,27 @@ def seconds_until_whole(worker: str, interval: float, now: float) -> float:
 
 
 def _store(connection: Connection, posts: dict[str, Posted], now: float) -> dict[str, Posted]:
-    """Return those that were stored.
-
-    It is one statement, since the thread has to wait for Python's global lock after each.
-    """
+    """Return those that were stored."""
     lock(connection, "workers", posts)
-    values: list[object] = [now, now]
-    for post in posts.values():
-        values += (post.worker, storable(post.epoch), post.base, post.sequence, post.json)
-    statement = _statement(connection.dialect.name, len(posts))
-    if connection.exec_driver_sql(statement, (*values, now)).rowcount == len(posts):
+    rows = [
+        (post.worker, storable(post.epoch), post.base, post.sequence, post.json)
+        for post in posts.values()
+    ]
+    statement = _statement(connection.dialect.name)
+    stored = 0
+    for first in range(0, len(rows), _ROWS):
+        some = rows[first : first + _ROWS]
+        values = itertools.chain(*some, *[_NO_ROW] * (_ROWS - len(some)))
+        stored += connection.exec_driver_sql(statement, (now, now, *values, now)).rowcount
+    if stored == len(posts):
         return posts
     query = select(*workers.c["id", "changes"]).where(workers.c.id.in_(posts))
-    rows = connection.execute(query.where(workers.c.last_seen == now))
-    return {name: posts[name] for name, json in rows if json == posts[name].json}
+    found = connection.execute(query.where(workers.c.last_seen == now))
+    return {name: posts[name] for name, json in found if json == posts[name].json}
 
 
-def _statement(dialect: str, count: int) -> str:
+@functools.cache
+def _statement(dialect: str) -> str:
     mark = "?" if dialect == "sqlite" else "%s"
     row = f"({', '.join([mark] * 5)})"
-    return _STORE.format(mark=mark, rows=", ".join([row] * count))
+    return _STORE.format(mark=mark, rows=", ".join([row] * _ROWS))

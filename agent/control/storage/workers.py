@@ -40,7 +40,7 @@ _VIEW = _ROW.add_columns(epochs.c.digest)
 _VIEW_IF_CHANGED = _ROW.add_columns(case((workers.c.base.is_(None), epochs.c.digest)))
 _STOPPED = select(*workers.c["id", "last_seen"]).where(_IS_ACTIVE, workers.c.due.is_(None))
 _ROWS_AT_ONCE = 500
-_NAMES_PER_QUERY = 10_000
+_NAMES_PER_QUERY = 500
 _decode_digest = msgspec.json.Decoder(Digest).decode
 _decode_status = msgspec.json.Decoder(LiveStatus).decode
 
