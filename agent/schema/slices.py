@@ -31,3 +31,5 @@ class Slice(msgspec.Struct, array_like=True, gc=False):
     prompt_tokens: _Figure | None = None
     output_tokens: _Figure | None = None
     cache_hit_ratio: _Figure | None = None
+    # The mean number of running requests while any was running.
+    batch: _Figure | None = None

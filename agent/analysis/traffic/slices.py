@@ -4,6 +4,7 @@ from collections import deque
 
 from agent.analysis.traffic.interval import Interval
 from agent.reading.outcomes import ABANDONED, Outcomes
+from agent.schema.report import Receipt, Report
 from agent.schema.slices import Slice
 
 # The kinds of failure that too much load causes in a healthy engine.
@@ -12,6 +13,7 @@ _OF_OVERLOAD = ("overloaded", "timeout", "oom", ABANDONED)
 _MAX_UNSENT = 120
 # The server stores one row for each report that has slices, so they are sent several at a time.
 _WORTH_SENDING = 4
+# The server would reject the whole report for a value that is out of bounds.
 _LARGEST = 1e12
 
 
@@ -21,10 +23,6 @@ class Slicer:
         self._outcomes: Outcomes | None = None
         self._start: int | None = None
         self._intervals = 0
-
-    @property
-    def is_due(self) -> bool:
-        return self._intervals >= _WORTH_SENDING
 
     def add(self, interval: Interval, outcomes: Outcomes, start: int) -> None:
         """Add an interval of the engine's start number `start`. `outcomes` are totals.
@@ -39,10 +37,22 @@ class Slicer:
             self._unsent.clear()  # the server would take them for the new set-up's
         self._outcomes, self._start = outcomes, start
         self._intervals += 1
-        if interval.arrivals or interval.requests or interval.latency or gain.failures > 0:
-            self._unsent.append(_slice_of(interval, gain))
+        if not (interval.arrivals or interval.requests or interval.latency or gain.failures > 0):
+            return
+        made = _slice_of(interval, gain)
+        counts = (made.arrivals, made.successes or 0, made.failed, made.rejected, made.timed)
+        if max(counts) < _LARGEST:
+            self._unsent.append(made)
 
-    def take(self) -> list[Slice]:
+    def take_for(self, report: Report, receipt: Receipt | None) -> list[Slice]:
+        """Return the slices that go in this report. `receipt` is the server's latest."""
+        if receipt and receipt.whole_after is not None:
+            # In a large fleet, only the reports that have histograms are sure to be posted whole.
+            is_due = report.has_histograms is not False
+        else:
+            is_due = self._intervals >= _WORTH_SENDING or report.status.phase != "ready"
+        if not (is_due or report.goodbye):
+            return []
         taken = list(self._unsent)
         self._unsent.clear()
         self._intervals = 0
@@ -60,6 +70,8 @@ def _slice_of(interval: Interval, gain: Outcomes) -> Slice:
         failed=max(0, gain.failures - rejected),
         rejected=rejected,
     )
+    if interval.busy.sum:
+        made.batch = _rounded(interval.running.sum / interval.busy.sum)
     if (e2e := interval.mean_latency("e2e")) is None:
         return made
     made.timed = interval.latency["e2e"].count
@@ -76,5 +88,4 @@ def _slice_of(interval: Interval, gain: Outcomes) -> Slice:
 
 
 def _rounded(value: float | None) -> float | None:
-    """The server would reject the whole report for a value that is out of bounds."""
     return float(f"{value:.4g}") if value is not None and 0 <= value < _LARGEST else None
