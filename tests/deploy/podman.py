@@ -10,6 +10,7 @@ import fcntl
 import json
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,10 @@ from tests.support.programs import PATIENCE, Running, outside_program, wait_for
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _NEW_NETWORK_NAMESPACE = 0x40000000
 _NAMESPACES = ("--mount", "--net", "--pid")
+_TRIAL = """
+mkdir lower upper work
+mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work lower
+"""
 _BOOT = """
 for folder in /run /dev/shm /var/lib /var/log /var/tmp; do mount -t tmpfs tmpfs $folder; done
 ip link set lo up
@@ -59,15 +64,16 @@ def require_containers():
     """Skip the test on a machine that cannot run containers, also in CI. Return Podman's path."""
     if os.geteuid() != 0:
         pytest.skip("running containers needs root")
-    trial = ["unshare", *_NAMESPACES, "--fork", "--mount-proc", "true"]
-    if refusal := subprocess.run(trial, capture_output=True, text=True).stderr:
-        pytest.skip(f"running containers needs new namespaces: {refusal.strip()}")
-    if os.statvfs(_CONTROL_GROUPS).f_flag & os.ST_RDONLY and not any(
-        os.access(path, os.W_OK) for path in _CONTROL_GROUPS.glob("*/cgroup.procs")
-    ):
+    with tempfile.TemporaryDirectory() as folder:
+        trial = ["unshare", *_NAMESPACES, "--fork", "--mount-proc", "sh", "-ec", _TRIAL]
+        done = subprocess.run(trial, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(
+            f"running containers needs namespaces and overlay mounts: {done.stderr.strip()}"
+        )
+    members = (*_CONTROL_GROUPS.glob("cgroup.procs"), *_CONTROL_GROUPS.glob("*/cgroup.procs"))
+    if not any(os.access(path, os.W_OK) for path in members):
         pytest.skip("running containers needs control groups that can be written")
-    if "overlay" not in Path("/proc/filesystems").read_text():
-        pytest.skip("running containers needs the overlay file system")
     return outside_program("podman", "PODMAN", "install conda-forge's podman")
 
 

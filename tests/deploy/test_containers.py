@@ -130,9 +130,10 @@ def reads_python_stacks_and_keeps_its_token_from_the_engine(chat):
 
 def counts_requests(chat):
     chat.serve(6)
-    status = chat.until_counted()
-    assert status["health"]["state"] == "ok"
-    assert status["warnings"] == []
+    chat.until_counted()
+    chat.until_health("ok")
+    # What a sidecar cannot see, such as the connections, is a warning.
+    chat.until(lambda status: status["warnings"] == [])
 
 
 def loses_nothing_when_the_sidecar_is_killed(chat):
@@ -149,9 +150,10 @@ def loses_nothing_when_the_sidecar_is_killed(chat):
 def sees_a_frozen_engine_and_its_waiting_clients(chat):
     chat.signal_engine(signal.SIGSTOP)
     clients = Clients(ROUTE, both_kinds(4), rate=10, patience=10 * PATIENCE, most=2)
-    status = chat.until(lambda status: status["hang"] and status["health"]["state"] == "stalled")
+    chat.until(lambda status: "2 clients waiting" in status["health"]["reason"])
+    status = chat.until(lambda status: status["hang"] and "is stopped" in status["hang"]["summary"])
+    assert status["health"]["state"] == "stalled"
     assert status["hang"]["suspects"] == [status["process"]["pid"]]
-    assert "is stopped" in status["hang"]["summary"]
     chat.signal_engine(signal.SIGCONT)
     chat.outcomes += clients.wait()
     chat.until_health("ok", "degraded")
@@ -174,10 +176,10 @@ def stops_cleanly(chat, server):
     chat.host.podman("stop", f"--time={PATIENCE:.0f}", pod.ENGINE)
     assert chat.exit_status(pod.ENGINE) == 0
     chat.until_health("stopped")
-    chat.host.podman("pod", "stop", f"--time={PATIENCE:.0f}", "chat")
-    assert chat.exit_status(pod.SIDECAR) == 0
     status = server.until("chat", lambda status: status["phase"] == "stopped")
     assert outcomes_in(status) == chat.outcomes
+    chat.host.podman("pod", "stop", f"--time={PATIENCE:.0f}", "chat")
+    assert chat.exit_status(pod.SIDECAR) == 0
     assert "Traceback" not in chat.host.log(pod.SIDECAR)
 
 
@@ -256,6 +258,7 @@ def test_run_all_follows_containers_through_the_journal_and_a_file(host, llama_s
         until_each("ok", starts=1, finished=2)
         serve_each(3)
         until_each("ok", starts=1, finished=5)
+        sidecar.until(lambda status: all(worker["process"] for worker in status["workers"]))
         host.podman("kill", *ports)
         until_each("failed", starts=1, finished=5)
         host.podman("wait", *ports)

@@ -126,25 +126,29 @@ def test_the_probe_measures_the_device(machine):
     assert machine.simulation or probe["host_to_device_bandwidth"] > 0
 
 
-def test_nvml_s_figures_agree_with_nvidia_smi(machine, server):
-    """A figure that moves has five chances."""
-    disagreements = {}
-    for attempt in range(5):
-        ours = {gpu["uuid"]: gpu for gpu in machine.gpu_command()["gpus"]}
-        found = {}
-        for theirs in machine.gpus("uuid", *(figure[1] for figure in FIGURES)):
-            uuid = theirs["uuid"]
-            for field, name, unit, margin in FIGURES if uuid in machine.whole else ():
-                text = theirs[name]
-                expected = text and pytest.approx(float(text) * unit, abs=margin * unit)
-                if ours[uuid][field] != expected and (
-                    attempt == 0 or (uuid, field) in disagreements
-                ):
-                    found[uuid, field] = f"we read {ours[uuid][field]}, and {name} is {text}"
-        if not (disagreements := found):
-            break
+def disagreements(machine):
+    """Read both once, and return what differs, by the GPU and our field."""
+    ours = {gpu["uuid"]: gpu for gpu in machine.gpu_command()["gpus"]}
     print(ours[machine.uuid])
-    assert disagreements == {}
+    found = {}
+    for theirs in machine.gpus("uuid", *(figure[1] for figure in FIGURES)):
+        uuid = theirs["uuid"]
+        for field, name, unit, margin in FIGURES:
+            text = theirs[name]
+            expected = text and pytest.approx(float(text) * unit, abs=margin * unit)
+            if uuid in machine.whole and ours[uuid][field] != expected:
+                found[uuid, field] = f"we read {ours[uuid][field]}, and {name} is {text}"
+    return found
+
+
+@pytest.mark.usefixtures("server")
+def test_nvml_s_figures_agree_with_nvidia_smi(machine):
+    lasting = disagreements(machine)
+    # A figure that moves gets four more chances.
+    for _ in range(4):
+        if lasting:
+            lasting = {key: text for key, text in disagreements(machine).items() if key in lasting}
+    assert lasting == {}
 
 
 def test_a_process_uses_the_gpu_that_it_runs_on_and_none_that_it_cannot_see(machine, server):
@@ -193,17 +197,19 @@ def test_the_sidecar_is_small_with_the_driver_loaded_and_has_no_context(machine,
     assert process.pid not in machine.pids_on_the_gpu()
 
 
+def is_explained_as_stopped(status):
+    return status["hang"] and "is stopped" in status["hang"]["summary"]
+
+
 def test_a_frozen_server_is_stalled_until_it_is_thawed(server, sidecar):
     engine = server.engine.process
     engine.send_signal(signal.SIGSTOP)
     try:
         clients = server.clients(both_kinds(4), rate=10, patience=3 * PATIENCE, most=2)
-        status = sidecar.until(
-            lambda status: status["hang"] and status["health"]["state"] == "stalled"
-        )
+        sidecar.until_health("stalled")
+        hang = sidecar.until(is_explained_as_stopped)["hang"]
     finally:
         engine.send_signal(signal.SIGCONT)
-    hang = status["hang"]
     print(hang["summary"], hang["note"] or "")
     assert hang["suspects"] == [engine.pid]
     functions = [frame["function"] for group in hang["groups"] for frame in group["frames"]]
