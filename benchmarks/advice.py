@@ -16,7 +16,7 @@ _BUDGET = 20
 _PROMPT, _REPLY = 32, 64
 _LENGTHS = ("--input-tokens", _PROMPT, "--output-tokens", _REPLY)
 _REPEATS = 3
-_ROUNDS = 3
+_ROUNDS = 2
 # llama-server then has four slots that share one context.
 _AUTO, _AUTO_SLOTS = -1, 4
 
@@ -55,7 +55,7 @@ def _followed(set_up: SetUp, advice: str) -> SetUp:
 
 
 def _throughput(url: str, set_up: SetUp) -> float:
-    load = ("--concurrency", set_up.clients, "--requests", max(12, _ROUNDS * set_up.clients))
+    load = ("--concurrency", set_up.clients, "--requests", max(6, _ROUNDS * set_up.clients))
     (run,) = run_json("bench", "--engine-url", url, *load, *_LENGTHS)["runs"]
     return float(run["requests_per_second"])
 
@@ -82,6 +82,6 @@ def _verdict(model: Path, log: Path, set_up: SetUp) -> str:
 def measure(folder: Path) -> Iterator[tuple[str, str]]:
     model = folder / "advice.gguf"
     # Wide enough that reading the weights takes most of a step, as in a real model.
-    write_random_model(model, width=512, layers=2)
+    write_random_model(model, width=1024, layers=2)
     for set_up in _SET_UPS:
         yield f"advice, {set_up.name}", _verdict(model, folder / "advice.log", set_up)

@@ -16,7 +16,7 @@ from agent.analysis.capacity.points import Point, fit_points
 from agent.analysis.capacity.prediction import Prediction, predict
 from agent.analysis.capacity.samples import Sample
 from agent.analysis.capacity.traffic import fit_traffic
-from agent.schema.capacity import Mix, PerformanceModel, fitting_requests
+from agent.schema.capacity import Mix, PerformanceModel
 
 RESULTS = Path(__file__).with_name("gpu_results") / "deployments.jsonl"
 # A calibration sends about so many long prompts at once.
@@ -133,7 +133,7 @@ def _outcome(found: Prediction | None, truth: Point, model: PerformanceModel) ->
         error=found.requests_per_second / truth.requests_per_second - 1,
         is_in_range=found.low <= truth.requests_per_second <= found.high,
         width=found.high / found.low,
-        is_kv_bound=fitting_requests(truth.mix, model.kv_tokens) < truth.concurrency,
+        is_kv_bound=model.fitting_requests(truth.mix) < truth.concurrency,
     )
 
 

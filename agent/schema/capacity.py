@@ -83,6 +83,8 @@ class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
     default_slots: int | None = None
     # The least that the KV cache may hold, while `kv_tokens` is unknown.
     least_kv_tokens: int | None = None
+    # True if a full KV cache fails requests, so that each needs room for its whole reply.
+    fails_when_full: bool = False
     # True if the model is known to be a mixture of experts.
     has_experts: bool = False
     # Other programs slowed the measurements, so the engine may be this many times as fast.
@@ -94,8 +96,15 @@ class PerformanceModel(msgspec.Struct, frozen=True, kw_only=True):
     def deviation(self, terms: Terms) -> float:
         return math.hypot(*(dot(row, terms) for row in self.uncertainty))
 
+    def fitting_requests(self, mix: Mix) -> float:
+        """How many requests run together in a full KV cache."""
+        if self.kv_tokens and self.fails_when_full:
+            return self.kv_tokens // (mix.input_tokens + mix.output_tokens)
+        return _fitting_requests(mix, self.kv_tokens)
+
     def terms(self, mix: Mix, batch: float) -> Terms:
-        return service_terms(mix, batch, self.batch_tokens, self.kv_tokens)
+        preempts_at = None if self.fails_when_full else self.kv_tokens
+        return service_terms(mix, batch, self.batch_tokens, preempts_at)
 
     def service_time(self, mix: Mix, batch: float) -> float:
         return self.seconds(self.terms(mix, batch))
@@ -155,8 +164,7 @@ def held_tokens(mix: Mix) -> float:
     return mix.input_tokens + mix.output_tokens / 2
 
 
-def fitting_requests(mix: Mix, kv_tokens: int | None) -> float:
-    """How many requests run together in a full KV cache."""
+def _fitting_requests(mix: Mix, kv_tokens: int | None) -> float:
     # On average, half a request's worth of the cache is too little to admit another.
     return kv_tokens / held_tokens(mix) - 0.5 if kv_tokens else math.inf
 
@@ -189,7 +197,7 @@ def _recomputed_share(mix: Mix, batch: float, kv_tokens: int | None) -> float:
 
     In a full cache, each new token takes the place of one that must be computed again.
     """
-    fullness = (batch - 1) / max(1.0, fitting_requests(mix, kv_tokens) - 1)
+    fullness = (batch - 1) / max(1.0, _fitting_requests(mix, kv_tokens) - 1)
     pressure = min(1.0, max(0.0, (fullness - _NEARLY_FULL) / (1 - _NEARLY_FULL)))
     # In a large batch, requests end so often that they make the room in time.
     unrelieved = mix.output_tokens / (mix.output_tokens + batch)

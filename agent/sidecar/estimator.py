@@ -10,6 +10,7 @@ from agent.analysis.capacity.estimate import NoEstimate, Presumed, estimate
 from agent.analysis.capacity.traffic import TrafficFit, slowdown
 from agent.analysis.checks.bandwidth import find_slow_decoding, lone_step
 from agent.analysis.traffic.interval import Interval
+from agent.engines.catalog import ENGINES
 from agent.reading.engine_state import EngineState
 from agent.schema.calibration import Calibration
 from agent.schema.capacity import Estimate, PerformanceModel
@@ -50,11 +51,10 @@ class Estimator:
         if inputs == self._inputs:
             return
         self._inputs, is_serving = inputs, state.phase == "ready"
-        presumed = Presumed(default_slots(state.setup(self._gpus)), self._has_experts)
         slots = state.run.capacity.concurrency or slots_in(state.run.flags)
         capacity = replace(state.run.capacity, concurrency=slots)
         result = (
-            estimate(self._fit, calibration, capacity, recent, self._slo, presumed)
+            estimate(self._fit, calibration, capacity, recent, self._slo, self._presumed)
             if is_serving
             else NoEstimate("The engine is not serving.")
         )
@@ -65,6 +65,15 @@ class Estimator:
         self.advice = advice.switch_advice(state.run.flags, state.run.advice)
         self.advice += self._limit_advice(recent)
         self._check_bandwidth(lone_step(self.estimate, calibration, recent) if is_serving else None)
+
+    @property
+    def _presumed(self) -> Presumed:
+        spec = ENGINES.get(self._state.backend or "")
+        return Presumed(
+            default_slots=default_slots(self._state.setup(self._gpus)),
+            has_experts=self._has_experts,
+            fails_when_full=spec is not None and spec.slots_may_share_context,
+        )
 
     @property
     def _has_experts(self) -> bool:

@@ -147,13 +147,7 @@ def test_the_predicted_load_keeps_its_limit_without_much_to_spare(lengths, slo):
         ((2500, 90), Slo(ttft=0.8)),
         ((200, 100), Slo(ttft=0.3)),
         ((500, 60), Slo(e2e=1.8)),
-        pytest.param(
-            (1000, 60),
-            Slo(tpot=0.03),
-            marks=pytest.mark.xfail(
-                strict=True, reason="the model has no spread within a full batch"
-            ),
-        ),
+        ((1000, 60), Slo(tpot=0.03)),
     ],
 )
 def test_with_costs_of_another_shape_the_low_end_of_the_range_keeps_the_limit(lengths, slo):

@@ -11,7 +11,7 @@ from agent.analysis.capacity.gains import Gain, gain_of, has_batched
 from agent.engines.catalog import ENGINES
 from agent.engines.spec import Knobs
 from agent.schema.calibration import Calibration
-from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo, fitting_requests
+from agent.schema.capacity import Estimate, Mix, PerformanceModel, Slo
 from agent.schema.hardware import own_gpus
 from agent.schema.setup import EngineSetup
 from agent.schema.status import Recent
@@ -108,7 +108,7 @@ def limit_advice(worker: Worker) -> list[str]:
     stated = worker.setup.limits.concurrency or slots_in(worker.setup.flags)
     if knobs is None or (stated and slots != stated) or model.contention > _MAX_CONTENTION:
         return []
-    if fitting_requests(mix, model.kv_tokens) < (slots or model.largest_batch) - 0.5:
+    if model.fitting_requests(mix) < (slots or model.largest_batch) - 0.5:
         kinds = [_larger_caches(worker, knobs), _smaller_type(worker, knobs)]
     else:
         kinds = [_more_slots(worker, knobs, slots)] if slots else []

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from agent.analysis.capacity.prediction import Prediction, latency_at, predict
 from agent.analysis.capacity.spread import Spread
-from agent.schema.capacity import Mix, PerformanceModel, Slo, fitting_requests
+from agent.schema.capacity import Mix, PerformanceModel, Slo
 from agent.schema.status import Recent
 
 _MIN_REQUESTS = 40
@@ -30,7 +32,8 @@ def caveats_of(model: PerformanceModel, mix: Mix) -> list[str]:
             "Other programs kept the host busy during the calibration, so the engine may be up to "
             f"{model.contention:.1f} times as fast. Calibrate again when the host is quiet."
         )
-    may_overflow = fitting_requests(mix, model.least_kv_tokens) < (model.slots or 0)
+    if_shared = replace(model, kv_tokens=model.least_kv_tokens)
+    may_overflow = if_shared.fitting_requests(mix) < (model.slots or 0)
     if model.kv_tokens is None and may_overflow:
         caveats.append(
             "The engine's slots may share one KV cache, in which these requests would not fit "

@@ -16,7 +16,7 @@ from agent.analysis.capacity.traffic import (
 )
 from agent.render.units import number
 from agent.schema.calibration import Calibration
-from agent.schema.capacity import Basis, Estimate, Mix, PerformanceModel, Slo, fitting_requests
+from agent.schema.capacity import Basis, Estimate, Mix, PerformanceModel, Slo
 from agent.schema.status import Recent
 from parsers.events import EngineLimits
 
@@ -37,6 +37,7 @@ class Presumed(NamedTuple):
 
     default_slots: int | None = None
     has_experts: bool = False
+    fails_when_full: bool = False
 
 
 _NOTHING_PRESUMED = Presumed()
@@ -113,20 +114,20 @@ def _best_model(
     samples = traffic.samples
     # TGI states how many requests it admits, which may be more than it runs together.
     slots = min(filter(None, (capacity.concurrency, known.slots)), default=None)
-    kv_tokens = capacity.kv_tokens or known.kv_tokens
-    if samples and (seen := saturated_batch(samples)):
-        expected = min(slots or math.inf, fitting_requests(samples[-1].mix, kv_tokens))
-        slots = seen if seen < 0.8 * expected else slots
     limits = replace(
         known,
         slots=slots,
-        kv_tokens=kv_tokens,
+        kv_tokens=capacity.kv_tokens or known.kv_tokens,
         context_tokens=capacity.context_tokens or known.context_tokens,
         # A calibration's costs belong to the size of step that it assumed.
         batch_tokens=known.batch_tokens if calibrated else capacity.prefill_tokens,
         default_slots=presumed.default_slots,
         has_experts=presumed.has_experts,
+        fails_when_full=presumed.fails_when_full or known.fails_when_full,
     )
+    if samples and (seen := saturated_batch(samples)):
+        expected = min(slots or math.inf, limits.fitting_requests(samples[-1].mix))
+        limits = replace(limits, slots=seen if seen < 0.8 * expected else slots)
     if len(samples) < MIN_SAMPLES:
         return calibrated and limits, "calibration"
     is_trusted = limits.contention == 1

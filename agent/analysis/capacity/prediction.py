@@ -15,7 +15,6 @@ from agent.schema.capacity import (
     Slo,
     decode_steps,
     decode_terms,
-    fitting_requests,
     held_tokens,
     prefill_terms,
 )
@@ -103,7 +102,7 @@ def saturated_rate(model: PerformanceModel, mix: Mix) -> float | None:
 
 
 def batch_limit(model: PerformanceModel, mix: Mix, slots: float) -> float:
-    return max(1.0, min(slots, fitting_requests(mix, model.kv_tokens), _MAX_BATCH))
+    return max(1.0, min(slots, model.fitting_requests(mix), _MAX_BATCH))
 
 
 def _cases(
@@ -114,6 +113,10 @@ def _cases(
     kv_tokens = model.kv_tokens
     likely = _case(model, mix, spread, slots, kv_tokens)
     slow = _case(model, mix, spread, fewest, kv_tokens or model.least_kv_tokens)
+    if kv_tokens and slow.batch * (mix.input_tokens + mix.output_tokens) > kv_tokens:
+        # Some engines set aside room for a whole reply, and so run fewer requests together.
+        reserving = msgspec.structs.replace(model, fails_when_full=True)
+        slow = min(slow, _case(reserving, mix, spread, fewest, kv_tokens), key=Case.saturated_rate)
     fast = _case(model, mix, spread, most, kv_tokens)
     return (
         likely,

@@ -119,9 +119,11 @@ class Queue:
             return None
         others = self._others_p95(rate)
         batch = min(others + 1, self._slots)
+        # Just under a limit, a small error in the costs would make most requests miss it.
+        margin = 1 + self._case.model.model_error
         for_a_slot = self._wait_factor * (others + 1 - batch) / self._saturation
         step = self._step_time(batch - 1)
-        waited = math.hypot(for_a_slot, self._wait_for_prompts(rate, step))
+        waited = margin * math.hypot(for_a_slot, self._wait_for_prompts(rate, step))
         waited += step if batch > 1 else 0.0
         own = self._delay + self._prefill + max(1.0, self._prefill_steps) * step
         long_own = self._delay + self._long_prefill + max(1.0, self._long_prefill_steps) * step
@@ -130,7 +132,8 @@ class Queue:
         tokens = decode_steps(self._case.mix)
         if tokens < 1:
             return Slo(ttft, None, ttft)
-        tpot = max(0.0, self._times[batch - 1] - own) / tokens
+        slowing = margin * (self._times[batch - 1] - self._times[0])
+        tpot = max(0.0, self._times[0] + slowing - own) / tokens
         e2e = for_a_slot + max(own, long_own) + tpot * decode_steps(self._long)
         return Slo(ttft, tpot, max(e2e, ttft))
 

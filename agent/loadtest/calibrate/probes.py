@@ -20,7 +20,9 @@ from agent.loadtest.calibrate.accounting import (
     slots_shown_by,
     step_size_shown_by,
 )
+from agent.loadtest.generator.load import ClientLoad
 from agent.loadtest.generator.reply import Reply
+from agent.loadtest.generator.statistics import CPU_BOUND
 from agent.schema.capacity import (
     Mix,
     PerformanceModel,
@@ -93,20 +95,26 @@ class Probes:
             context_tokens=engine.context_tokens,
             batch_tokens=engine.prefill_tokens,
             least_kv_tokens=engine.context_tokens if may_share else None,
+            fails_when_full=may_share,
         )
 
-    def observe(self, replies: Sequence[Reply]) -> None:
+    def observe(self, replies: Sequence[Reply], client_load: ClientLoad) -> None:
         """Takes in all the replies of one phase, which may be a level of the search."""
         if any(reply.error for reply in replies):
             return
         if account := account_for(replies, self._limits.batch_tokens):
-            self._accounts.append(account)
+            self._keep([account], client_load)
             largest = max(self._limits.largest_batch, account.batch)
             self._limits = replace(self._limits, largest_batch=largest)
 
+    def _keep(self, accounts: Sequence[Account | None], client_load: ClientLoad) -> None:
+        # Times that the load generator delayed would pass for the engine's.
+        if client_load.cpu <= CPU_BOUND or not self._accounts:
+            self._accounts += filter(None, accounts)
+
     async def run(
         self,
-        send: Callable[[Burst, float], Awaitable[Sequence[Reply]]],
+        send: Callable[[Burst, float], Awaitable[tuple[Sequence[Reply], ClientLoad]]],
         highest_level: int,
         most_requests: int,
         kv_tokens: int | None,
@@ -119,10 +127,11 @@ class Probes:
             return
 
         async def probe(wanted: Burst, share_of_time_left: float, *, shrink: bool = True) -> None:
-            burst = self._affordable(wanted, share_of_time_left * (deadline - time.monotonic()))
+            model = self.model() or self._limits
+            burst = _affordable(model, wanted, share_of_time_left * (deadline - time.monotonic()))
             if burst and (shrink or burst == wanted):
                 sent.append(burst)
-                self._add(burst, await send(burst, self._duration(burst)))
+                self._add(burst, *await send(burst, _duration(model, burst)))
 
         await probe(Burst(1, max(sizes.short_prompt, sizes.long_prompt // 4), sizes.reply), 0.15)
         await probe(Burst(1, sizes.long_prompt, sizes.reply), 0.3)
@@ -174,48 +183,49 @@ class Probes:
         scatter = math.hypot(*residuals) / math.sqrt(len(residuals))
         return replace(model, model_error=round(math.hypot(model.model_error, 2 * scatter), 3))
 
-    def _add(self, burst: Burst, replies: Sequence[Reply]) -> None:
+    def _add(self, burst: Burst, replies: Sequence[Reply], client_load: ClientLoad) -> None:
         if any(reply.error for reply in replies):
             raise ProbeFailedError
         if len(replies) == 1:
-            parts = (first_token(replies[0], self._limits.batch_tokens), full_step(replies))
-            self._accounts += filter(None, parts)
+            self._keep([first_token(replies[0], self._limits.batch_tokens)], client_load)
         else:
-            self.observe(replies)
-            self._accounts += filter(None, [full_step(replies)])
+            self.observe(replies, client_load)
+        self._keep([full_step(replies)], client_load)
         if burst.input_tokens >= _ASSUMED_CONTEXT:
             self._step_size = step_size_shown_by(replies) or self._step_size
         if burst.is_decode_heavy and (slots := slots_shown_by(replies)):
             self._limits = replace(self._limits, slots=max(slots, self._limits.largest_batch))
 
-    def _duration(self, burst: Burst) -> float:
-        """An upper estimate, from what has been measured so far."""
-        model, mix = self.model() or self._limits, Mix(burst.input_tokens, burst.output_tokens)
-        waves = burst.requests / (model.slots or _BEYOND_THE_SEARCH * model.largest_batch)
-        # With unknown slots, some requests of a burst that is larger than any batch may wait.
-        waves = max(math.ceil(waves), 1 + (burst.requests > model.largest_batch))
-        steps = waves * burst.output_tokens + prefill_steps(mix, model.batch_tokens, burst.requests)
-        terms = added(
-            overhead_terms(steps, delay=waves),
-            prefill_terms(mix, burst.requests),
-            decode_terms(mix, waves * burst.output_tokens, burst.requests / waves),
-        )
-        return 1.05 * model.seconds(terms) + model.deviation(terms)
 
-    def _affordable(self, burst: Burst, seconds: float) -> Burst | None:
-        """The burst, shrunk until it should end in time."""
-        while self._duration(burst) > seconds:
-            if burst.input_tokens > 2 * _SHORT_PROMPT and burst.requests <= 2:
-                burst = burst._replace(input_tokens=burst.input_tokens * 3 // 4)
-            elif burst.is_decode_heavy and burst.output_tokens > 2 * _SHORT_REPLY:
-                burst = burst._replace(output_tokens=burst.output_tokens // 2)
-            elif burst.requests > _MANY_SLOTS and burst.input_tokens > _SHORTEST_PROMPT:
-                burst = burst._replace(input_tokens=burst.input_tokens // 2)
-            elif burst.requests > 1:
-                burst = burst._replace(requests=burst.requests * 3 // 4)
-            else:
-                return None
-        return burst
+def _duration(model: PerformanceModel, burst: Burst) -> float:
+    """An upper estimate, from what has been measured so far."""
+    mix = Mix(burst.input_tokens, burst.output_tokens)
+    waves = burst.requests / (model.slots or _BEYOND_THE_SEARCH * model.largest_batch)
+    # With unknown slots, some requests of a burst that is larger than any batch may wait.
+    waves = max(math.ceil(waves), 1 + (burst.requests > model.largest_batch))
+    steps = waves * burst.output_tokens + prefill_steps(mix, model.batch_tokens, burst.requests)
+    terms = added(
+        overhead_terms(steps, delay=waves),
+        prefill_terms(mix, burst.requests),
+        decode_terms(mix, waves * burst.output_tokens, burst.requests / waves),
+    )
+    return 1.05 * model.seconds(terms) + model.deviation(terms)
+
+
+def _affordable(model: PerformanceModel, burst: Burst, seconds: float) -> Burst | None:
+    """The burst, shrunk until it should end in time."""
+    while _duration(model, burst) > seconds:
+        if burst.input_tokens > 2 * _SHORT_PROMPT and burst.requests <= 2:
+            burst = burst._replace(input_tokens=burst.input_tokens * 3 // 4)
+        elif burst.is_decode_heavy and burst.output_tokens > 2 * _SHORT_REPLY:
+            burst = burst._replace(output_tokens=burst.output_tokens // 2)
+        elif burst.requests > _MANY_SLOTS and burst.input_tokens > _SHORTEST_PROMPT:
+            burst = burst._replace(input_tokens=burst.input_tokens // 2)
+        elif burst.requests > 1:
+            burst = burst._replace(requests=burst.requests * 3 // 4)
+        else:
+            return None
+    return burst
 
 
 def held_to_plateau(model: PerformanceModel, mix: Mix, rate: float) -> PerformanceModel:

@@ -11,10 +11,12 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.engines.client import EngineError
+from agent.engines.dialect import Description
 from agent.loadtest.calibrate.contention import Contention
 from agent.loadtest.calibrate.guard import Guard
 from agent.loadtest.calibrate.plan import (
     MAX_CONCURRENCY,
+    Options,
     Plan,
     Sent,
     Succeeded,
@@ -29,7 +31,7 @@ from agent.loadtest.generator.load import ClientLoad, LoadGenerator, as_embeddin
 from agent.loadtest.generator.reply import Reply
 from agent.loadtest.generator.schedule import Job, Phase
 from agent.loadtest.generator.setup import examine, local_process
-from agent.loadtest.generator.statistics import CPU_BOUND, missed_limit, summarise
+from agent.loadtest.generator.statistics import missed_limit, summarise
 from agent.loadtest.generator.target import Target
 from agent.loadtest.workloads.prompts import Prompts, PromptSizer
 from agent.loadtest.workloads.samples import Sample
@@ -114,13 +116,15 @@ def _compact(run: Run) -> Run:
     return msgspec.convert(msgspec.to_builtins(run), Run)
 
 
-def _highest_load(plan: Plan, workload: Workload) -> tuple[int, LimitedBy]:
-    kv_tokens = plan.engine.kv_tokens
+def _highest_load(
+    engine: Description, options: Options, workload: Workload
+) -> tuple[int, LimitedBy]:
+    kv_tokens = engine.kv_tokens
     request_tokens = workload.input_tokens + workload.output_tokens
     caps: dict[LimitedBy, int | None] = {
-        "engine_concurrency": plan.engine.concurrency,
+        "engine_concurrency": engine.concurrency,
         "kv_tokens": kv_tokens and max(1, kv_tokens // request_tokens),
-        "max_concurrency": plan.options.max_concurrency or MAX_CONCURRENCY,
+        "max_concurrency": options.max_concurrency or MAX_CONCURRENCY,
     }
     return min((cap, name) for name, cap in caps.items() if cap)
 
@@ -148,7 +152,8 @@ class _Calibrator:
         )
         self._limits = Slo(options.slo_ttft, options.slo_tpot)
         self._deadline = deadline
-        self._search = Search(self._measure, self._limits, *_highest_load(plan, workload))
+        self._cap, cap_name = _highest_load(target.engine, options, workload)
+        self._search = Search(self._measure, self._limits, self._cap, cap_name)
         self._replies: list[Reply] = []
         self._jobs: list[Job] = []
         # The concurrency and the mean latency of the last level that served.
@@ -243,19 +248,21 @@ class _Calibrator:
             for trial in self.trials[best.concurrency]
         ):
             return
-        most, _ = _highest_load(self._plan, self._workload)
+        most = self._cap
         if any(trial.run.failed for trial in trials):
             most = best.concurrency
         await self._probes.run(
             self._send_burst, max(self.trials), most, self._kv_tokens(), self._deadline
         )
 
-    async def _send_burst(self, burst: Burst, expected_seconds: float) -> list[Reply]:
+    async def _send_burst(
+        self, burst: Burst, expected_seconds: float
+    ) -> tuple[list[Reply], ClientLoad]:
         self._pace = (burst.requests, expected_seconds)
         sample = Sample(input_tokens=burst.input_tokens, output_tokens=burst.output_tokens)
-        await self._run(Phase([Job(sample)] * burst.requests, burst.requests))
+        client_load = await self._run(Phase([Job(sample)] * burst.requests, burst.requests))
         await asyncio.sleep(self._plan.pause)
-        return self._replies
+        return self._replies, client_load
 
     def _kv_tokens(self) -> int | None:
         """As the engine states it, or else from its gauge during the search."""
@@ -288,9 +295,7 @@ class _Calibrator:
         samples = [self._sample] * (rounds * concurrency)
         client_load = await self._run(schedule.closed_loop(samples, concurrency, lead_in))
         replies = self._replies
-        # Times that the load generator delayed would pass for the engine's.
-        if client_load.cpu <= CPU_BOUND or not self.trials:
-            self._probes.observe(replies)
+        self._probes.observe(replies, client_load)
         if not any(reply.measured for reply in replies):  # the lead-in has failed
             replies = [replace(reply, measured=True) for reply in replies]
         run = summarise(replies, concurrency, client_load, self._limits, self._target.product)
