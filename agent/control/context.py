@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -55,7 +56,9 @@ class Context:
     def __init__(self, database: Engine, settings: ServerSettings) -> None:
         self.settings, self._database = settings, database
         # One writer, so that transactions never compete for SQLite's one write lock.
-        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(3)
+        self._writer = ThreadPoolExecutor(1)
+        # On one core, a long read then gives way to reports. Each Linux thread has its own nice.
+        self._readers = ThreadPoolExecutor(3, initializer=os.nice, initargs=(5,))
         self._slow_reader = ThreadPoolExecutor(1)
         self.surveyor = Surveyor()
 

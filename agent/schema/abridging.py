@@ -1,7 +1,7 @@
 """Leaves out of reports what the server has already: a calibration's runs, and histograms.
 
 Each receipt says afresh which runs the server has, so one that has lost them is sent them again.
-Histograms are cumulative, and are sent once a minute, at the time that the server names if it does.
+Histograms are cumulative, and are sent about once a minute. A busy server names the time.
 """
 
 import zlib

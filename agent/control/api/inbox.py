@@ -21,7 +21,8 @@ from agent.schema.report import Receipt
 
 # A commit costs as much as ten reports, so a busy server lets them gather while they keep coming.
 _LINGER = 0.01
-_LONGEST_WAIT = 0.2
+_TURN = 0.003
+_LONGEST_WAIT = 0.15
 _DECODED_POSTS = 256
 # A server that gets so many posts in so many seconds asks for changes between whole reports.
 MANY_POSTS = 1000
@@ -78,7 +79,13 @@ class Inbox:
         gathered = 0
         while gathered < len(self._waiting) < limits.MAX_REPORTS and time.monotonic() < deadline:
             gathered = len(self._waiting)
-            await asyncio.sleep(_LINGER)
+            if self.wants_changes:
+                # The event loop itself pauses, and then reads many posts in one turn. That takes
+                # less CPU time than waking for each of them.
+                time.sleep(_LINGER)
+                await asyncio.sleep(_TURN)
+            else:
+                await asyncio.sleep(_LINGER)
 
     def _take_group(self) -> list[_Waiting]:
         count = reports = 0

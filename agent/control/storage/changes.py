@@ -18,6 +18,7 @@ from agent.control.storage.schema import workers
 from agent.schema.report import Command, Receipt
 
 _MINUTE = 60
+_EARLY = 10
 # A statement has many rows, since its thread waits for Python's global lock after each statement.
 # The number is fixed, since SQLite keeps every different statement together with its last values.
 _ROWS = 64
@@ -64,7 +65,9 @@ def seconds_until_whole(worker: str, interval: float, now: float) -> float:
     Each worker has its own second of the minute, so that the fleet's reports are spread out.
     """
     second = zlib.crc32(worker.encode()) % 1000 / 1000 * max(0.0, _MINUTE - 2 * interval)
-    return (second - now) % _MINUTE
+    wait = second - now % _MINUTE
+    # A report that comes a little early, after a slow receipt, stands for its minute too.
+    return wait if wait > _EARLY else wait + _MINUTE
 
 
 def _store(connection: Connection, posts: dict[str, Posted], now: float) -> dict[str, Posted]:
