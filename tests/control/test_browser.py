@@ -27,7 +27,7 @@ from tests.control.reports import DEGRADED, OOM, not_serving, report, serving, t
 from tests.support.programs import ADMIN_TOKEN, PATIENCE, TOKEN, outside_program
 from tests.support.servers import Servers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 SCRIPT = "<script>window.ran = true</script>"
 LAPTOP = {"width": 1280, "height": 740}
@@ -84,6 +84,8 @@ def page(browser, server):
     """A signed-in page. Plotly takes long to load, so it is left out unless a test uses `drawn`."""
     context = browser.new_context(base_url=server.url, viewport=LAPTOP, timezone_id="Asia/Tokyo")
     context.set_default_timeout(PATIENCE * 1000)
+    # However slow the machine is, no page then calls itself out of date, which would move it.
+    context.clock.set_fixed_time(END)
     context.request.get(f"/manage?token={ADMIN_TOKEN}")
     context.route(re.compile(r"/static/(plotly|charts)\.js"), lambda route: route.abort())
     page, problems = context.new_page(), []
@@ -109,6 +111,11 @@ def of_chart(page, name, expression):
     """Wait until an expression about a drawn `chart` is true, and return its value."""
     function = f"() => {{ const chart = document.getElementById('{name}'); return chart?._fullLayout && ({expression}); }}"
     return page.wait_for_function(function).json_value()
+
+
+def submit(page, button):
+    with page.expect_navigation():
+        page.get_by_role("button", name=button).click()
 
 
 def top(locator):
@@ -158,25 +165,22 @@ def test_a_crash_appears_by_itself_and_its_script_tag_is_text(page, server):
 def test_managing_the_fleet(page, server):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto("/manage")
-    page.get_by_role("button", name="Pause calibration").click()
-    page.get_by_role("button", name="Resume calibration").click()
+    submit(page, "Pause calibration")
+    submit(page, "Resume calibration")
     expect(page.get_by_role("button", name="Pause calibration")).to_be_visible()
     for match, button in ((" ", "Silence"), ("RACK=1", "Silence"), ("rack=1", "Try again")):
         page.get_by_label("Workers").fill(match)
-        with page.expect_navigation():
-            page.get_by_role("button", name=button).click()
+        submit(page, button)
     expect(page.locator("#silences")).to_contain_text("Matches gpu-1 gpu-117")
     page.get_by_label("Worker's id").fill("new-worker")
-    with page.expect_navigation():
-        page.get_by_role("button", name="Issue a token").click()
+    submit(page, "Issue a token")
     page.get_by_role("button", name="Copy").click()
     assert page.evaluate("navigator.clipboard.readText()").strip().endswith("--id new-worker")
     page.reload()
     expect(page.locator("#tokens").get_by_role("link")).to_have_text(["Revoke…"])
     page.get_by_role("link", name="Revoke…").click()
     assert len(server.get("/api/v1/tokens").json()["tokens"]) == 1
-    with page.expect_navigation():
-        page.get_by_role("button", name="Revoke").click()
+    submit(page, "Revoke")
     expect(page.locator("#tokens li")).to_have_count(0)
 
 
@@ -185,16 +189,15 @@ def test_what_is_begun_on_a_worker_s_page_can_be_undone_there(page, server):
     page.goto("/workers/managed")
     for begin, undo in (("Recalibrate", "Cancel"), ("Silence for an hour", "End the silence")):
         for name in (begin, undo):
-            with page.expect_navigation():
-                page.get_by_role("button", name=name).click()
+            submit(page, name)
         expect(page.locator("#state li")).to_have_count(1)
     page.get_by_role("link", name="Retire…").click()
-    page.get_by_role("button", name="Retire").click()
+    submit(page, "Retire")
     expect(page.get_by_role("button", name="Restore")).to_be_visible()
     assert server.get("/api/v1/workers/managed").json()["retired"]
     # The printed link, opened in a second tab, must not spoil this tab's forms.
     page.context.request.get(f"/manage?token={ADMIN_TOKEN}")
-    page.get_by_role("button", name="Sign out").click()
+    submit(page, "Sign out")
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
 
 
@@ -218,12 +221,11 @@ def test_the_selection_and_the_focus_stay_while_rows_come_and_go(page, server):
 
 
 def test_a_page_that_cannot_update_says_so_in_view_and_recovers(page):
-    page.clock.install()
     page.goto("/")
     page.locator("#csv").scroll_into_view_if_needed()
     # A server that hangs gives no error to react to.
     page.evaluate("window.realFetch = fetch; fetch = () => new Promise(() => {}); void refresh()")
-    page.clock.fast_forward(60_000)
+    page.clock.set_fixed_time(END + 60)
     expect(page.get_by_role("alert")).to_be_in_viewport()
     expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
     page.evaluate("fetch = realFetch; null")
@@ -277,7 +279,9 @@ def test_a_zoom_is_in_the_address_and_rescales_every_chart(drawn):
     drawn.mouse.down()
     drawn.mouse.move(area["x"] + area["width"] * 5 / 6, area["y"] + 60, steps=3)
     drawn.mouse.up()
-    expect(drawn).not_to_have_url(re.compile(re.escape(LAST_HOURS)))
+    drawn.wait_for_function(
+        "old => new URL(location).searchParams.get('to') !== old", arg=rfc3339(END)
+    )
     query = parse_qs(urlsplit(drawn.url).query)
     start, end = (datetime.fromisoformat(query[name][0]).timestamp() for name in ("from", "to"))
     assert [END - start, END - end] == pytest.approx([1.5 * HOUR, 0.5 * HOUR], abs=120)
@@ -299,8 +303,7 @@ def test_a_period_is_chosen_in_local_time_and_linked_to_in_utc(drawn):
     drawn.locator("#range summary").click()
     drawn.get_by_label("From").fill(f"{local(END - HOUR):%Y-%m-%dT%H:%M}")
     drawn.get_by_label("To", exact=True).fill(f"{local(END):%Y-%m-%dT%H:%M}")
-    with drawn.expect_navigation():
-        drawn.get_by_role("button", name="Show").click()
+    submit(drawn, "Show")
     assert parse_qs(urlsplit(drawn.url).query)["from"] == [rfc3339(END - HOUR)[:16] + "Z"]
     rows = drawn.locator("#ended li")
     drawn.get_by_label("Search incidents").fill("stalled sim-101")

@@ -120,11 +120,13 @@ def minutes(first, last):
 
 
 def test_a_line_has_a_gap_after_five_minutes_without_a_report(store):
+    status = serving(last_minute=traffic(1), latency_limits={"ttft": 2})
     for minute in (0, 5, 11):
-        store.add(START + 60 * minute, status=serving(last_minute=traffic(1)))
-    drawn = store.do(charts.of_worker, "worker", [], *minutes(0, 12))
-    (chart,) = (chart for chart in drawn.charts if chart.id == "requests_per_second")
-    assert [value for _, value in lines_of(chart)["succeeded"]] == [1, 1, None, 1]
+        store.add(START + 60 * minute, status=status)
+    drawn = store.do(charts.of_worker, store.fleet(START)["worker"], [], *minutes(0, 12))
+    latency_lines = lines_of(drawn.charts[0])
+    assert [value for _, value in latency_lines["p95"]] == [1, 1, None, 1]
+    assert latency_lines["limit"] == [(START, 2), (START + 720, 2)]
 
 
 def test_a_finding_is_a_band_from_its_start_to_its_end_and_its_text_stays_text(store):

@@ -12,6 +12,7 @@ from agent.control.dashboard.periods import Period
 from agent.control.fleet.bounds import bounded
 from agent.control.fleet.demand import DemandPoint, workers_needed
 from agent.control.fleet.figures import Sample
+from agent.control.fleet.views import WorkerView
 from agent.control.fleet.workers import Worker
 from agent.control.storage import series
 from agent.control.storage.rollups import MINUTE
@@ -51,16 +52,18 @@ class _Definition(NamedTuple):
 
 
 def of_worker(
-    connection: Connection, name: str, twins: Sequence[str], period: Period, grid: Grid
+    connection: Connection, worker: WorkerView, twins: Sequence[str], period: Period, grid: Grid
 ) -> History:
     """Return a worker's charts. With `twins`, each has one figure and a line for each worker."""
+    name = worker.id
     if twins:
         names = [name, *twins][:MAX_COMPARED]
         grid = grid.within(_MAX_COMPARED_SAMPLES, len(names))
         drawn = _by_worker(series.samples(connection, "worker", names, grid), grid, name)
     else:
         samples = series.samples(connection, "worker", [name], grid)[name]
-        drawn = _together(samples, grid, is_merged=grid.step > MINUTE)
+        limits = worker.digest.latency_limits
+        drawn = _together(samples, grid, limits, is_merged=grid.step > MINUTE)
     return History(period, grid, charts=drawn)
 
 
@@ -76,9 +79,8 @@ def of_model(
         grid = grid.within(_MAX_COMPARED_SAMPLES, len(workers))
         drawn = _by_worker(series.samples(connection, "worker", workers, grid), grid)
     else:
-        drawn = _together(
-            series.samples(connection, "model", [name], grid)[name], grid, is_merged=True
-        )
+        samples = series.samples(connection, "model", [name], grid)[name]
+        drawn = _together(samples, grid, {}, is_merged=True)
     main = [chart for chart in drawn if chart.id in _MAIN_CHARTS]
     further = [chart for chart in drawn if chart.id not in _MAIN_CHARTS]
     return History(period, grid, leading, main, further)
@@ -93,7 +95,9 @@ def _workers_serving(minutes: Sequence[DemandPoint], grid: Grid) -> list[Chart]:
     return lines.chart_of("serving", "Workers serving", "", drawn, grid)
 
 
-def _together(samples: Sequence[Sample], grid: Grid, *, is_merged: bool) -> list[Chart]:
+def _together(
+    samples: Sequence[Sample], grid: Grid, limits: Mapping[str, float], *, is_merged: bool
+) -> list[Chart]:
     shown = {"highest p95": "p95", "mean": "mean"} if is_merged else {"p95": "p95", "p50": "p50"}
     drawn = []
     for title, unit, figures in _latencies(samples, shown) + _other_figures():
@@ -101,6 +105,8 @@ def _together(samples: Sequence[Sample], grid: Grid, *, is_merged: bool) -> list
             Line(label, lines.sampled(samples, read, grid), RED if label == "failed" else None)
             for _, label, read in figures
         ]
+        if limit := limits.get(figures[0].id):
+            own.append(Line("limit", [(grid.start, limit), (grid.end, limit)], RED, "limit"))
         drawn += lines.chart_of(figures[0].id, title, unit, own, grid)
     return drawn
 

@@ -54,7 +54,7 @@ def _render(
     period = periods.asked_for(request.query, now) or periods.fitting(record.first_seen, "1h", now)
     grid = grid_of(request, period, now)
     overlaid = [twin.id for twin in twins] if request.query.get("lines") == "each" else []
-    drawn = charts.of_worker(connection, name, overlaid, period, grid)
+    drawn = charts.of_worker(connection, worker, overlaid, period, grid)
     incidents = bands.incidents_in(connection, period, now, worker=name)
     marked = bands.of_incidents(incidents, now) + bands.of_workers(connection, [worker], grid, now)
     past = history.timeline(connection, name, events + 1, None if period.preset else period.end)

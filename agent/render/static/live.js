@@ -128,13 +128,13 @@ function applyZoom({ detail: times }) {
   refresh();
 }
 
+showInChosenZone(document);
 // The sign-in link carries the token, which should not stay in the address bar.
 history.replaceState(null, "", addressWith([["token", ""]]));
 // An address with filters was shared for the rows that they select.
 if (!location.hash) document.querySelector("#overview ~ .filtered, #model ~ .filtered")?.scrollIntoView();
 
 addEventListener("zoomed", applyZoom);
-addEventListener("popstate", refresh);
 filters?.addEventListener("input", applyFilters);
 filters?.addEventListener("submit", applyFilters);
 addEventListener("click", (event) => {
@@ -156,6 +156,7 @@ addEventListener("keydown", (event) => {
 if (document.querySelector("[data-live]")) {
   timer = setTimeout(refresh, MIN_PAUSE_MS);
   setInterval(() => Date.now() - updatedAt > pause + OVERDUE_MS && showStale(true), 500);
+  addEventListener("popstate", refresh);
   // A browser slows the timers of a hidden tab.
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
 }

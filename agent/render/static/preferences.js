@@ -47,4 +47,3 @@ addEventListener("formdata", ({ target, formData }) => {
     formData.set(field.name, `${moment.toISOString().slice(0, 16)}Z`);
   }
 }, true);
-addEventListener("DOMContentLoaded", () => showInChosenZone(document));
