@@ -32,7 +32,7 @@ TITLES = {
     "packages": "Packages that do not fit one another",
     "checkpoints": "Checkpoints that do not fit the model",
     "kernels": "Kernels",
-    "serving": "Requests that end an engine",
+    "serving": "Requests and connections that end an engine",
     "ggml": "Engines that are built on llama.cpp",
 }
 

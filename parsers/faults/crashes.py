@@ -48,7 +48,7 @@ _EXCEPTION_NAME = regex(r"\w+(?:Error|Exit|Interrupt|Iteration|Group)|\w*Excepti
 # RuntimeError: Worker failed with error 'CUDA out of memory.', please check the stack trace above
 _WRAPPING = regex(
     r"(?:Worker failed with error ['\"]|Error in model execution[^:]{0,200}: |Call to \w+ method failed: "
-    r"|\[[\d:]{8}\] \S{1,200}:\d+: (?!Check failed)"
+    r"|\[[\d:]{8}\] \S{1,200}:\d+: (?!Check failed)|Runtime check failed at \S{1,300} "
     r"|Capture [\w ]{0,40}graph failed: |(?:\[[\d:]{8}\] \S+ )?(?:\w+Error: )?Check failed: .{0,300}? is false: |(?<=\()['\"]"
     r"|Engine loop is not running\. Inspect the stacktrace to find the original error: \w+\(['\"])+"
 )
@@ -320,6 +320,7 @@ def _exception(body: str, chain: Traceback | None) -> Finding | None:
         start = wrapping.end()
         if chain is not None and wrapping[0].startswith(_RAISED_AGAIN):
             chain.place = chain.earlier_place or chain.place
+            chain.is_deliberate = False
     skipped = found.start("type")
     name = found["type"]
     return Finding(

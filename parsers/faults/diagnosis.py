@@ -32,6 +32,8 @@ _RELAY = regex(r" in (?:collective_rpc|get_response)$")
 _MISTAKE_IN_CODE = regex(
     r"(?:Name|UnboundLocal|Index|NotImplemented|ZeroDivision|Type|Attribute)Error(?!.*NoneType)"
 )
+# A launch script or a build reports the death of the process that it ran.
+_RUNS_A_PROCESS = regex(r" in (?:<module>|main)$|subprocess\.py|cpp_ext|build_ext")
 _MAX_WHOLE = 2000
 _QUOTE = regex(r"""(?<!\w)['"]""")
 
@@ -133,8 +135,7 @@ def outranks(new: Diagnosis, old: Diagnosis, rules: Rules) -> bool:
     """The earliest specific cause wins. A later line can only say the same more exactly."""
     if old.certainty == Certainty.DEATH and new.certainty < Certainty.CAUSE:
         # Other processes raise exceptions because one has died.
-        is_independent = new.kind == "model_load" or _MISTAKE_IN_CODE.match(new.message)
-        return new.certainty >= Certainty.CLUE and bool(new.frames and is_independent)
+        return new.certainty >= Certainty.CLUE and _is_no_consequence(new)
     if old.frames and not new.frames and old.message.startswith(f"{new.message} (at "):
         return False  # the same error again, without its traceback
     if new.certainty == old.certainty and _is_relayed(old, new):
@@ -142,6 +143,13 @@ def outranks(new: Diagnosis, old: Diagnosis, rules: Rules) -> bool:
     if new.certainty == old.certainty and new.kind == old.kind:
         return new.certainty != Certainty.SYMPTOM and rules.precedes(new.rule, old.rule)
     return new.certainty > old.certainty
+
+
+def _is_no_consequence(error: Diagnosis) -> bool:
+    """Whether an exception is of a kind that another process's death does not cause."""
+    if not error.frames or _RUNS_A_PROCESS.search(error.frames[-1]):
+        return False
+    return error.kind in ("model_load", "config") or bool(_MISTAKE_IN_CODE.match(error.message))
 
 
 def _is_relayed(old: Diagnosis, new: Diagnosis) -> bool:

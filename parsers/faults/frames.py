@@ -58,14 +58,14 @@ _INSTALLED_IN = regex(r".*/(?:site|dist)-packages/")
 _PACKAGE = regex(r".*/(?:site|dist)-packages/(\w{1,40})")
 # Calls pass through these on their way, so the frame before them says more.
 _MACHINERY = regex(
-    r"^<|/python3\.\d+/(?!.*-packages/)|/(?:pydantic\w*|uvloop|typing_extensions|nvtx)\b"
+    r"^<|\.p(?:yx|xi) |/python3\.\d+/(?!.*-packages/)|/(?:pydantic\w*|uvloop|typing_extensions|nvtx)\b"
     r"|/torch/(?:_\w+\.py|(?:nn|utils|_library|_dynamo|_functorch|fx|overrides)\b)"
     r"|/triton/runtime/(?:jit|autotuner)\.py|/ray/util/tracing/| (?:_?wrapper|__getattr\w*)$"
 )
 # The model, its kernels and its cache are given token ids, and never a request's text.
 _TENSOR_CODE = regex(
     r"(?:^|/)(?:model_executor|layers|attention|mem_cache|distributed|spec_decode|speculative"
-    r"|fused_moe\w*|quantization|flashinfer|sgl_kernel|deep_gemm|deep_ep|aiter|triton|ops)/"
+    r"|fused_moe\w*|quantization|flashinfer|\w+_kernel|deep_gemm|deep_ep|aiter|triton|ops)/"
     r"|(?:^|/)(?:srt|vllm\w*)/models/|(?:_custom_ops|model_runner\w*|block_table|block_pool|kv_cache_\w+)\.py:"
 )
 

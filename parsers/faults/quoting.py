@@ -20,6 +20,7 @@ _PUNCTUATION = regex(r"""[ .,:;()\[\]<>='"`/*!#+-]{0,6}""")
 # In a rule's match these are names from the program, whatever the rule's samples have.
 _CONSTANT = regex(
     r"lib[\w+-]+\.so(?:\.\d+)*|(?:CUBLAS|CUDNN|CUSOLVER|HIPBLAS|HSA|CUDA|UR_RESULT|PI)_[A-Z_]+|SIG[A-Z]+"
+    r"|aclnn[A-Z]\w+"
 )
 # The words of a name, such as num_kv_heads or FlashAttention3.
 _PIECE = regex(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

@@ -12,6 +12,7 @@ from parsers.lifecycle.writers import Writers
 
 # A line's level, where the engine's format has one. None is for a line outside any logger.
 Level = Literal["INFO", "WARNING", "ERROR"] | None
+_ENGINE_START = (*frames.MODEL_WORK, "startup")
 _START_KINDS = ("config", "model_load", "oom")
 
 
@@ -53,7 +54,7 @@ def effect_of(
     in_request = state.fault is not None and state.fault.effect == "request"
     is_uncaught = chain is not None and chain.has("main", "child", "loop", "panic")
     # An offline benchmark runs the engine itself, where no server does.
-    is_offline = state.phase != "serving" and chain is not None and chain.has(*frames.MODEL_WORK)
+    is_offline = state.phase != "serving" and chain is not None and chain.has(*_ENGINE_START)
     if chain is not None and chain.has("client") and not is_offline:
         return None
     if chain is not None and chain.has("handled") and not (is_uncaught or in_request):

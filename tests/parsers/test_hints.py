@@ -231,7 +231,12 @@ def test_an_import_error_that_was_logged_beats_the_error_that_only_refers_to_it(
 
 @pytest.mark.parametrize(
     ("error", "is_cause"),
-    [("NameError: name 'plan' is not defined", True), ("RuntimeError: lost the worker", False)],
+    [
+        ("NameError: name 'plan' is not defined", True),
+        ("RuntimeError: PassManager::run failed", True),
+        ("RuntimeError: lost the worker", False),
+        ("RuntimeError: NCCL error: remote process exited", False),
+    ],
 )
 def test_only_an_error_that_no_death_can_cause_beats_an_earlier_kill(error, is_cause):
     failure = failure_of("Killed", *traceback(error, *LOOP), head=serving("vllm"))
@@ -263,3 +268,16 @@ def test_a_healthy_engine_reads_none_of_the_rules_for_exceptions(backend, monkey
     reader.feed(Batch([*serving(backend), *refused]))
     assert reader.remedies["upgrade"]
     assert read == []
+
+
+def test_a_warm_up_that_finds_no_server_is_not_the_cause():
+    refused = "ConnectionRefusedError: [Errno 111] Connection refused"
+    warm_up = traceback(refused, "/env/threading.py run", "/env/sglang/server.py _wait_and_warmup")
+    server = traceback("KeyError: 'INFO'", "/env/sglang/launch_server.py <module>")
+    lines = ["Initialization failed. warmup error:", *warm_up, *server]
+    assert failure_of(*lines, head=loading("sglang"))["message"].startswith("KeyError")
+
+
+def test_a_benchmark_that_starts_the_engine_itself_can_fail_that_start():
+    frames = ("/app/benchmark.py <module>", "/env/vllm/llm_engine.py from_engine_args")
+    assert failure_of(*traceback("TypeError: not a string", *frames)) is not None
