@@ -144,3 +144,8 @@ def test_a_start_that_works_is_not_stuck_until_much_later(cores, stuck_for, stat
     health = health_with(Health(HealthState.STUCK, "no progress"), hang, stuck_for, 300)
     assert health.state == state
     assert health.reason.startswith(words)
+
+
+def test_a_compiler_that_gets_little_cpu_time_on_a_busy_machine_is_still_working():
+    assert explain(process(1, "compiler", states="R", cores=0.05)).is_working
+    assert not explain(process(1, "compiler", states="S", cores=0.05)).is_working

@@ -137,4 +137,4 @@ def test_a_start_that_compiles_is_called_slow_but_working(programs):
     )
     status = sidecar.until(lambda status: "compil" in (status["health"]["reason"] or ""))
     assert (status["hang"] is None) == (status["health"]["state"] == "loading")
-    assert "cpp_extension.py" in status["health"]["reason"]
+    assert status["health"]["reason"].startswith("slow but working. Process")

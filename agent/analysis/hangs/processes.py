@@ -91,6 +91,8 @@ def _activity(observed: Observed, place: Place, *, has_moved: bool) -> Activity:
         return "working"
     if all("D" in look.states for look in observed.looks):
         return "disk_wait"
-    if observed.cores < _BUSY_CORES:
+    # On a busy machine, or under a CPU quota, a process that computes gets little of a core.
+    wants_a_cpu = all("R" in look.states for look in observed.looks)
+    if observed.cores < _BUSY_CORES and not wants_a_cpu:
         return "asleep"
     return "working" if role == "job" or has_moved else "spinning"
