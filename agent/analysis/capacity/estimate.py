@@ -72,15 +72,14 @@ def estimate(
         why = "The load has varied too little"
         if basis == "calibration":
             why = "The calibration was too short"
-        if model.contention > 1:
-            why = "The host was too busy during the calibration"
         bound = f" It is at least {number(found.low)} requests/s." if found.low else ""
         return NoEstimate(f"{why} to estimate the capacity for this traffic.{bound}")
     if not found.requests_per_second:
         return NoEstimate(
             f"Even a single such request is expected to miss --slo-{found.limited_by}."
         )
-    if found.limited_by in Slo._fields and found.high > _MAX_RANGE_AT_A_LIMIT * found.low:
+    widest = _MAX_RANGE_AT_A_LIMIT * model.contention
+    if found.limited_by in Slo._fields and found.high > widest * found.low:
         why = (
             f"A single such request comes so close to --slo-{found.limited_by} that the capacity "
             f"within that limit cannot be estimated. It is at most {number(found.high)} requests/s."

@@ -68,7 +68,9 @@ def predict(
         return None
     cases = _cases(model, mix, concurrency, spread)
     rate, low, high = (case.saturated_rate() for case in cases)
-    is_reliable, limited_by = high <= _MAX_RANGE * low, _bottleneck(cases[0])
+    # A busy host only errs on the safe side, so it widens the range without ruling it out.
+    is_reliable = high <= _MAX_RANGE * model.contention * low
+    limited_by = _bottleneck(cases[0])
     if any(slo):
         (rate, missed), (low, _), (high, _) = (Queue(case).highest_rate(slo) for case in cases)
         low, high = low / (1 + _QUEUEING_ERROR), high * (1 + 2 * _QUEUEING_ERROR)

@@ -30,8 +30,10 @@ class Contention:
         ran = runnable.count - runnable.sum
         waited = max(0.0, runnable.sum - (time.process_time() - self._own))
         wait = waited / (ran + waited) if waited else 0.0
+        seconds = time.monotonic() - self._began
         others = self._others_seconds() - self._others
-        if wait < _MIN_WAIT or others < _MIN_OTHERS_CORES * (time.monotonic() - self._began):
+        # An engine that mostly sleeps loses little, however long each of its rare waits is.
+        if min(wait, waited / seconds) < _MIN_WAIT or others < _MIN_OTHERS_CORES * seconds:
             return None
         return round(min(wait, _MAX_WAIT), 3)
 
