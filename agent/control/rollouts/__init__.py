@@ -1,0 +1,1 @@
+"""Compares two groups of workers on live traffic. docs/internals/rollouts.md has the method."""

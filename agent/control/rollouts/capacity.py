@@ -1,0 +1,59 @@
+"""Compares the capacity of one worker of each group, for the same requests."""
+
+import statistics
+from collections.abc import Sequence
+
+from msgspec.structs import astuple
+
+from agent.analysis.capacity.prediction import saturated_rate
+from agent.control.fleet.digest import EstimateSummary
+from agent.control.rollouts.records import Measure
+from agent.control.rollouts.sequences import Range
+from agent.schema.capacity import Mix
+
+# The share of its capacity that a candidate may lose and still be the same.
+TOLERANCE = 0.3
+# A model that was fitted to traffic holds only for lengths within this factor of that traffic's.
+_MAX_DISTANCE = 2.0
+_NO_ESTIMATE = "A group has no estimate of its capacity for the other's requests."
+
+
+def compare_capacity(
+    baseline: Sequence[EstimateSummary], candidate: Sequence[EstimateSummary]
+) -> Measure:
+    """Return the measure. The groups differ only if the ranges of their estimates do not meet."""
+    mixes = [astuple(estimate.workload) for estimate in baseline if estimate.workload]
+    if not mixes:
+        return Measure("capacity", note=_NO_ESTIMATE)
+    mix = Mix(*map(statistics.median, zip(*mixes, strict=True)))
+    old, new = _typical(baseline, mix), _typical(candidate, mix)
+    if not (old and new):
+        return Measure("capacity", baseline=old.value if old else None, note=_NO_ESTIMATE)
+    low, high = new.low / old.high - 1, new.high / old.low - 1
+    made = Measure(
+        "capacity", "unknown", old.value, new.value, new.value / old.value - 1, low, high
+    )
+    if high < 0 and new.value < (1 - TOLERANCE) * old.value:
+        made.verdict = "worse"
+    elif low > 0 and old.value < (1 - TOLERANCE) * new.value:
+        made.verdict = "better"
+    elif low >= -TOLERANCE:
+        made.verdict = "same"
+    return made
+
+
+def _typical(estimates: Sequence[EstimateSummary], mix: Mix) -> Range | None:
+    ranges = [found for estimate in estimates if (found := _predicted(estimate, mix))]
+    return Range(*map(statistics.median, zip(*ranges, strict=True))) if ranges else None
+
+
+def _predicted(estimate: EstimateSummary, mix: Mix) -> Range | None:
+    own = estimate.workload
+    if not (own and estimate.model and estimate.high):
+        return None
+    pairs = ((own.input_tokens, mix.input_tokens), (own.output_tokens, mix.output_tokens))
+    distance = max(max(pair) / min(pair) for pair in pairs)
+    if distance > _MAX_DISTANCE or not (rate := saturated_rate(estimate.model, mix)):
+        return None
+    doubt = distance * max(1.0, estimate.high / estimate.rate)
+    return Range(rate / doubt, rate, rate * doubt)
