@@ -92,8 +92,9 @@ def _post_times(server: Program, name: str, is_done: threading.Event) -> list[fl
 
 
 def _report_times(server: Program, is_done: threading.Event) -> list[float]:
+    """Return how long each report took, with a pause of a second before it."""
     times: list[float] = []
-    while not is_done.is_set() and len(times) < 1000:
+    while not is_done.wait(1) and len(times) < 1000:
         times.append(seconds_of(server, _REPORT))
     return times
 
@@ -130,6 +131,10 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
         report = reply.json()
         if len(report["models"]) != _MODELS or not report["incidents"]:
             raise SystemExit("the report is not whole; its speed would mean nothing")
+        cpu = server.cpu_seconds
+        seconds = seconds_of(server, _REPORT)
+        cpu = server.cpu_seconds - cpu
+        yield "a month's report on an idle server", f"{seconds:.2f} s, {cpu:.2f} CPU-seconds"
         listed = f"{len(report['incidents']):,} incidents of {2 * _OUTAGES * _WORKERS:,} episodes"
         yield "its size", f"{len(reply.content) / 2**20:.1f} MiB, with {listed}"
         with ThreadPoolExecutor(1) as pool:

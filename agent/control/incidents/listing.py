@@ -9,7 +9,7 @@ from agent.control.incidents.grouping import incident_of, together, with_crashes
 from agent.control.incidents.records import IncidentList
 from agent.control.storage import episodes, totals
 
-MAX_INCIDENTS = 2000
+MAX_INCIDENTS = 1000
 _MAX_EPISODES = 15_000
 # Grouping by cause alone is quicker.
 _MAX_EPISODES_BY_CAUSE = 30_000
@@ -51,7 +51,8 @@ def by_cause_since(connection: Connection, since: float, now: float) -> list[Gro
 
 def _importance(group: list[Episode]) -> tuple[bool, bool, float]:
     is_open = any(episode.ended is None for episode in group)
-    return is_open, group[0].trouble.state != "survived", group[0].began
+    seconds = sum((episode.ended or episode.began) - episode.began for episode in group)
+    return is_open, group[0].trouble.state != "survived", seconds
 
 
 def _case(episode: Episode) -> Case:

@@ -17,6 +17,8 @@ _MOST_UNTIMED = 0.1
 # Less than this share of a total is not worth a note.
 _NEGLIGIBLE = 0.001
 _DIGITS = 6
+# Reading and grouping episodes is most of the work, and it competes with sidecars' reports.
+_EPISODES = 5000
 
 
 def report_of(
@@ -39,7 +41,7 @@ def report_of(
         for name in rollups.models_between(connection, start, min(end, first or end)):
             if model in (None, name):
                 models.setdefault(name, ModelReport(model=name))
-    incidents, omitted = listing.between(connection, start, end, now, model=model)
+    incidents, omitted = listing.between(connection, start, end, now, model=model, limit=_EPISODES)
     return PeriodReport(
         start=start,
         end=end,

@@ -75,7 +75,7 @@ def overlapping(
 ) -> tuple[list[Episode], int]:
     """Return the episodes that reach into a period, and how many more did not fit the limit.
 
-    The latest are kept, and faults that the engine survived make room first.
+    The open and the longest are kept, and faults that the engine survived make room first.
     """
     column = episodes.c
     chosen = [
@@ -87,7 +87,8 @@ def overlapping(
         chosen.append(column.model == storable(model))
     if worker is not None:
         chosen.append(column.worker == storable(worker))
-    order = (column.is_minor, column.ended.is_not(None), column.began.desc())
+    shortness = column.began - column.ended
+    order = (column.is_minor, column.ended.is_not(None), shortness, column.began.desc())
     rows = connection.execute(select(episodes).where(*chosen).order_by(*order).limit(limit)).all()
     omitted = 0
     if len(rows) == limit:
