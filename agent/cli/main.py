@@ -28,6 +28,7 @@ COMMANDS = {
     "stacks": "Show where an engine's processes are, and which one the others wait for.",
     "fleet": "Show which workers need action and why, and each model's capacity.",
     "report": "Say what happened in a period, whether the SLO was met, and what it cost.",
+    "rollout": "Say whether one group of workers is worse than another on live traffic.",
     "calibrate": "Find the highest load that an idle engine sustains within your latency limits.",
     "bench": "Measure throughput and latency at the loads that you name, whatever else is running.",
     "plan": "Estimate how many workers a workload needs, and what they cost.",

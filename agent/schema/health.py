@@ -98,6 +98,7 @@ _TRAITS: dict[str, Traits] = {
     "duplicate_id": Traits("bad"),
     "too_few_workers": Traits("bad"),
     "high_burn_rate": Traits("bad"),
+    "worse_rollout": Traits("bad"),
     "slow": Traits("warn"),
     "fatal": Traits("bad"),
     "ended": Traits("idle"),

@@ -55,7 +55,7 @@ class Observer:
         self._own_load = OwnLoadWatch(self._state, self.engine, self._canary)
         self._clients = ClientWatch(settings, self.log.reader)
         self._troubles = TroubleMemory(store.checkpoint, settings.window)
-        self.traffic_watch = TrafficWatch(settings, self.log.reader, store.checkpoint)
+        self.traffic_watch = TrafficWatch(settings, self.log.reader, store.checkpoint, store.slicer)
         self.traffic = self.traffic_watch.traffic
         self._gpu_faults = GpuFaults(self._state, self.collectors)
         self.inputs = HealthInputs(timers=self._timers, catching_up=True)
