@@ -49,6 +49,10 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
     async def survey() -> None:
         await context.read(context.surveyor.renew_if_due, time.time())
 
+    async def judge_rollouts() -> None:
+        survey = context.surveyor.latest
+        await context.read_at_length(context.rollouts.renew_if_due, survey, time.time())
+
     saved = 0.0
 
     async def save_demand() -> None:
@@ -65,6 +69,7 @@ async def run_background_tasks(app: web.Application) -> AsyncIterator[None]:
     jobs = (
         repeat(survey, min(_INTERVAL, settings.alert_wait)),
         repeat(save_demand, _INTERVAL),
+        repeat(judge_rollouts, min(_ROLLUP_INTERVAL, settings.alert_wait)),
         _review_alerts(context),
         repeat(drop_old, _PRUNE_INTERVAL),
         repeat(take_last_changes, _ROLLUP_INTERVAL),
@@ -109,7 +114,8 @@ async def _review_alerts(context: Context) -> None:
         began = time.thread_time()
         if had_outage:
             outages.record(connection, last_review, time.time())
-        alerts.review(connection, rules, context.surveyor.latest, time.time())
+        survey, rollouts = context.surveyor.latest, context.rollouts.troubles
+        alerts.review(connection, rules, survey, time.time(), rollouts)
         # It grows in steps, so that one review that retires thousands delays no later alert.
         spent = time.thread_time() - began
         cost = min(spent, 2 * cost + _INTERVAL / _PAUSE_PER_WORK)

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from agent.control.alerting.receivers.base import Receiver
 from agent.control.fleet.survey import Survey
 from agent.control.reports.records import OBJECTIVE
+from agent.control.rollouts.watch import RolloutWatch
 from agent.control.storage.retention import HISTORY_DAYS
 from agent.control.storage.retirement import RETIRE_AFTER
 from agent.control.surveyor import ModelLatencies, Surveyor
@@ -61,6 +62,7 @@ class Context:
         self._readers = ThreadPoolExecutor(3, initializer=os.nice, initargs=(5,))
         self._slow_reader = ThreadPoolExecutor(1)
         self.surveyor = Surveyor()
+        self.rollouts = RolloutWatch()
 
     async def survey(self) -> Survey:
         """Return the fleet. While the database is unavailable, the last survey holds."""

@@ -46,6 +46,7 @@ def test_every_operation_takes_and_answers_as_documented(start_api, monkeypatch)
         "/calibration": {"paused": True},
     }
     ids = {"workers": "worker"}
+    queries = {"/rollout": "?baseline=worker&candidate=down"}
     api.post(failed)
     wait_for(lambda: api.get("/api/v1/alerts").json()["alerts"])
     for full_path, item in document["paths"].items():
@@ -54,7 +55,7 @@ def test_every_operation_takes_and_answers_as_documented(start_api, monkeypatch)
             operation, collection = item[method], path.split("/")[1]
             if body := "requestBody" in operation and bodies[path]:
                 check(body, operation["requestBody"])
-            concrete = path.format(id=ids.get(collection))
+            concrete = path.format(id=ids.get(collection)) + queries.get(path, "")
             check(api.send(method, concrete, token="").json(), operation["responses"]["default"])
             token = TOKEN if path in ("/reports", "/changes") else ADMIN_TOKEN
             reply = api.send(method, concrete, body, token)

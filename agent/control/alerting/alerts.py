@@ -51,7 +51,13 @@ def of_models(connection: Connection) -> list[Alert]:
     return [_alert(row) for row in connection.execute(select(alerts).where(alerts.c.worker == ""))]
 
 
-def review(connection: Connection, rules: Rules, survey: Survey, now: float) -> None:
+def review(
+    connection: Connection,
+    rules: Rules,
+    survey: Survey,
+    now: float,
+    rollouts: Mapping[str, Trouble] | None = None,
+) -> None:
     """Read only the workers that may have a problem. The survey has what needs the whole fleet."""
     lock(connection, "alerts")
     stored = {(each.worker, each.topic): each for each in _stored(connection)}
@@ -62,6 +68,7 @@ def review(connection: Connection, rules: Rules, survey: Survey, now: float) -> 
     staying = retirement.retire_gone(connection, list(views.values()), rules.retire_after, now)
     of_each_model = {
         "capacity": survey.shortages,
+        "rollout": rollouts or {},
         "budget": burn_rate.burning(connection, rules.objective, now),
     }
     fleet = _Fleet(staying, survey, of_each_model, now)

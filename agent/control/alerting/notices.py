@@ -15,7 +15,7 @@ from agent.schema.health import urgency
 _MAX_GROUPS = 10
 _MAX_EVIDENCE = 5
 _MAX_DETAILS = 200
-_OF_MODELS = {"high_burn_rate": "a high burn rate"}
+_OF_MODELS = {"high_burn_rate": "a high burn rate", "worse_rollout": "a worse rollout"}
 Status = Literal["firing", "resolved"]
 
 

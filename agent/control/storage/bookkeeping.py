@@ -1,19 +1,21 @@
-"""Gathers the counts and the episodes in one transaction's reports, and stores them together."""
+"""Gathers the counts, episodes and slices in one transaction's reports, and stores them."""
 
 from typing import Any
 
 from sqlalchemy import Connection
 
+from agent.control.fleet.builds import deployment_of
 from agent.control.fleet.counts import Span
 from agent.control.fleet.digest import Digest
 from agent.control.fleet.episodes import Episode
 from agent.control.ingest import counting
 from agent.control.ingest import events as timeline
 from agent.control.ingest.episodes import faults, follow
-from agent.control.storage import counts, episodes
+from agent.control.storage import counts, episodes, slices
 from agent.control.storage.database import storable, upsert
 from agent.control.storage.history import event_row
 from agent.control.storage.schema import events
+from agent.control.storage.schema import slices as slices_table
 from agent.schema.report import Report
 
 
@@ -24,6 +26,7 @@ class Books:
         self._episodes: list[Episode] = []
         self._faults: list[Episode] = []
         self._events: list[dict[str, Any]] = []
+        self._slices: dict[tuple[str, float], dict[str, Any]] = {}
 
     def take(
         self,
@@ -41,6 +44,9 @@ class Books:
         counted, spans = counting.count(report, digest, last)
         digest.counted = counted
         self._spans += spans
+        digest.deployment = deployment_of(report.status, shown.deployment if shown else None, sent)
+        if report.slices and digest.deployment:
+            self._slices[report.worker, sent] = slices.row_of(report, digest.deployment.build, sent)
         if was_retired:
             counted.episode = None
             if is_same_epoch:
@@ -61,4 +67,5 @@ class Books:
         episodes.store(connection, self._episodes)
         episodes.add_faults(connection, self._faults)
         upsert(connection, events, self._events)
+        upsert(connection, slices_table, list(self._slices.values()))
         counts.add(connection, self._spans, self._now)

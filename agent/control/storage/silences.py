@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 from sqlalchemy import Connection, delete, insert, select
 
+from agent.control.fleet.selectors import matches
 from agent.control.fleet.views import WorkerView
 from agent.control.storage.database import storable
 from agent.control.storage.schema import silences
@@ -35,10 +36,7 @@ class Silence(msgspec.Struct):
     workers: list[str] = []
 
     def covers(self, worker: WorkerView) -> bool:
-        key, is_label, value = self.match.partition("=")
-        if is_label:
-            return worker.digest.labels.get(key) == value
-        return fnmatch.fnmatchcase(worker.id, self.match)
+        return matches(self.match, worker)
 
 
 def add(connection: Connection, wanted: WantedSilence, now: float) -> Silence:

@@ -30,6 +30,7 @@ _NAMES = {
     "identity": "DuplicateWorkerId",
     "capacity": "ModelShortOfWorkers",
     "budget": "ErrorBudgetBurn",
+    "rollout": "WorseRollout",
 }
 _PATH = "/api/v2/alerts"
 # An alert expires when this many refreshes have been missed.
