@@ -17,13 +17,13 @@ from benchmarks.random_model import write_random_model
 
 _PRICE = 2.5
 # The share of the time in which the engine is busy, unless that takes more than the highest rate.
-_UTILIZATION = 0.4
+_UTILIZATION = 0.3
 _HIGHEST_RATE = 8.0
 _PHASE = 15.0
 _DOWN = 8.0
-_TOKENS = (8, 16, 24, 64)
-# The limit is so many times the time that the longest request takes alone.
-_LIMIT = 1.2
+_TOKENS = (8, 8, 16, 16, 16, 24, 24, 32, 48, 160)
+# The limit is this share of the time that the longest request takes alone.
+_LIMIT = 0.5
 
 
 class Record(NamedTuple):
