@@ -30,7 +30,10 @@ class ControlServerSink(Sink):
         self._outbox.confirm(self._reporter.delivered)
         if report is not None:
             whole = self._store.next_report(report)
-            self._outbox.add(self._abridger.abridge(whole, self._reporter.receipt))
+            receipt = self._reporter.receipt
+            abridged = self._abridger.abridge(whole, receipt)
+            abridged.slices = self._store.slicer.take_for(abridged, receipt)
+            self._outbox.add(abridged)
         self._store.unsent_reports = self._outbox.reports
 
     def committed(self) -> None:
