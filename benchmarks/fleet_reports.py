@@ -26,9 +26,9 @@ from benchmarks.programs import TOKENS
 # The sidecars' default.
 INTERVAL = 5
 # Workers begin at so many different places in the recording.
-STARTING_PLACES = 12
+STARTING_PLACES = 7
 # The workers start in so many groups, one interval apart.
-JOINING_ROUNDS = 5
+JOINING_ROUNDS = 12
 HEADERS = {"Authorization": f"Bearer {TOKENS['ENGINEWATCH_TOKEN']}"}
 _MODELS = 10
 _HEAD = (

@@ -84,8 +84,9 @@ def serve(
         logger.warning("Tokens are sent unencrypted. Use --tls-cert or a TLS proxy.")
     allow_most_open_files()  # each sidecar keeps a connection
     # Reports and views make many small objects and few cycles, so collecting often is wasted.
+    # With thousands of connections, each collection also holds up every request for some time.
     gc.freeze()
-    gc.set_threshold(100_000, 10, 10)
+    gc.set_threshold(400_000, 10, 10)
     _take_turns()
     uvloop.run(_run(make_app(database, settings), listener, tls))
 

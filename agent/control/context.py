@@ -59,7 +59,7 @@ class Context:
         # One writer, so that transactions never compete for SQLite's one write lock.
         self._writer = ThreadPoolExecutor(1)
         # On one core, a long read then gives way to reports. Each Linux thread has its own nice.
-        self._readers = ThreadPoolExecutor(3, initializer=os.nice, initargs=(5,))
+        self._readers = ThreadPoolExecutor(3, initializer=os.nice, initargs=(10,))
         self._slow_reader = ThreadPoolExecutor(1)
         self.surveyor = Surveyor()
         self.rollouts = RolloutWatch()

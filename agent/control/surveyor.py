@@ -22,7 +22,7 @@ ModelLatencies = dict[str | None, dict[str, Latency | None]]
 
 
 class Surveyor:
-    """It is used from several threads. A survey never changes once it is `latest`."""
+    """Several threads use it. Once a survey is `latest`, only its workers' traffic changes."""
 
     def __init__(self) -> None:
         self.latest = Survey()

@@ -229,6 +229,14 @@ class Digest(_Part):
         """The name that clients ask for."""
         return self.served_model or self.model_source
 
+    def is_like(self, other: "Digest") -> bool:
+        """Whether both are of the same engine in the same state."""
+        is_same_state = self.health is other.health and self.since == other.since
+        return is_same_state and (self.model, self.engine_url) == (other.model, other.engine_url)
+
+    def drop_what_only_ingest_reads(self) -> None:
+        self.counted = self.histograms = self.curve = None
+
     def share_common_parts(self) -> None:
         """Hold one copy in memory of what most of a fleet has in common. It may then not change."""
         for name in _COMMON_VALUES:

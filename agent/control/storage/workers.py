@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -78,7 +78,23 @@ def _reporting(
             views[name] = _view(row, last.digest, outage, now)
         else:
             unknown.append(name)
-    return views | named(connection, now, unknown)
+            continue
+        _free_digest(earlier.get(name), views[name])
+    for view in _read_named(connection, now, unknown):
+        views[view.id] = view
+        _free_digest(earlier.get(view.id), view)
+    return views
+
+
+def _read_named(connection: Connection, now: float, names: list[str]) -> Iterator[WorkerView]:
+    for at in range(0, len(names), _NAMES_PER_QUERY):
+        yield from named(connection, now, names[at : at + _NAMES_PER_QUERY]).values()
+
+
+def _free_digest(old: WorkerView | None, new: WorkerView) -> None:
+    """Give the last survey the newer measurements, or a large fleet would be in memory twice."""
+    if old and old.base and new.base and old.digest.is_like(new.digest):
+        old.digest = new.digest
 
 
 def due(connection: Connection, now: float, retire_after: float) -> dict[str, WorkerView]:
@@ -188,6 +204,7 @@ def _digest(connection: Connection, row: Sequence[Any]) -> Digest:
     name, last_seen, *_, stored = row
     digest = _decode_digest(stored) if stored else _first_digest(connection, name, last_seen)
     digest.share_common_parts()
+    digest.drop_what_only_ingest_reads()
     if digest.goodbye:
         # No view of a gone worker shows these, and a survey holds thousands of such workers.
         digest.recent, digest.calibrations = None, []
