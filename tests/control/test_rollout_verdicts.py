@@ -8,6 +8,7 @@ import pytest
 from agent.control.fleet.digest import EstimateSummary
 from agent.control.rollouts.capacity import compare_capacity
 from agent.control.rollouts.judging import Group, judge
+from agent.control.rollouts.records import Measure
 from agent.control.rollouts.sequences import mean_range, share_range
 from agent.schema.capacity import Costs, Mix, PerformanceModel
 from agent.schema.slices import Slice
@@ -169,15 +170,23 @@ def test_a_candidate_that_does_not_serve_is_never_the_same():
     assert judge(old._replace(broken=["old"]), broken).verdict == "unknown"
 
 
-def test_capacities_differ_only_if_their_ranges_do_not_meet():
-    def estimate(slots, prompt=500):
-        model = PerformanceModel(costs=Costs(step=0.01, sequence=1e-4), slots=slots)
+def test_capacities_differ_only_if_their_ranges_do_not_meet_and_the_cause_is_certain():
+    def estimate(slots=32, prompt=500, slowness=1):
+        costs = Costs(step=0.01 * slowness, sequence=1e-4 * slowness)
+        model = PerformanceModel(costs=costs, slots=slots)
         return [EstimateSummary(rate=10, high=12.5, workload=Mix(prompt, 100), model=model)]
 
-    assert compare_capacity(estimate(32), estimate(8)).verdict == "worse"
-    assert compare_capacity(estimate(8), estimate(32)).verdict == "better"
-    assert compare_capacity(estimate(32), estimate(24)).verdict == "unknown"
-    assert compare_capacity(estimate(32), estimate(8, prompt=5000)).change is None
+    def verdict(candidate, low=-0.1, high=0.1):
+        latency = Measure("latency", low=low, high=high)
+        return compare_capacity(estimate(), candidate, latency).verdict
+
+    assert verdict(estimate(slots=8)) == "worse"
+    assert verdict(estimate(slots=8), low=None, high=None) == "unknown"
+    assert verdict(estimate(slots=256)) == "better"
+    assert verdict(estimate(slots=24)) == "unknown"
+    assert verdict(estimate(slots=8, prompt=5000)) == "unknown"
+    assert verdict(estimate(slowness=3)) == "unknown"
+    assert verdict(estimate(slowness=3), low=0.1, high=3) == "worse"
 
 
 def test_ranges_hold_however_often_they_are_read():

@@ -40,6 +40,7 @@ class VirtualSidecar:
         self._checkpoint = Checkpoint(worker="gpu-1", epoch="first")
         self._state = self._checkpoint.engine
         self._watch = TrafficWatch(settings, new_reader(BACKEND, self._state), self._checkpoint)
+        self.slicer = self._watch.slicer
         self._timed = []
         self._fitted_at = 0.0
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
-from agent.analysis.capacity.prediction import saturated_rate
+from agent.analysis.capacity.prediction import batch_limit, saturated_rate
 from agent.control.fleet.digest import EstimateSummary
 from agent.control.rollouts.records import Measure
 from agent.control.rollouts.sequences import Range
@@ -13,15 +13,20 @@ from agent.schema.capacity import Mix
 
 # The share of its capacity that a candidate may lose and still be the same.
 TOLERANCE = 0.3
+_SAME = 1 - TOLERANCE
 # A model that was fitted to traffic holds only for lengths within this factor of that traffic's.
 _MAX_DISTANCE = 2.0
 _NO_ESTIMATE = "A group has no estimate of its capacity for the other's requests."
 
 
 def compare_capacity(
-    baseline: Sequence[EstimateSummary], candidate: Sequence[EstimateSummary]
+    baseline: Sequence[EstimateSummary], candidate: Sequence[EstimateSummary], latency: Measure
 ) -> Measure:
-    """Return the measure. The groups differ only if the ranges of their estimates do not meet."""
+    """Return the measure. The groups differ only if the ranges of their estimates do not meet.
+
+    Those ranges are not made to be read again and again, so the difference must also have a cause
+    that is certain: the groups' `latency`, or the number of requests that they have room for.
+    """
     mixes = [astuple(estimate.workload) for estimate in baseline if estimate.workload]
     if not mixes:
         return Measure("capacity", note=_NO_ESTIMATE)
@@ -33,13 +38,25 @@ def compare_capacity(
     made = Measure(
         "capacity", "unknown", old.value, new.value, new.value / old.value - 1, low, high
     )
-    if high < 0 and new.value < (1 - TOLERANCE) * old.value:
+    if latency.low is None or latency.high is None:
+        return made
+    rooms = _room(baseline, mix), _room(candidate, mix)
+    room = rooms[1] / rooms[0] if rooms[0] and rooms[1] else 1.0
+    share = new.value / old.value
+    if high < 0 and share < _SAME and (latency.low > 0 or room < _SAME):
         made.verdict = "worse"
-    elif low > 0 and old.value < (1 - TOLERANCE) * new.value:
+    elif low > 0 and share > 1 / _SAME and (latency.high < 0 or room > 1 / _SAME):
         made.verdict = "better"
     elif low >= -TOLERANCE:
         made.verdict = "same"
     return made
+
+
+def _room(estimates: Sequence[EstimateSummary], mix: Mix) -> float | None:
+    """Return how many such requests a worker can run at once, if its engine says so."""
+    models = [estimate.model for estimate in estimates if estimate.model]
+    limits = [batch_limit(model, mix, model.slots) for model in models if model.slots]
+    return statistics.median(limits) if limits else None
 
 
 def _typical(estimates: Sequence[EstimateSummary], mix: Mix) -> Range | None:

@@ -34,10 +34,11 @@ def judge(baseline: Group, candidate: Group) -> Rollout:
     old = _side(baseline, [block.baseline for block in counted], counted)
     new = _side(candidate, [block.candidate for block in counted], counted)
     is_untimed = any(map(_is_untimed, (baseline, candidate)))
+    times = latency.without_times() if is_untimed else latency.compare_latencies(timed, imbalance)
     measures = [
         *compare_failures(counted, imbalance),
-        *(latency.without_times() if is_untimed else latency.compare_latencies(timed, imbalance)),
-        capacity.compare_capacity(baseline.estimates, candidate.estimates),
+        *times,
+        capacity.compare_capacity(baseline.estimates, candidate.estimates, latency=times[0]),
     ]
     rollout = Rollout("unknown", "", old, new, [_rounded(measure) for measure in measures])
     if counted:

@@ -11,10 +11,10 @@ MeasureName = Literal["failures", "rejected", "latency", "first_token", "waiting
 _TITLES = {
     "failures": "Failed requests",
     "rejected": "Rejected requests",
-    "latency": "Time to serve a request",
-    "first_token": "Time to process a prompt",
-    "waiting": "Time with the wait in the queue",
-    "capacity": "Capacity, in requests/s",
+    "latency": "Service time",
+    "first_token": "Prefill time",
+    "waiting": "Time with queueing",
+    "capacity": "Capacity, req/s",
 }
 _SHARES = ("failures", "rejected")
 
@@ -42,12 +42,12 @@ class Measure(msgspec.Struct):
     def cells(self) -> tuple[str, str, str, str]:
         """The two figures, the change and its range, as people read them."""
         figures = (self._figure(self.baseline), self._figure(self.candidate))
-        ends = f"{self._change(self.low).removesuffix(' points')} to {self._change(self.high)}"
+        ends = f"{self._change(self.low).removesuffix(' pts')} to {self._change(self.high)}"
         return *figures, self._change(self.change), UNKNOWN if self.low is None else ends
 
     @property
     def description(self) -> str:
-        """Such as "time to serve a request +31% (+22% to +40%)"."""
+        """Such as "service time +31% (+22% to +40%)"."""
         *_, change, ends = self.cells
         return f"{self.title.partition(',')[0].lower()} {change} ({ends})"
 
@@ -59,7 +59,7 @@ class Measure(msgspec.Struct):
     def _change(self, value: float | None) -> str:
         if value is None:
             return UNKNOWN
-        return f"{100 * value:+.1f} points" if self.name in _SHARES else f"{value:+.0%}"
+        return f"{100 * value:+.1f} pts" if self.name in _SHARES else f"{value:+.0%}"
 
 
 class Side(msgspec.Struct):
