@@ -63,7 +63,8 @@ def _throughput(url: str, set_up: SetUp) -> float:
 def _verdict(model: Path, log: Path, set_up: SetUp) -> str:
     with llama_server(model, log, set_up.slots, set_up.context) as url:
         result = run_json("calibrate", "--engine-url", url, "--budget", _BUDGET, *_LENGTHS)
-        (log.parent / f"{set_up.name}.json").write_text(json.dumps(result))
+        if result["error"]:
+            raise SystemExit(result["error"])
         if not result["advice"]:
             return "no advice" + ("; the host was busy" if result["sustained"]["busy_host"] else "")
         advice = result["advice"][0]

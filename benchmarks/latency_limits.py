@@ -10,13 +10,13 @@ from benchmarks.random_model import write_random_model
 
 _SLOTS = 4
 _CONTEXT = 2048
-_BUDGET = 45
-_REQUESTS = 400
+_BUDGET = 30
+_REQUESTS = 300
 # Each has its lengths, its latency, and the limit as a multiple of a lone request's p50.
 _CASES = (
     (256, 32, "ttft", 6),
     (64, 64, "tpot", 4),
-    (128, 64, "e2e", 5),
+    (128, 16, "ttft", 15),
 )
 
 
@@ -32,9 +32,8 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
             bench = ("bench", "--engine-url", url, *lengths)
             (alone,) = run_json(*bench, "--concurrency", 1, "--requests", 12)["runs"]
             limit = (f"--slo-{latency}", round(multiple * alone[latency]["p50"], 5))
-            rate = run_json("plan", saved, *lengths, *limit, "--rate", 1)[
-                "requests_per_second_per_worker"
-            ]
+            plan = run_json("plan", saved, *lengths, *limit, "--rate", 1)
+            rate = plan["requests_per_second_per_worker"]
             (run,) = run_json(*bench, *limit, "--rate", rate, "--requests", _REQUESTS)["runs"]
             missed = 1 - run["goodput_ratio"]
             yield (

@@ -24,6 +24,7 @@ from parsers.events import EngineLimits
 _FEWEST_DEFAULT_SLOTS = 64
 _SAMPLES_TO_AGREE = 24
 _MAX_RANGE_AT_A_LIMIT = 8
+_MIN_BUSY_SHARE = 0.05
 
 
 class NoEstimate(NamedTuple):
@@ -84,7 +85,9 @@ def estimate(
             f"A single such request comes so close to --slo-{found.limited_by} that the capacity "
             f"within that limit cannot be estimated. It is at most {number(found.high)} requests/s."
         )
-        return NoEstimate(why, upper_bound=found.high)
+        # A bound that leaves a worker nearly idle would ask for any number of workers, in vain.
+        is_of_use = found.high * model.service_time(mix, 1) >= _MIN_BUSY_SHARE
+        return NoEstimate(why, upper_bound=found.high if is_of_use else None)
     arrivals = recent.arrivals_per_second if recent else None
     caveats = caveats_of(model, mix)
     if recent and (tail := longer_tail(model, mix, slo, recent, found)):

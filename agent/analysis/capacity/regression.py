@@ -15,6 +15,8 @@ _LEAST_SCALE = 0.25
 _ENOUGH_FOR_NOISE = 10
 # In chi-squared, which is three standard deviations.
 _CLEAR_GAIN = 9.0
+# In steps. A second sequence reads at most as many weights again as the first.
+_MOST_EXPERTS = 2.5
 _NEGLIGIBLE = 1e-9
 Matrix = list[list[float]]
 
@@ -59,7 +61,8 @@ def fit_best_shape(
     before, after = (misfit(astuple(costs), measured) for costs, _ in (straight, curved))
     noise = max(_least_scale(measured), after)
     gain = (before**2 - after**2) * (len(measured) - 2) / noise**2
-    return curved if gain > _CLEAR_GAIN else straight
+    is_plausible = curved[0].experts <= _MOST_EXPERTS * curved[0].step
+    return curved if gain > _CLEAR_GAIN and is_plausible else straight
 
 
 def _least_scale(measured: Sequence[Measurement]) -> float:
