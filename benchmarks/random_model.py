@@ -59,7 +59,8 @@ def _tensors(
     ones = np.ones(width, np.float32)
     embedding, output = random(tokens, width), random(tokens, width)
     # Channel 0 is a bias against byte and control tokens, the end of sequence among them.
-    embedding[:, 0], output[:, 0] = 1.0, 0.0
+    # A wide model's layers add more noise to it.
+    embedding[:, 0], output[:, 0] = max(1.0, width / 256), 0.0
     output[:first_printable, 0] = -10.0
     yield from (("token_embd", embedding), ("output_norm", ones), ("output", output))
     for layer in range(layers):
