@@ -68,7 +68,12 @@ def reports(end: float, hours: float) -> Iterator[tuple[float, list[Report]]]:
         # Workers take over the load of those that are down.
         shares = {model: count / max(1, serving[model]) for model, count in workers.items()}
         made = (past.report(time, ago, interval, shares[past.model]) for past in pasts)
-        yield time, [report for report in made if report]
+        sent = [report for report in made if report]
+        if time + interval > end:
+            # The real sidecars take over one by one, and the last one left is no average worker.
+            for report in sent:
+                report.status.estimate = None
+        yield time, sent
 
 
 def _times(end: float, hours: float) -> Iterator[tuple[int, int]]:

@@ -75,5 +75,5 @@ WORKERS = (
         usual_rate=1.5,
         capacity=2.6,
     ),
-    DemoWorker("sim-401", _SEARCH, "prompts grow", slo_e2e=1.5, usual_rate=4, capacity=11),
+    DemoWorker("sim-401", _SEARCH, "prompts grow", slo_e2e=2.5, usual_rate=4, capacity=11),
 )

@@ -119,10 +119,12 @@ def _trace(line: Line, next_colour: str) -> Figure:
         "uid": line.name.encode(errors="replace").hex(),
         "x": [round(time) for time, _ in line.points],
         "y": values,
-        "mode": "lines+markers" if _has_lone_value(values) else "lines",
+        "mode": "lines",
         "line": {"color": colour, "width": 1.1 if line.style == "thin" else 1.8},
-        "marker": {"size": 4},
     }
+    if any(lone := _which_are_lone(values)):
+        sizes = [4 if is_lone else 0 for is_lone in lone]
+        trace |= {"mode": "lines+markers", "marker": {"size": sizes, "line": {"width": 0}}}
     if line.style == "area":
         trace |= {"fill": "tozeroy", "fillcolor": f"{colour}22"}
     elif line.style == "limit":
@@ -150,10 +152,10 @@ def _bars(lane: Lane, place: int, start: float, end: float) -> Figure:
     }
 
 
-def _has_lone_value(values: Sequence[float | None]) -> bool:
+def _which_are_lone(values: Sequence[float | None]) -> list[bool]:
     """A line cannot show a value that has gaps on both sides."""
     known = [False, *(value is not None for value in values), False]
-    return any(known[at] and not (known[at - 1] or known[at + 1]) for at in range(len(values) + 1))
+    return [known[at] and not (known[at - 1] or known[at + 1]) for at in range(1, len(values) + 1)]
 
 
 def _wrapped(text: str) -> str:

@@ -74,6 +74,7 @@ function keepBetween(line, start, end) {
   const isKept = line.x.map((time, at) => (line.x[at + 1] ?? time) >= start && (line.x[at - 1] ?? time) <= end);
   line.x = line.x.filter((_, at) => isKept[at]);
   line.y = line.y.filter((_, at) => isKept[at]);
+  if (line.marker) line.marker.size = line.marker.size.filter((_, at) => isKept[at]);
 }
 
 // Bands that overlap become one, or their shades would add up and hide the lines.
