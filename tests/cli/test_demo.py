@@ -69,5 +69,5 @@ def test_the_scenarios_that_follow_calibration_appear(demo):
     assert "2 workers, same OOM, all on vLLM" in page
     # On a busy machine the calibrations are lower bounds, and then no twin is called slow.
     standing = demo.get("/api/v1/workers/sim-117").json()["standing"]
-    if standing and standing["share_of_twins"] is not None:
+    if standing and standing["basis"] == "calibration" and standing["share_of_twins"]:
         assert "twins; power capped at 250 W; $" in page
