@@ -203,6 +203,7 @@ async def model_page(request: web.Request) -> web.Response:
             history=history._replace(bands=marked),
             compared=compared,
             worker_count=len(members),
+            rollouts=context.rollouts.of_model(connection, name, members, now),
             incidents=incidents,
             table=shown,
         )
