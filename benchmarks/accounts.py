@@ -17,7 +17,7 @@ from benchmarks.random_model import write_random_model
 
 _PRICE = 2.5
 # The share of the time in which the engine is busy, unless that takes more than the highest rate.
-_UTILIZATION = 0.3
+_UTILIZATION = 0.4
 _HIGHEST_RATE = 8.0
 _PHASE = 15.0
 _DOWN = 8.0
@@ -120,6 +120,8 @@ def measure(folder: Path) -> Iterator[tuple[str, str]]:
     with contextlib.ExitStack() as stack:
         trial = _Trial(folder, stack)
         began = time.time()
+        # Counts are spread between two reports, so the period begins and ends without traffic.
+        time.sleep(_DOWN)
         trial.run()
         time.sleep(_PHASE)
         end = time.time()
