@@ -17,6 +17,7 @@ from aiohttp import web
 from agent import logging_setup, secrets
 from agent.cli import banner
 from agent.cli.resources import claim_database
+from agent.control.api.shortcut import with_shortcut
 from agent.control.app import make_app
 from agent.control.context import ServerSettings, Tokens
 from agent.control.storage import tokens as stored
@@ -109,6 +110,8 @@ async def _run(app: web.Application, listener: socket.socket, tls: ssl.SSLContex
     # No access log: the sign-in link has the token in it.
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     await runner.setup()
+    if server := runner.server:
+        server.request_handler = with_shortcut(app, server.request_handler)
     await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
     manager.ready()
     stopped = asyncio.ensure_future(stop.wait())

@@ -17,7 +17,7 @@ from agent.schema.usage import Usage
 from agent.sidecar.sinks.reporter import Reporter
 from parsers.events import Load
 from tests.control.reports import FINDING, OOM, report, serving, traffic
-from tests.support.programs import TOKEN, wait_for
+from tests.support.programs import ADMIN_TOKEN, TOKEN, bearer, http, wait_for
 
 
 def busy(finished=0, arrivals=2, rate=1000, **fields):
@@ -245,3 +245,18 @@ def test_a_sidecar_posts_changes_and_the_whole_report_when_asked(large_api):
     assert deliver(6) == 6
     assert deliver(7) == 6
     reporter.close()
+
+
+def test_the_shortcut_of_a_real_server_checks_tokens_and_bodies(programs):
+    server = programs.server()
+    made = changes_between(abridged(1, busy()), abridged(2, busy(2)))
+
+    def post(token, body):
+        url = f"{server.url}/api/v1/changes"
+        return http.post(url, json=body, headers=bearer(token)).status_code
+
+    assert post(TOKEN, made) == 409
+    assert post(TOKEN, {}) == 400
+    assert post("wrong", made) == 401
+    assert post("", made) == 401
+    assert post(ADMIN_TOKEN, made) == 403

@@ -75,7 +75,7 @@ def decoded(body: bytes, shape: type[_Shape]) -> _Shape:
         raise refusal(web.HTTPBadRequest, f"The body is invalid: {error}") from error
 
 
-async def read_body(request: web.Request) -> bytes:
+async def read_body(request: web.BaseRequest) -> bytes:
     """`request.read` would keep the body for as long as a sidecar's connection is idle."""
     _check_size(request.content_length or 0)
     content = request.content

@@ -82,8 +82,10 @@ async def _take_reports(request: web.Request, body: bytes) -> Receipt:
 @operations.add("POST /changes", "report", body=Changes)
 async def post_changes(request: web.Request) -> Receipt:
     """Stores a report's changes from an earlier one. Status 409 asks for the whole report."""
-    app = request.app
-    caller = request[CALLER]
+    return await take_changes(request.app, request[CALLER], request)
+
+
+async def take_changes(app: web.Application, caller: Caller, request: web.BaseRequest) -> Receipt:
     body = await read_body(request)
     try:
         changes = decode_changes(body)

@@ -16,9 +16,11 @@ from agent.schema.calibration import Run
 from agent.schema.histogram import CoarseHistogram, Histogram
 from agent.schema.report import Report
 
+_MINUTES_IF_BUSY = 3
+
 
 def changed_rows(
-    report: Report, digest: Digest, shown: Digest | None
+    report: Report, digest: Digest, shown: Digest | None, *, is_busy: bool
 ) -> Iterator[tuple[Table, dict[str, str]]]:
     """Notes in `digest` what is then stored. `shown` is the last one, if of the same epoch."""
     last, key = shown or Digest(), {"worker": report.worker}
@@ -36,6 +38,9 @@ def changed_rows(
     if report.has_histograms is False:
         return
     mark = mark_of(report)
+    # A large fleet's histograms are added up only every few minutes, and they are cumulative.
+    if is_busy and last.histograms and 0 <= mark[0] - last.histograms[0] < _MINUTES_IF_BUSY:
+        return
     if report.has_histograms or are_histograms_due(mark, last.histograms):
         digest.histograms = mark
         logged = part(report.histograms, "histograms", dict[str, Histogram])

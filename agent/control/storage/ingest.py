@@ -237,7 +237,8 @@ class _Intake:
         self._books.take(
             report, digest, shown, is_same_epoch=current is epoch, was_retired=was_retired
         )
-        for table, row in blobs.changed_rows(report, digest, shown if current is epoch else None):
+        last = shown if current is epoch else None
+        for table, row in blobs.changed_rows(report, digest, last, is_busy=bool(known.changes)):
             self._rows[table][name] = row
         known.current, known.shown_sequence = epoch, report.sequence
         known.last_seen, known.interval = now, report.interval
