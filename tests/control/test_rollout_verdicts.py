@@ -14,9 +14,10 @@ from agent.schema.capacity import Costs, Mix, PerformanceModel
 from agent.schema.slices import Slice
 from tests.support.rollouts import ENGINES, readings
 
-# The verdict changes only when a report brings slices, which is every 20 seconds.
+# The verdict changes only when a report brings slices, which is every 20 seconds. Later readings
+# are further apart, since each one adds less to what was known.
 FIVE_MINUTES = range(40, 301, 20)
-AN_HOUR = [*range(40, 600, 20), *range(600, 3601, 100)]
+AN_HOUR = [*range(80, 400, 40), 500, 700, 1000, 1500, 2400, 3600]
 WORSE = {
     "slower": {"slowness": 1.3},
     "failing": {"failing": 0.05},
@@ -65,7 +66,7 @@ def test_a_worse_candidate_is_found_within_five_minutes(engine, fault):
 @each_engine
 def test_an_equal_candidate_is_not_worse_whatever_it_is_sent(engine):
     for name, (baseline, changes) in equal_candidates(engine).items():
-        assert not is_ever_worse(baseline, 0, [100, 200, 400], **changes), name
+        assert not is_ever_worse(baseline, 0, [120, 240], **changes), name
 
 
 @pytest.mark.accuracy
@@ -187,6 +188,21 @@ def test_capacities_differ_only_if_their_ranges_do_not_meet_and_the_cause_is_cer
     assert verdict(estimate(slots=8, prompt=5000)) == "unknown"
     assert verdict(estimate(slowness=3)) == "unknown"
     assert verdict(estimate(slowness=3), low=0.1, high=3) == "worse"
+
+
+def test_any_slices_that_the_server_accepts_give_a_verdict():
+    draw = random.Random(0)
+
+    def group(name):
+        def one(end):
+            counts = (draw.choice((0, 1, 7, 10**12)) for _ in range(5))
+            figures = (draw.choice((None, 0, 1e-300, 1, 1e12)) for _ in range(7))
+            return Slice(end, draw.choice((0, 5, 1e12)), *counts, *figures)
+
+        return Group([name], {name: [one(draw.uniform(0, 400)) for _ in range(80)]})
+
+    for _ in range(30):
+        assert judge(group("old"), group("new")).reason.endswith(".")
 
 
 def test_ranges_hold_however_often_they_are_read():

@@ -51,7 +51,8 @@ class Part:
             if (value := figure(one)) is not None:
                 count += one.timed
                 total += one.timed * value
-        return total / count if count else None
+        # Rounded, so that a nonsensical tiny value cannot overflow a ratio.
+        return round(total / count, 9) if count else None
 
     @property
     def others(self) -> float:

@@ -17,6 +17,8 @@ from agent.schema.health import HealthState
 from agent.schema.slices import Slice
 
 _HOUR = 3600
+# Seconds of the baseline's traffic that are read from before the candidate's first.
+_GLANCE = 120
 # More workers would cost more time than they add in certainty.
 MAX_COMPARED = 16
 _BROKEN = (HealthState.FAILED, HealthState.CRASH_LOOPING, HealthState.STALLED, HealthState.STUCK)
@@ -59,9 +61,11 @@ def compare(
     # Each new start is a new test with a risk of its own, so it moves only once an hour.
     start = max(start, (now // _HOUR - 1) * _HOUR)
     old, new = _sample(baseline), _sample(candidate)
-    rollout = judge(
-        _group(connection, baseline, old, start), _group(connection, candidate, new, start)
-    )
+    judged = _group(connection, candidate, new, start)
+    # The baseline has often served for much longer, which would be read for nothing.
+    begins = [own[0].end - own[0].seconds for own in judged.traffic.values() if own]
+    start = max(start, min(begins, default=now - _GLANCE) - _GLANCE)
+    rollout = judge(_group(connection, baseline, old, start), judged)
     rollout.differences = setups.differences(_members(connection, old), _members(connection, new))
     rollout.notes = [
         f"The traffic is that of {MAX_COMPARED} of the {name}'s {len(group):,} workers."

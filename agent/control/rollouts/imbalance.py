@@ -111,7 +111,7 @@ def imbalance_of(counted: Sequence[Block], timed: Sequence[Block]) -> Imbalance:
 
 
 def _log_ratio(baseline: float | None, candidate: float | None) -> float:
-    return math.log(candidate / baseline) if baseline and candidate else 0.0
+    return math.log(candidate) - math.log(baseline) if baseline and candidate else 0.0
 
 
 def _peak(part: Part) -> float | None:
