@@ -5,11 +5,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    accounts,
     capacity,
     fleet,
     footprint,
     knees,
     many_engines,
+    month,
     outages,
     peers,
     recent_means,
@@ -26,6 +28,8 @@ _PARTS = {
     "recent-means": recent_means.measure,
     "outages": outages.measure,
     "fleet": fleet.measure,
+    "accounts": accounts.measure,
+    "month": month.measure,
 }
 
 with tempfile.TemporaryDirectory() as folder:

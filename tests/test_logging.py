@@ -5,7 +5,7 @@ import os
 import sys
 
 from agent import logging_setup
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from parsers.engines.tgi.parser import TgiParser
 from tests.support.logs import append, new_reader, tgi_record, tgi_start
 from tests.support.programs import PATIENCE, free_port, http, wait_for

@@ -25,7 +25,7 @@ from agent.schema.hardware import Probe
 from agent.sidecar import main as sidecar_process
 from agent.sidecar.settings import Settings
 from agent.supervisor import engine_output, parent, pid1
-from agent.tail.follower import check_followable
+from agent.tail.followable import check_followable
 
 logger = logging.getLogger(__name__)
 

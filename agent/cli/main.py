@@ -91,6 +91,9 @@ def load_command(name: str) -> Any:
     )(invoke)
     command: Any = typer.main.get_command(app)
     command.options = {option.name: option for option in options}
+    for parameter in command.params:
+        if (option := command.options[parameter.name]).word != option.name:
+            parameter.envvar = f"{variable_prefix(name)}_{option.word.upper()}"
     return command
 
 

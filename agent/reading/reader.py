@@ -7,10 +7,9 @@ import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-import msgspec
-
 from agent.engines.catalog import ENGINES, GENERIC, OPENAI
 from agent.reading import inputs, markers
+from agent.reading.batch import Batch
 from agent.reading.candidates import RulesFor
 from agent.reading.detector import UNSETTLED, Detector
 from agent.reading.engine_state import UNKNOWN_LINES_FOR_BLIND, EngineState
@@ -42,19 +41,6 @@ logger = logging.getLogger(__name__)
 _BAR = regex(r"(?<!\d)(100|\d\d?)%(?:\|| Completed)")
 # These tell nothing of the log's format: indented text, progress bars, and our own probes.
 _SAYS_NOTHING = regex(r"\s|$|[│╭╰]|.{0,200}(?:%\||[ \"]GET +\"?/)")
-
-
-class Batch(msgspec.Struct):
-    """What a source has read."""
-
-    lines: list[str] = []
-    # A progress bar is redrawn for as long as it runs, and only then ends its line.
-    redraw: str | None = None
-    unreadable: int = 0
-    oversized: int = 0
-    gaps: int = 0
-    # The source stopped at its limit, not at the end of the log.
-    more: bool = False
 
 
 class Listener(Protocol):

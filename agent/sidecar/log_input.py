@@ -9,9 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.reading.batch import Batch
 from agent.reading.history_dates import HistoryDates
 from agent.reading.inputs import IncidentsSeen, LinesRead
-from agent.reading.reader import Batch, Reader
+from agent.reading.reader import Reader
 from agent.rulebook import Rulebook
 from agent.sidecar.settings import Settings
 from agent.sidecar.state.checkpoint import Rewind

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.tail.locating import has_content, is_unfinished, rank_among, resume_in, resume_renamed
 from agent.tail.log_file import (
     BrokenArchiveError,

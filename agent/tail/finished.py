@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agent.engines.catalog import ENGINES, shipped_with
 from agent.errors import UsageError
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.tail.log_file import GZIP_MAGIC
 from agent.tail.splitter import CHUNK, LineSplitter
 from agent.tail.text import decode

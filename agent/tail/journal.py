@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.reading import markers
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.tail.source import Place
 from agent.tail.stream import Stream
 from agent.tail.waker import Watched

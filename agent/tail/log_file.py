@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.tail.splitter import CHUNK, LineSplitter
 
 GZIP_MAGIC = b"\x1f\x8b"

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.tail.chain import SavedChain
 from agent.tail.waker import Watched
 

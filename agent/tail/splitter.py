@@ -2,7 +2,7 @@
 
 import io
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from parsers.formats.envelopes import LONG_LINE, MAX_LINE, narrowed
 
 # Smaller than MAX_LINE, so only a line that spans chunks can be too long; and small enough

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.tail.source import Place
 from agent.tail.splitter import CHUNK, LineSplitter
 from agent.tail.waker import Watched

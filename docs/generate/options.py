@@ -69,7 +69,7 @@ def _default(declared: Declared) -> str:
 def _variable(declared: Declared, prefix: str | None) -> str:
     if prefix is None or isinstance(declared.option, Argument):
         return ""
-    return f"`{prefix}_{declared.name.upper()}`"
+    return f"`{prefix}_{declared.word.upper()}`"
 
 
 def _marked_up(text: str) -> str:

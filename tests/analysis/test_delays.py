@@ -4,8 +4,8 @@ import pytest
 
 from agent.analysis.capacity.samples import service_time
 from agent.analysis.traffic.meter import TrafficMeter
+from agent.reading.batch import Batch
 from agent.reading.inputs import Scraped
-from agent.reading.reader import Batch
 from tests.support.engines import VLLM_METRICS, serving
 from tests.support.logs import new_reader
 

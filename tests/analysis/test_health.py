@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from agent.analysis.health.verdict import HealthInputs, evaluate
+from agent.reading.batch import Batch
 from agent.reading.inputs import Scraped
-from agent.reading.reader import Batch
 from agent.schema.scrape import Scrape
 from agent.tail.splitter import LineSplitter
 from parsers.events import Load

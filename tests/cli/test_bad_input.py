@@ -10,7 +10,7 @@ import pytest
 from agent.cli.resources import listen
 from agent.errors import UsageError
 from agent.net.addresses import address_of
-from agent.tail.follower import check_followable
+from agent.tail.followable import check_followable
 from tests.support.logs import append, tgi_start
 from tests.support.programs import free_port
 

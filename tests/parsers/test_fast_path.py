@@ -10,11 +10,11 @@ import msgspec
 import pytest
 
 from agent.engines.catalog import ENGINES
+from agent.reading.batch import Batch
 from agent.reading.candidates import detect
 from agent.reading.detector import Detector
 from agent.reading.incidents import IncidentHistory
 from agent.reading.lookahead import LINES_KEPT
-from agent.reading.reader import Batch
 from agent.rulebook import engine_file
 from benchmarks import logs
 from parsers.formats.envelopes import Envelopes

@@ -3,7 +3,7 @@
 import pytest
 
 from agent import rulebook
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.rulebook import Rulebook
 from parsers.faults.hints import filled
 from parsers.formats.envelopes import Envelopes

@@ -3,8 +3,8 @@
 import pytest
 
 from agent.reading import markers
+from agent.reading.batch import Batch
 from agent.reading.inputs import Probed
-from agent.reading.reader import Batch
 from tests.support.engines import each_engine, loading, serving, traceback
 from tests.support.logs import document, golden_lines, new_reader, status_of, take_incidents
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from agent.engines.catalog import ENGINES
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from parsers.formats.envelopes import MAX_LINE
 from tests.support.logs import GOLDEN, lines_of, new_reader
 

@@ -1,6 +1,6 @@
 import pytest
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from tests.support.logs import golden_lines, new_reader, status_of, take_incidents
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from tests.support.logs import document, golden_lines, new_reader, status_of
 
 FORMATS = {

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from agent.analysis.health.timers import UNKNOWN_LINES_FOR_BLIND
 from agent.engines.catalog import ENGINES
+from agent.reading.batch import Batch
 from agent.reading.candidates import Candidate
 from agent.reading.engine_state import EngineState
-from agent.reading.reader import Batch
 from agent.rulebook import Rulebook
 from agent.tail.splitter import LineSplitter
 from parsers.formats.envelopes import Envelopes

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
+from agent.reading.batch import Batch
 from agent.reading.incidents import IncidentHistory
-from agent.reading.reader import Batch
 from parsers.rules.user import parse_user_rules
 from tests.support.engines import each_engine, serving, traceback
 from tests.support.logs import new_reader, status_of

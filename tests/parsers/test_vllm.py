@@ -1,7 +1,7 @@
 import pytest
 
+from agent.reading.batch import Batch
 from agent.reading.inputs import Probed
-from agent.reading.reader import Batch
 from agent.schema.scrape import Scrape
 from parsers.events import Load
 from tests.support.logs import new_reader, status_of

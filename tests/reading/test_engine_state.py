@@ -1,7 +1,7 @@
 import pytest
 
 from agent.reading import markers
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from tests.support.logs import (
     each_golden_log,
     golden_lines,

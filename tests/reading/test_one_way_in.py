@@ -6,8 +6,8 @@ import threading
 import msgspec
 import pytest
 
+from agent.reading.batch import Batch
 from agent.reading.engine_state import EngineState
-from agent.reading.reader import Batch
 from agent.sidecar.loop import Sidecar
 from agent.sidecar.settings import Secrets, Settings
 from tests.support.logs import each_golden_log, lines_of, named_backend, new_reader, tgi_start

@@ -2,7 +2,7 @@
 
 import json
 
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from parsers.formats.envelopes import LONG_LINE
 from tests.support.logs import (
     append,

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent.host.gpus.xids import describe_xids
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.schema.hardware import Gpu
 from agent.sidecar.gpu_faults import GpuFaults
 from tests.support.engines import serving

@@ -10,7 +10,7 @@ import pytest
 from agent.control.storage import history, ingest, workers
 from agent.control.storage.database import open_database
 from agent.control.storage.retention import prune
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from agent.schema.problems import Incident
 from agent.schema.report import Report
 from agent.schema.status import LiveStatus, Requests

@@ -6,7 +6,7 @@ import pytest
 
 from agent.engines.catalog import ENGINES
 from agent.engines.prometheus import Metrics
-from agent.reading.reader import Batch
+from agent.reading.batch import Batch
 from tests.support.logs import golden_lines, new_reader
 
 HEALTHY = {

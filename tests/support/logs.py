@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from agent.reading.batch import Batch
 from agent.reading.inputs import IncidentsReported
-from agent.reading.reader import Batch, Reader
+from agent.reading.reader import Reader
 from agent.rulebook import Rulebook
 from agent.tail.splitter import CHUNK, LineSplitter
 

@@ -30,8 +30,12 @@ class Declared(NamedTuple):
 
     @property
     def flag(self) -> str:
-        # A parameter that is named after a keyword ends in an underscore.
-        return f"--{self.name.removesuffix('_').replace('_', '-')}"
+        return f"--{self.word.replace('_', '-')}"
+
+    @property
+    def word(self) -> str:
+        """The name, without the underscore that follows one of Python's keywords."""
+        return self.name.removesuffix("_")
 
     @property
     def flags(self) -> str:
