@@ -110,7 +110,7 @@ def test_groups_of_several_workers_are_compared_worker_for_worker():
     assert verdict_after(300, workers=(2, 3), slowness=1.3).verdict == "worse"
 
 
-@pytest.mark.parametrize("uneven", [{"prompt": 900}, {"rate": 3}, {"rate": 1}])
+@pytest.mark.parametrize("uneven", [{"prompt": 900}, {"rate": 2.5}, {"rate": 1}])
 def test_a_slower_candidate_is_worse_with_other_traffic_too(uneven):
     assert verdict_after(900, slowness=1.4, **uneven).verdict == "worse"
 

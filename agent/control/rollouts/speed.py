@@ -31,8 +31,9 @@ _ERRORS = 3.0
 _FLATTER = 0.7
 _STEEPER = 1.5
 # In standard deviations of a worker's own conditions: where trust in a slope falls, and ends.
-_NEAR = 3.0
-_FAR = 7.0
+_TRUSTED_LENGTHS = (3.0, 7.0)
+# The batch's slope is flattened most, since its measure lags, and it steepens near saturation.
+_TRUSTED_LOADS = (1.5, 4.0)
 # How many times as fast as the work the batch may grow.
 _BATCH_GROWTH = 3.0
 # Beyond this, a block's further requests add little, since they share its moments of load.
@@ -156,7 +157,7 @@ def _arrives_at_random(batch: _Slope, workers: Sequence[Sequence[_Point]]) -> bo
 
 def _by_length(slope: _Slope, gap: float, steepest: float) -> Range:
     """Return the part of the difference in time that a gap in one condition explains."""
-    return _blend(slope, gap, steepest * gap, _doubt(slope, gap))
+    return _blend(slope, gap, steepest * gap, _doubt(slope, gap, *_TRUSTED_LENGTHS))
 
 
 def _by_cache(slope: _Slope, gap: float) -> Range:
@@ -173,13 +174,13 @@ def _by_load(slope: _Slope, gap: float, imbalance: Imbalance, *, is_random: bool
         by_chance = slope.value * min(max(lowest, gap), highest)
         return Range(by_chance, by_chance, by_chance)
     limit = max(_STEEPEST[_BATCH] * gap, imbalance.batch, key=lambda size: size * gap)
-    return _blend(slope, gap, limit, _doubt(slope, gap) if is_random else 1.0)
+    return _blend(slope, gap, limit, _doubt(slope, gap, *_TRUSTED_LOADS) if is_random else 1.0)
 
 
-def _doubt(slope: _Slope, gap: float) -> float:
+def _doubt(slope: _Slope, gap: float, near: float, far: float) -> float:
     """Return 0 if the groups' conditions overlap, and up to 1 as they move apart."""
     distance = abs(gap) / slope.spread if slope.spread else math.inf
-    return min(max(0.0, (distance - _NEAR) / (_FAR - _NEAR)), 1.0)
+    return min(max(0.0, (distance - near) / (far - near)), 1.0)
 
 
 def _blend(slope: _Slope, gap: float, limit: float, doubt: float) -> Range:
