@@ -24,7 +24,7 @@ from agent.schema.capacity import (
 _WAIT_FACTOR = 0.75
 # The share of requests that the formulas let miss a limit. They understate the tail, so this is
 # less than the 5% that a p95 allows: at 0.05, up to 12% of a simulated engine's requests missed.
-_TAIL = 0.015
+_TAIL = 0.01
 _LIMIT_NAMES: tuple[LimitedBy, ...] = ("ttft", "tpot", "e2e")
 _BISECTIONS = 12
 # Times are computed at batches that are this share apart.
