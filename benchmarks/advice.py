@@ -75,7 +75,7 @@ def _verdict(model: Path, log: Path, set_up: SetUp) -> str:
                 _throughput(new_url, changed) / _throughput(url, set_up) - 1
                 for _ in range(_REPEATS)
             )
-    ((low, high),) = re.findall(r"\((\d+)% to (\d+)%\)", advice)
+    ((low, high),) = re.findall(r"\((-?\d+)% to (\d+)%\)", advice)
     where = "inside" if int(low) <= 100 * gain <= int(high) else "OUTSIDE"
     return f"{gain:+.0%} is {where} the range of: {advice}"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent.analysis.capacity.defaults import count_of, replicas_of, shares_its_cache, slots_in
-from agent.analysis.capacity.gains import Gain, gain_of, has_batched
+from agent.analysis.capacity.gains import Gain, gain_of
 from agent.engines.catalog import ENGINES
 from agent.engines.spec import Knobs
 from agent.schema.calibration import Calibration
@@ -17,9 +17,9 @@ from agent.schema.setup import EngineSetup
 from agent.schema.status import Recent
 from parsers.events import EngineLimits, Setting
 
-# A change is worth a restart if it likely gains this much, and gains something even at worst.
+# A change is worth a restart if it likely gains this much, and loses little even at worst.
 _WORTHWHILE = 1.2
-_SURELY = 1.02
+_AT_WORST = 0.85
 # The model is not trusted for a batch that is more than this many times as large.
 _MOST_GROWTH = 4
 # The smallest value is advised that gives this share of the largest one's throughput.
@@ -118,12 +118,10 @@ def limit_advice(worker: Worker) -> list[str]:
 def _best_of(worker: Worker, changes: list[_Change]) -> str | None:
     """The first of these ever larger changes that gains nearly as much as any, in words."""
     gains = [gain_of(worker.model, change.model, worker.mix, worker.slo) for change in changes]
-    # What batching gains is never sure before it has been tried.
-    surely = _SURELY if has_batched(worker.model) else 1.0
     worthwhile = [
         (change, gain)
         for change, gain in zip(changes, gains, strict=True)
-        if gain and gain.likely >= _WORTHWHILE and gain.low >= surely
+        if gain and gain.likely >= _WORTHWHILE and gain.low >= _AT_WORST
     ]
     enough = _NEARLY_ALL * max((gain.likely for _, gain in worthwhile), default=0)
     return next((_in_words(*pair) for pair in worthwhile if pair[1].likely >= enough), None)

@@ -40,7 +40,7 @@ def gain_of(before: PerformanceModel, after: PerformanceModel, mix: Mix, slo: Sl
     old_batch, new_batch = full_batch(before, mix), full_batch(after, mix)
     if new_batch <= old_batch:
         return None
-    if has_batched(before):
+    if _has_batched(before):
         likely = _ratio(before, after, mix, slo)
         doubt = math.exp(_relative_error(before, after, mix))
         low, high = likely / doubt, likely * doubt
@@ -57,7 +57,7 @@ def gain_of(before: PerformanceModel, after: PerformanceModel, mix: Mix, slo: Sl
     return Gain(likely, low, high, _token_time(before, mix), _token_time(after, mix))
 
 
-def has_batched(model: PerformanceModel) -> bool:
+def _has_batched(model: PerformanceModel) -> bool:
     return model.slots != 1 and model.largest_batch > 1
 
 
