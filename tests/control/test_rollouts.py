@@ -16,7 +16,7 @@ from agent.control.storage import slices
 from agent.control.storage.retention import prune
 from agent.reading.outcomes import Outcomes
 from agent.schema.report import REPORT_VERSION, Receipt, Report
-from tests.control.reports import OOM, serving
+from tests.control.reports import OOM, report, serving
 from tests.support.programs import ADMIN_TOKEN, free_port
 from tests.support.traffic import SimulatedWorker
 from tests.support.traffic_watch import NOON
@@ -82,9 +82,9 @@ def test_the_api_compares_groups_by_pattern_or_label(now, api):
     assert later["verdict"] == "unknown"
 
 
-def test_selectors_that_cannot_be_compared_are_refused(store, api):
+def test_selectors_that_cannot_be_compared_are_refused(api):
     for name, model in (("a", "chat"), ("b", "chat"), ("c", "code")):
-        store.add(time.time(), worker=name, interval=3600, status=serving(model=model, **OLD))
+        api.post(report(worker=name, interval=3600, status=serving(model=model, **OLD)))
     refusals = {
         "baseline=a&candidate=stable": "Did you mean track=stable?",
         "baseline=a&candidate=*": "also in the candidate",
@@ -101,12 +101,12 @@ def test_selectors_that_cannot_be_compared_are_refused(store, api):
     )
 
 
-def test_the_page_shows_a_rollout_only_while_workers_differ(now, store, api):
+def test_the_page_shows_a_rollout_only_while_workers_differ(now, api):
     page = api.get("/model?name=chat").text
     assert 'id="rollout"' in page
     assert "The candidate is worse" in page
     assert "&lt;b&gt;half" in page
-    store.add(now, worker="new", status=serving(**OLD))
+    api.post(report(sequence=1000, worker="new", interval=3600, status=serving(**OLD)))
     assert 'id="rollout"' not in api.get("/model?name=chat").text
 
 
