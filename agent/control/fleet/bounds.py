@@ -1,6 +1,6 @@
 """Limits on reported values, so that one worker's nonsense cannot spoil the fleet's view."""
 
-MAX_TEXT = 400
+MAX_TEXT = 600
 
 
 def bounded(figure: float | None) -> float | None:
