@@ -20,7 +20,7 @@ test: compile
 
 # Long runs, most of them beside real engines and servers.
 test-slow: compile
-	$(BIN)/python -m pytest -n 3 --dist worksteal -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal -m slow $(ARGS)
 
 # For a machine with an NVIDIA GPU, whose PYTHON has PyTorch. docs/guides/test-gpu.md explains it.
 test-gpu:

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -25,6 +26,22 @@ settings.load_profile("seeded")
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the tests that take minutes, so that others run while they wait."""
+
+    def place(item):
+        limit = item.get_closest_marker("timeout")
+        return -limit.args[0] if limit and limit.args[0] >= 600 else 0
+
+    items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the thousands of tests and all that they have imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -251,7 +251,8 @@ def test_a_router_is_ok_and_its_probes_load_no_model(programs, llama_command, ti
     http.post(f"http://127.0.0.1:{port}/v1/completions", json=body).raise_for_status()
     scrapes = log.read_text().count("proxying request")
     wait_for(lambda: log.read_text().count("proxying request") > scrapes + 1)
-    status = sidecar.until(lambda status: status["requests"]["finished"] == 1)
-    assert status["health"]["state"] == "ok"
-    assert status["load"]["waiting"] == 0
+    sidecar.until(lambda status: status["requests"]["finished"] == 1)
+    sidecar.until(
+        lambda status: status["health"]["state"] == "ok" and status["load"]["waiting"] == 0
+    )
     assert sidecar.get("/readyz").ok

@@ -44,8 +44,7 @@ class Lookahead:
             self._reads_next &= not lines
             return False
         is_too_wide = sum(map(len, lines)) > _MAX_MEAN_LENGTH * len(lines)
-        # The first line often tells, which saves loading every engine's parser for the search.
-        if is_too_wide or _is_signature(lines[0]) or self._has_clue(Block(lines).text):
+        if is_too_wide or self._has_clue(lines[0], Block(lines).text):
             self._reads_next = True
             return False
         self._held.append((lines, before))
@@ -68,8 +67,9 @@ class Lookahead:
         while self._held:
             yield self._held.popleft()
 
-    def _has_clue(self, text: str) -> bool:
-        if _ALWAYS_READ.search(text):
+    def _has_clue(self, first_line: str, text: str) -> bool:
+        # The first line often tells, which saves loading every engine's parser for the search.
+        if _ALWAYS_READ.search(text) or _is_signature(first_line):
             return True
         # An engine that dies before its banner is known by the files in its traceback.
         if paths := set(_FRAME.findall(text)):

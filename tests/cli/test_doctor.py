@@ -7,6 +7,8 @@ from agent.cli.main import COMMANDS, load_command
 from tests.support.logs import append, tgi_start
 from tests.support.programs import TOKEN, free_port
 
+pytestmark = pytest.mark.slow
+
 
 def doctor(programs, *options, token=TOKEN):
     done = programs.run("doctor", "--json", *options, env={"ENGINEWATCH_TOKEN": token})
@@ -14,7 +16,6 @@ def doctor(programs, *options, token=TOKEN):
     return done, {check["name"]: check for check in checkup["checks"]}, checkup["would_send"]
 
 
-@pytest.mark.slow
 def test_a_sound_set_up_is_left_untouched_and_sends_what_was_shown(programs, servers, tmp_path):
     server, engine = programs.server(), servers.simulated("tgi")
     options = (
@@ -36,7 +37,8 @@ def test_a_sound_set_up_is_left_untouched_and_sends_what_was_shown(programs, ser
     programs.sidecar(*options, "--calibrate", "never", env={"ENGINEWATCH_ENGINE_URL": ""})
     sent = server.until("gpu-1", lambda status: status["health"]["state"] == "ok")
     shown = post["body"]["reports"][0]["status"]
-    moving = dict.fromkeys(("host", "process", "gpus"))
+    # These come from collectors, which either program may not have heard from yet.
+    moving = dict.fromkeys(("host", "process", "gpus", "engine_url"))
     assert (post["url"], shown | moving) == (f"{server.url}/api/v1/reports", sent | moving)
     assert (
         "accepts the token"

@@ -8,6 +8,8 @@ import pytest
 from tests.support.logs import append, tgi_start
 from tests.support.programs import ENGINEWATCH, TOKEN, bearer, http
 
+pytestmark = pytest.mark.slow
+
 CONFIG = 'log = "engine.log"\r\nid = "from-file"\r\nstuck_after = 9\rcalibrate = "Never"\nbackend = "TGI"\n[label]\r\nrack = 4\r\n'
 
 

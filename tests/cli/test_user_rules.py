@@ -7,6 +7,8 @@ import pytest
 from tests.support.engines import loading, serving, traceback
 from tests.support.logs import append
 
+pytestmark = pytest.mark.slow
+
 RULES = """
 [[fault]]
 id = "site.licence"

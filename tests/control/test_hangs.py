@@ -3,6 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
+from agent.control.fleet.bounds import MAX_TEXT
 from agent.control.incidents import listing
 from agent.control.storage import history
 from agent.schema.hang import Frame, Hang, StackGroup
@@ -91,5 +92,5 @@ def test_huge_stacks_are_cut_down(api):
     events = api.get("/api/v1/workers/worker/timeline").json()["events"]
     (event,) = [each for each in events if each["hang"]]
     assert len(msgspec.json.encode(event)) < 80_000
-    assert max(map(len, event["evidence"])) == 400
+    assert max(map(len, event["evidence"])) == MAX_TEXT
     assert len(api.get("/workers/worker").text) < 200_000

@@ -15,6 +15,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.loadtest.support import completion, openai_server
 from tests.support.programs import ENGINEWATCH, free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def bench(programs, url, *options):
     done = programs.run("bench", "--engine-url", url, "--json", "--output-tokens", 4, *options)

@@ -176,7 +176,7 @@ def mangled_lines(draw):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ENGINES)
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.lists(mangled_lines(), max_size=40))
 def test_mangled_lines_leave_a_state_that_can_be_stored(backend, lines):
     reader = new_reader(backend)

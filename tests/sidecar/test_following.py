@@ -10,6 +10,8 @@ import pytest
 from tests.support.logs import CORPUS, append, expectation, tgi_record, tgi_start, tgi_success
 from tests.support.programs import TOKEN, free_port, http, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def log(tmp_path):
@@ -89,7 +91,6 @@ def test_a_failure_is_sent_without_waiting_for_the_interval(programs, log):
     assert (incident["kind"], incident["fatal"], incident["historical"]) == ("crash", True, False)
 
 
-@pytest.mark.slow
 def test_kills_and_rotations_lose_nothing_and_count_nothing_twice(programs, log):
     server, chance, written, shown = programs.server(), random.Random(0), 0, 0
     arguments = ("--log", log, "--control-url", server.url)

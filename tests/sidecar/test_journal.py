@@ -12,6 +12,8 @@ from agent.tail import journal as tail_journal
 from tests.support.logs import tgi_record, tgi_start, tgi_success
 from tests.support.programs import outside_program, wait_for
 
+pytestmark = pytest.mark.slow
+
 UNIT = "engine.service"
 _MACHINE_ID = tail_journal.MACHINE_ID_FILE
 ORIGIN = {

@@ -21,6 +21,8 @@ from tests.support.logs import CORPUS, append, tgi_record, tgi_start, tgi_succes
 from tests.support.programs import free_port, wait_for
 from tests.support.servers import ask
 
+pytestmark = pytest.mark.slow
+
 DERIVED = {"ENGINEWATCH_ENGINE_URL": ""}
 INFO = {"model_id": "acme/chat", "max_total_tokens": 2048, "max_concurrent_requests": 8}
 
@@ -153,7 +155,6 @@ def test_a_missing_key_is_a_warning_and_is_not_asked_again_at_once(programs, ser
     assert engine.paths.count("/metrics") < engine.paths.count("/health") / 2
 
 
-@pytest.mark.slow
 def test_a_slow_health_route_is_no_outage_while_requests_finish(programs, servers):
     engine = ScriptedTgi(servers)
     sidecar = engine.watch(programs, "--stall-after", 8)

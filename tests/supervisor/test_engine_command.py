@@ -15,6 +15,8 @@ from agent.supervisor.engine_output import PATTERN, OutputFiles
 from tests.support.logs import tgi_start, tgi_success
 from tests.support.programs import is_alive, wait_for
 
+pytestmark = pytest.mark.slow
+
 # Prints what it is sent, so that a test decides when the engine logs.
 ECHO = "import sys\nfor line in sys.stdin: print(line, end='', flush=True)"
 

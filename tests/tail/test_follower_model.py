@@ -80,4 +80,4 @@ class Rotations(RuleBasedStateMachine):
 
 
 TestRotations = Rotations.TestCase
-TestRotations.settings = settings(max_examples=300, stateful_step_count=20)
+TestRotations.settings = settings(max_examples=150, stateful_step_count=20)

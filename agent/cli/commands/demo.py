@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from agent import secrets
-from agent.cli import launch, own_server
+from agent.cli import launch, own_server, resources
 from agent.cli.resources import SERVER_ADDRESS
 from agent.control.replay import replay
 from agent.control.storage.database import open_database
@@ -44,6 +44,8 @@ def demo(
         with messages.open("wb") as stderr:
             return subprocess.Popen(command, env=environment, stderr=stderr)
 
+    if listen:  # a port that is in use is refused before the past is simulated, which takes a while
+        resources.listen(listen, SERVER_ADDRESS, or_any_port=False).close()
     with tempfile.TemporaryDirectory(prefix="enginewatch-demo-") as folder:
         logger.info("The demo's engines, GPUs and past day are simulated.")
         _simulate_past(database := Path(folder, "server.db"))
