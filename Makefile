@@ -18,9 +18,13 @@ compile: $(VENV)/.installed-$(EXTRAS)
 test: compile
 	$(BIN)/python -m pytest -n 3 -m 'not slow and not accuracy' $(ARGS)
 
+# This one compares the speeds of two engines, which other tests would blur.
+ALONE := tests/test_real_routing.py
+
 # Long runs, most of them beside real engines and servers.
 test-slow: compile
-	$(BIN)/python -m pytest -n 4 --dist worksteal -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal -m slow $(or $(ARGS),--ignore $(ALONE))
+	$(if $(ARGS),,$(BIN)/python -m pytest $(ALONE))
 
 # For a machine with an NVIDIA GPU, whose PYTHON has PyTorch. docs/guides/test-gpu.md explains it.
 test-gpu:

@@ -131,7 +131,11 @@ def test_embeddings_are_traffic_and_an_input_beyond_the_batch_is_one_failure(pro
     replies = [http.post(f"{server.url}/v1/embeddings", json={"input": each}) for each in inputs]
     assert [reply.status_code for reply in replies] == [200, 200, 500]
     status = server.sidecar.until(
-        lambda status: status["recent"]["failed"] and status["recent"]["latency"]["e2e"]
+        lambda status: (
+            status["recent"]["failed"]
+            and status["recent"]["latency"]["e2e"]
+            and not status["requests"]["open"]
+        )
     )
     requests_, recent = status["requests"], status["recent"]
     assert (requests_["arrivals"], requests_["embeddings"], requests_["failed"]) == (3, 2, 1)

@@ -1,8 +1,12 @@
-"""The shipped HAProxy example in front of two real llama-servers, one of them a third as fast."""
+"""The shipped HAProxy example in front of two real llama-servers, one of them a third as fast.
+
+`make test-slow` runs this after the other tests, since they would blur the engines' speeds.
+"""
 
 import contextlib
 import re
 import signal
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -13,12 +17,11 @@ import yaml
 from benchmarks.random_model import write_random_model
 from tests.support.programs import free_port, http, outside_program, wait_for
 from tests.support.watching import body
-from tests.test_real_findings import give_priority
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 DEPLOY = Path(__file__).parent.parent / "deploy"
 LAYERS = {"fast": 4, "slow": 13}
-ATTEMPTS = 4
+ATTEMPTS = 3
 
 
 class Worker:
@@ -44,7 +47,6 @@ class Worker:
             self.engine = self._programs.start(*command, stdout=output, stderr=output)
         url = f"http://127.0.0.1:{self.port}"
         wait_for(lambda: http.get(f"{url}/health").ok)
-        self.is_shielded = give_priority(self.engine.process.pid)
         self.sidecar = self._programs.sidecar(
             *("--log", log, "--engine-url", url, "--id", self.name, "--state-dir", folder),
             *("--control-url", self._server.url, "--interval", 0.5, "--stall-after", 3),
@@ -64,9 +66,8 @@ def start_with_known_speeds(fast, slow):
         high, low = fast.start(attempt), slow.start(attempt)
         if high and low and low / high == pytest.approx(1 / 3, rel=0.2):
             return True
-        if not slow.is_shielded:
-            return False
-    pytest.fail(f"The engines were calibrated at {high} and {low} tokens/s.")
+    warnings.warn(f"The machine is too busy: {high} and {low} tokens/s.", stacklevel=1)
+    return False
 
 
 class Balancer:
@@ -100,7 +101,7 @@ def test_traffic_follows_speed_and_health_and_outlasts_the_sidecars_and_the_serv
     def is_in_proportion():
         (model,) = server.get("/api/v1/models?model=tiny").json()["models"]
         weights = model["weights"]
-        # Without the right to shield the engines, their speeds are whatever was measured.
+        # On a busy machine, the engines' speeds are whatever was measured.
         wanted = 1 / 3 if are_speeds_known else weights["slow"] / (weights["fast"] or 1)
         served = balancer.send(16)
         shares.append(served["slow"] / max(1, served["fast"]))

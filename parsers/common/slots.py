@@ -202,13 +202,19 @@ class Slots(msgspec.Struct, omit_defaults=True):
 
     def _oversized_input(self, task_id: int) -> list[Event]:
         """The server answers 500, and a larger batch would have served the request."""
-        is_first = not {task_id - 1, task_id + 1}.intersection(self.oversized)
+        is_first = not self._follows_oversized(task_id)
         self.oversized = [*self.oversized[-_REMEMBERED_TASKS:], task_id]
         events = self._rejected(task_id, "server_error")
         return events if is_first else []
 
+    def _follows_oversized(self, task_id: int) -> bool:
+        return task_id - 1 in self.oversized or task_id + 1 in self.oversized
+
     def _cancelled(self, task_id: int) -> list[Event]:
         if not self._rejected(task_id, "cancelled"):
+            return []
+        if self._follows_oversized(task_id):  # the server cancels a failed request's other inputs
+            self.oversized = [*self.oversized[-_REMEMBERED_TASKS:], task_id]
             return []
         never_ran = all(task.id != task_id for task in self.slots.values())
         return [Rejected("cancelled", never_ran)]

@@ -40,6 +40,18 @@ def test_a_request_for_two_choices_fails_once(failing):
     assert (requests["arrivals"], requests["failed"]) == (1, 1)
 
 
+def test_the_inputs_that_are_cancelled_with_an_oversized_one_are_no_requests():
+    lines = [
+        "slot launch_slot_: id  0 | task 5 | processing task, is_child = 0",
+        "slot launch_slot_: id  1 | task 6 | processing task, is_child = 0",
+        "srv    send_error: task id = 5, error: input (502 tokens) is too large to process. "
+        "increase the physical batch size",
+        *(f"srv          stop: cancel task, id_task = {task}" for task in (5, 6, 7)),
+    ]
+    requests = status_of(SERVING + lines)["requests"]
+    assert (requests["arrivals"], requests["failed"]) == (1, 1)
+
+
 def test_the_prompt_s_cached_tokens_count():
     status = status_of(SERVING + REQUEST)
     assert (status["requests"]["prompt_tokens"], status["requests"]["output_tokens"]) == (100, 5)
