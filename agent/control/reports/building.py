@@ -105,8 +105,9 @@ def _add_requests(report: ModelReport, counts: Counts, objective: float) -> None
 def _notes(counts: Counts) -> Iterator[str]:
     if round(counts.late_at_most) > round(counts.late_at_least):
         yield (
-            "The engine gives its latencies in buckets, so the share of good requests is known "
-            f"only as a range. Between {number(round(counts.late_at_least))} and "
+            "The share of good requests is known only as a range, because the engine gives its "
+            "latencies in buckets, or because no sidecar saw how long some requests waited. "
+            f"Between {number(round(counts.late_at_least))} and "
             f"{number(round(counts.late_at_most))} requests were late."
         )
     if round(counts.untimed):
